@@ -1,0 +1,47 @@
+"""See how a language model recalls facts and relations. Only the names exported here are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from relrecall.datasets.examples import Example as Example
+    from relrecall.datasets.examples import Examples as Examples
+    from relrecall.datasets.examples import load_examples as load_examples
+    from relrecall.datasets.facts import Fact as Fact
+    from relrecall.datasets.facts import Facts as Facts
+    from relrecall.datasets.facts import load_facts as load_facts
+    from relrecall.errors import RelrecallError as RelrecallError
+    from relrecall.models.loading import load_model as load_model
+    from relrecall.models.model import Model as Model
+    from relrecall.probing.extraction import extract as extract
+    from relrecall.probing.recall import Recall as Recall
+    from relrecall.runs.cache import cache_info as cache_info
+    from relrecall.runs.cache import clear_cache as clear_cache
+    from relrecall.runs.results import load as load
+
+# Imported on first use, so that `relrecall --help` does not wait for torch.
+_EXPORTS = {
+    "datasets.examples": "Example Examples load_examples",
+    "datasets.facts": "Fact Facts load_facts",
+    "errors": "RelrecallError",
+    "models.loading": "load_model",
+    "models.model": "Model",
+    "probing.extraction": "extract",
+    "probing.recall": "Recall",
+    "runs.cache": "cache_info clear_cache",
+    "runs.results": "load",
+}
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _MODULES:
+        raise AttributeError(f"module 'relrecall' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"relrecall.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Examples and facts: readers, downloads, the bundled samples and Wikidata."""

@@ -1,0 +1,19 @@
+"""The one exception for a user's mistake, and checks of arguments that raise it."""
+
+from collections.abc import Collection
+from numbers import Integral
+
+
+class RelrecallError(ValueError):
+    """Something the user can fix. The message names the cause and the fix."""
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise RelrecallError(f"{name}={value!r} is not known. Choose from: {', '.join(choices)}.")
+
+
+def require_count(minimum: int = 1, /, **values: object) -> None:
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+            raise RelrecallError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""Loading models and tokenising: the only code that knows TransformerLens's versions."""

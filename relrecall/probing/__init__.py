@@ -1,0 +1,1 @@
+"""Linear probes on attention contributions, and what explains their predictions."""

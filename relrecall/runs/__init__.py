@@ -1,0 +1,1 @@
+"""The cache, saved results, and running jobs here or on a cluster."""

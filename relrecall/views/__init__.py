@@ -1,0 +1,1 @@
+"""Token views, figures and reports."""

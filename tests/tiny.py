@@ -1,0 +1,82 @@
+"""Tiny random models of each supported architecture, and tokenizers to go with them."""
+
+import functools
+import json
+from importlib.resources import files
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CONTROLS = ["<s>", "</s>", "<|user|>", "<|end|>"]
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}<|user|>{{ m.role }}\n"
+    "{{ m.content | trim }}<|end|>\n{% endfor %}"
+)
+SIZES = dict(hidden_size=32, num_hidden_layers=3, num_attention_heads=4, intermediate_size=48)
+GROUPED = dict(SIZES, num_key_value_heads=2)
+ARCHITECTURES = {
+    "gpt2": dict(n_embd=32, n_layer=3, n_head=4),
+    "llama": GROUPED,
+    "qwen2": GROUPED,
+    "qwen3": dict(GROUPED, head_dim=16),
+    "mistral": GROUPED,
+    "gemma2": dict(GROUPED, head_dim=16, final_logit_softcapping=2.0, query_pre_attn_scalar=16),
+    "phi3": GROUPED,
+    "olmo2": GROUPED,
+    "gpt_neox": SIZES,
+}
+
+
+def corpus():
+    lines = (files("relrecall.datasets") / "sample/examples.tsv").read_text("utf-8").splitlines()
+    prompt = "You are a helpful assistant. Fill in the blanks in the following text: [_] "
+    return [*lines, *[prompt + "Provide only the completed text as your answer."] * 20]
+
+
+@functools.cache
+def trained(style):
+    if style == "bytes":
+        core = Tokenizer(models.BPE())
+        core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        core.decoder = decoders.ByteLevel()
+        extra = dict(initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    else:
+        core = Tokenizer(models.BPE(byte_fallback=True))
+        core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        core.decoder = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        )
+        extra = {}
+    trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=CONTROLS, show_progress=False, **extra)
+    core.train_from_iterator(corpus(), trainer)
+    spec = json.loads(core.to_str())
+    if style == "pieces":
+        vocab = spec["model"]["vocab"]
+        vocab.update({f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)})
+    return json.dumps(spec)
+
+
+def make_tokenizer(style="bytes", bos=False, chat=CHAT, **options):
+    """`style` is "bytes" (as GPT-2) or "pieces" (SentencePiece's scheme, as LLaMA 2)."""
+    core = Tokenizer.from_str(trained(style))
+    if bos:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", **options)
+    tokenizer.chat_template = chat
+    return tokenizer
+
+
+def make_hf(architecture, seed=0, **changes):
+    """Every parameter is random, so that a forgotten bias or norm weight shows."""
+    torch.manual_seed(seed)
+    common = dict(vocab_size=1200, max_position_embeddings=256, bos_token_id=0, eos_token_id=1, pad_token_id=1)
+    config = AutoConfig.for_model(architecture, **common | ARCHITECTURES.get(architecture, {}) | changes)
+    hf = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in hf.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+            else:
+                parameter.normal_(std=0.2)
+    return hf
