@@ -13,8 +13,20 @@ if TYPE_CHECKING:
     from relrecall.errors import RelrecallError as RelrecallError
     from relrecall.models.loading import load_model as load_model
     from relrecall.models.model import Model as Model
+    from relrecall.probing.explanation import Explanation as Explanation
+    from relrecall.probing.explanation import Predictions as Predictions
     from relrecall.probing.extraction import extract as extract
+    from relrecall.probing.few_shot import FewShot as FewShot
+    from relrecall.probing.few_shot import few_shot as few_shot
+    from relrecall.probing.grid import Grid as Grid
+    from relrecall.probing.grid import few_shot_grid as few_shot_grid
+    from relrecall.probing.lexical import LexicalCues as LexicalCues
+    from relrecall.probing.lexical import lexical_cues as lexical_cues
+    from relrecall.probing.probe import Probe as Probe
+    from relrecall.probing.probe import fit_probe as fit_probe
     from relrecall.probing.recall import Recall as Recall
+    from relrecall.probing.relations import RelationScores as RelationScores
+    from relrecall.probing.relations import score_relations as score_relations
     from relrecall.runs.cache import cache_info as cache_info
     from relrecall.runs.cache import clear_cache as clear_cache
     from relrecall.runs.results import load as load
@@ -26,8 +38,14 @@ _EXPORTS = {
     "errors": "RelrecallError",
     "models.loading": "load_model",
     "models.model": "Model",
+    "probing.explanation": "Explanation Predictions",
     "probing.extraction": "extract",
+    "probing.few_shot": "FewShot few_shot",
+    "probing.grid": "Grid few_shot_grid",
+    "probing.lexical": "LexicalCues lexical_cues",
+    "probing.probe": "Probe fit_probe",
     "probing.recall": "Recall",
+    "probing.relations": "RelationScores score_relations",
     "runs.cache": "cache_info clear_cache",
     "runs.results": "load",
 }

@@ -35,7 +35,7 @@ def capture(model: Model, prompts: Sequence[Prompt], names: Collection[str]) -> 
     Besides the stored factors, `pattern` is [example, layer, head, token] and `v` is
     [example, layer, token, kv_head, d_head], padded to the batch's longest prompt.
     """
-    prefix = _Prefix(model, prompts)
+    prefix = Prefix(model, prompts)
     limit = BATCH_TOKENS.get(model.device.type, BATCH_TOKENS["other"])
     batches: list[list[Prompt]] = [[]]
     for prompt in prompts:
@@ -47,7 +47,18 @@ def capture(model: Model, prompts: Sequence[Prompt], names: Collection[str]) -> 
         yield from shrinking(functools.partial(_capture_batch, model, prefix, names), batch)
 
 
-class _Prefix:
+def each_example(model: Model, prompts: Sequence[Prompt], names: Collection[str]) -> Iterator[Factors]:
+    """As `capture`, with `pattern` and `v` among the names: batches of one, without padding."""
+    lengths = (len(prompt.token_ids) for prompt in prompts)
+    for batch in capture(model, prompts, names):
+        for row, length in zip(range(len(batch["v"])), lengths, strict=False):
+            own = {name: factor[row : row + 1] for name, factor in batch.items()}
+            yield own | {"pattern": own["pattern"][..., :length], "v": own["v"][:, :, :length]}
+
+
+class Prefix:
+    """The tokens that all prompts open with, run once; none if the model cannot reuse them."""
+
     def __init__(self, model: Model, prompts: Sequence[Prompt]) -> None:
         shared = os.path.commonprefix([prompt.token_ids[:-1] for prompt in prompts])  # type: ignore[type-var]
         subjects = [prompt.subject_position for prompt in prompts if prompt.subject_position is not None]
@@ -60,7 +71,7 @@ class _Prefix:
             model._run([prompts[0].token_ids[: self.length]], hooks, past=self.past)
 
 
-def _capture_batch(model: Model, prefix: _Prefix, names: Collection[str], batch: Sequence[Prompt]) -> Factors:
+def _capture_batch(model: Model, prefix: Prefix, names: Collection[str], batch: Sequence[Prompt]) -> Factors:
     own = [torch.tensor(prompt.token_ids[prefix.length :]) for prompt in batch]
     rows, last = torch.arange(len(batch)), torch.tensor([len(ids) - 1 for ids in own])
     subject = torch.tensor([prompt.subject_position or prefix.length for prompt in batch])

@@ -115,11 +115,11 @@ class Projection:
         back = einsum(direction, W_O, "example head d_model, head d_head d_model -> example head d_head")
         return back.to(self.model.device)
 
-    def chunks(self, rows: Rows) -> Iterator[tuple[Float[Tensor, "example feature"], Int[Tensor, " feature"]]]:
-        """All features with their flat indices, in pieces of bounded size."""
+    def chunks(self, rows: Rows, only_layer: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+        """[example, feature] values with their flat indices, in pieces of bounded size."""
         n_layers, n_heads, width = self.shape
         step = max(1, CHUNK_VALUES // (rows.count * n_heads))
-        for layer in range(n_layers):
+        for layer in range(n_layers) if only_layer is None else [only_layer]:
             factors = rows[layer]
             index = torch.arange(n_heads * width, device=self.model.device).view(n_heads, width)
             for start in range(0, width, step):

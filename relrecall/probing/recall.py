@@ -1,5 +1,6 @@
 """Examples together with the model's state at their recall positions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,14 +69,24 @@ class Recall:
         projection = Projection(self.model, feature)
         if not set(projection.factors) <= set(self._store.shapes):
             raise RelrecallError(f"{feature} was not extracted. Add it to extract(features=...).")
-        if projection.source == "z_e1" and any(prompt.subject_position is None for prompt in self.prompts):
-            raise RelrecallError(
-                f"{feature} reads the subject before the object, and some examples have it after. "
-                "Load them with order='subject-first'."
-            )
+        require_subjects(projection, self.prompts)
         if self.model._fingerprint() != self._fingerprint:
             raise RelrecallError("The model's weights have changed since extract(). Call it again.")
         return projection
 
     def _rows(self, projection: Projection) -> Rows:
         return Rows(self._store, projection.factors, self.model.device)
+
+
+def require_recall(recall: Recall) -> Recall:
+    if not isinstance(recall, Recall):
+        raise RelrecallError("This takes what extract(model, examples) returns. Call that first.")
+    return recall
+
+
+def require_subjects(projection: Projection, prompts: Sequence[Prompt]) -> None:
+    if projection.source == "z_e1" and any(prompt.subject_position is None for prompt in prompts):
+        raise RelrecallError(
+            f"{projection.name} reads the subject before the object, and some examples have it after. "
+            "Load them with order='subject-first'."
+        )

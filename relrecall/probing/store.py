@@ -56,6 +56,11 @@ class Rows:
             return {k: v.to(self._device) for k, v in self._source.read(self._names, layer).items()}
         return {name: self._source[name][:, layer] for name in self._names}
 
+    def subset(self, places: list[int]) -> "Rows":
+        if isinstance(self._source, Store):
+            return Rows(self._source.subset(places), self._names, self._device)
+        return Rows({name: self._source[name][places] for name in self._names}, self._names, self._device)
+
     def whole(self, name: str) -> torch.Tensor:
         source = self._source.read([name]) if isinstance(self._source, Store) else self._source
         return source[name].to(self._device)

@@ -1,0 +1,43 @@
+"""The paper's probe: full-batch cross-entropy on raw features, with Adam."""
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear, pad
+
+from relrecall.probing.compiled import ADAM_BLOCK, TILE, fused_adam
+
+EPOCHS = 200
+LEARNING_RATE = 1e-2
+MAX_FUSED_EXAMPLES = 512  # beyond this a block no longer fits the cache
+
+
+def fit_adam(
+    x: Float[Tensor, "example feature"], labels: Int[Tensor, " example"], seed: int, *, plain: bool = False
+) -> tuple[Float[Tensor, "class feature"], Float[Tensor, " class"]]:
+    n_examples, n_features = x.shape
+    # nn.Linear's initialisation, without touching torch's global generator.
+    start = torch.rand(int(labels.max()) + 1, n_features + 1, generator=torch.Generator().manual_seed(seed))
+    start = ((2 * start - 1) / n_features**0.5).to(x)
+    weight, bias = start[:, :-1].clone(), start[:, -1].clone()
+    if plain or not x.is_cpu or n_examples > MAX_FUSED_EXAMPLES:
+        return _by_autograd(x, labels, weight, bias)
+
+    def blocks(matrix: Tensor, extra_rows: int) -> Tensor:
+        padded = pad(matrix, (0, -n_features % ADAM_BLOCK, 0, extra_rows))
+        return rearrange(padded, "row (block f) -> block row f", f=ADAM_BLOCK).contiguous()
+
+    inputs, weight = blocks(x, -n_examples % TILE), blocks(weight, 0)
+    fused_adam(inputs.numpy(), weight.numpy(), bias.numpy(), labels.numpy(), EPOCHS, LEARNING_RATE)
+    return rearrange(weight, "block row f -> row (block f)")[:, :n_features], bias
+
+
+def _by_autograd(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    optimiser = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], lr=LEARNING_RATE)
+    with torch.enable_grad():
+        for _ in range(EPOCHS):
+            optimiser.zero_grad()
+            cross_entropy(linear(x, weight, bias), labels).backward()
+            optimiser.step()
+    return weight.detach(), bias.detach()
