@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from relrecall.errors import RelrecallError as RelrecallError
     from relrecall.models.loading import load_model as load_model
     from relrecall.models.model import Model as Model
+    from relrecall.probing.ablation import Ablation as Ablation
+    from relrecall.probing.ablation import ablate_heads as ablate_heads
     from relrecall.probing.explanation import Explanation as Explanation
     from relrecall.probing.explanation import Predictions as Predictions
     from relrecall.probing.extraction import extract as extract
+    from relrecall.probing.faithfulness import Faithfulness as Faithfulness
+    from relrecall.probing.faithfulness import faithfulness as faithfulness
     from relrecall.probing.few_shot import FewShot as FewShot
     from relrecall.probing.few_shot import few_shot as few_shot
     from relrecall.probing.grid import Grid as Grid
@@ -30,6 +34,19 @@ if TYPE_CHECKING:
     from relrecall.runs.cache import cache_info as cache_info
     from relrecall.runs.cache import clear_cache as clear_cache
     from relrecall.runs.results import load as load
+    from relrecall.tracing.comparison import Comparison as Comparison
+    from relrecall.tracing.comparison import compare as compare
+    from relrecall.tracing.consistency import Consistency as Consistency
+    from relrecall.tracing.consistency import consistency as consistency
+    from relrecall.tracing.known import KnownFacts as KnownFacts
+    from relrecall.tracing.known import trace_facts as trace_facts
+    from relrecall.tracing.metric_choice import MetricChoice as MetricChoice
+    from relrecall.tracing.metric_choice import choose_metric as choose_metric
+    from relrecall.tracing.repair import Repair as Repair
+    from relrecall.tracing.repair import repair as repair
+    from relrecall.tracing.similarity import similarity as similarity
+    from relrecall.tracing.trace import Trace as Trace
+    from relrecall.tracing.trace import trace as trace
 
 # Imported on first use, so that `relrecall --help` does not wait for torch.
 _EXPORTS = {
@@ -38,8 +55,10 @@ _EXPORTS = {
     "errors": "RelrecallError",
     "models.loading": "load_model",
     "models.model": "Model",
+    "probing.ablation": "Ablation ablate_heads",
     "probing.explanation": "Explanation Predictions",
     "probing.extraction": "extract",
+    "probing.faithfulness": "Faithfulness faithfulness",
     "probing.few_shot": "FewShot few_shot",
     "probing.grid": "Grid few_shot_grid",
     "probing.lexical": "LexicalCues lexical_cues",
@@ -48,6 +67,13 @@ _EXPORTS = {
     "probing.relations": "RelationScores score_relations",
     "runs.cache": "cache_info clear_cache",
     "runs.results": "load",
+    "tracing.comparison": "Comparison compare",
+    "tracing.consistency": "Consistency consistency",
+    "tracing.known": "KnownFacts trace_facts",
+    "tracing.metric_choice": "MetricChoice choose_metric",
+    "tracing.repair": "Repair repair",
+    "tracing.similarity": "similarity",
+    "tracing.trace": "Trace trace",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULES)

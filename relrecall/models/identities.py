@@ -69,6 +69,8 @@ def measure_abilities(model: Model) -> Abilities:
         "tokens": checks.tokens,
         "activation": checks.activation,
         "propagation": checks.propagation,
+        "patches": checks.patches,
+        "additive": checks.additive,
         "prefix": checks.prefix,
         "packing": checks.packing,
     }.items():
@@ -141,6 +143,27 @@ class _Checks:
                 # Differences between tokens leave the biases out.
                 errors.append(relative_error(stream.diff(dim=0) @ weight.float(), actual.diff(dim=0)))
         return max(errors)
+
+    def patches(self) -> float:
+        """Given this text's states, at the input or in every sublayer, another text behaves as this one."""
+        layers, other = range(self.model.n_layers), self.ids.flip(1)
+        sublayers = [(site, layer) for site in ("attn", "mlp") for layer in layers]
+        ends = [("resid_pre", 0), ("resid", layers[-1])]
+        own, seen = dict[Place, Tensor](), dict[Place, Tensor]()
+        self.model._run(self.ids, record(own, sublayers + ends))
+        self.model._run(other, record(seen, ends))
+
+        def patched(places: list[Place]) -> Tensor:
+            return self.model._run(other, {place: functools.partial(own.get, place) for place in places})
+
+        last = own[ends[1]]
+        through_sublayers = patched(sublayers) - seen[ends[0]] + own[ends[0]]
+        return max(relative_error(found, last) for found in (patched(ends[:1]), patched(ends[1:]), through_sublayers))
+
+    def additive(self) -> float:
+        """A block adds its two sublayers' outputs to the residual stream."""
+        states = self._layers("resid_pre", "attn", "mlp", "resid")
+        return max(relative_error(before + attn + mlp, after) for _, (before, attn, mlp, after) in states)
 
     def prefix(self) -> float:
         """A shared prefix's keys and values stand in for running it."""

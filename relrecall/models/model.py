@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from relrecall.models.weights import LayerWeights
 
 SITES = {
+    "position": "hook_pos_embed",
     "resid_pre": "hook_resid_pre",
     "resid": "hook_resid_post",
     "attn": "hook_attn_out",
@@ -171,6 +172,13 @@ class Model:
             output = output[:, kept]
         return self._finite(output.to(self.device, torch.float32))
 
+    def _embed(self, ids: Sequence[int]) -> Float[Tensor, "token d_model"]:
+        """Embeddings as the first block receives them (Gemma scales its own), less any learnt position."""
+        added: list[Tensor] = []
+        hooks = {("position", 0): added.append} if self._has("position") else {}
+        embedded = self._run(torch.tensor(ids)[:, None], hooks, stop=0)[:, 0]
+        return embedded - added[0].reshape(-1, self.d_model)[0].to(embedded) if added else embedded
+
     def _finite(self, values: Tensor) -> Tensor:
         if not all(map(torch.isfinite, torch.aminmax(values.detach()))):
             fix = "dtype='bfloat16' or 'float32'" if self.dtype == "float16" else "sound weights"
@@ -181,6 +189,8 @@ class Model:
 
     def _point(self, place: Place) -> Any:
         site, layer = place
+        if site == "position":
+            return self._points.get("hook_pos_embed") if self.lens.cfg.positional_embedding_type == "standard" else None
         if site == "heads_sum" and not self._is_bridge:
             site = "attn"
         return self._points.get(f"blocks.{layer}.{SITES[site]}")

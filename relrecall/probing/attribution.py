@@ -40,9 +40,9 @@ def require_attributable(projection: Projection, *, tokens: bool) -> None:
         projection.model._abilities.require("tokens", reason)
 
 
-def contrast_mix(logits: Float[Tensor, "example class"]) -> Float[Tensor, "example class"]:
-    """One for the predicted class, and minus the softmax over the others: `dW = mix @ W`."""
-    predicted = one_hot(logits.argmax(1), logits.shape[1]).bool()
+def contrast_mix(logits: Float[Tensor, "example class"], chosen: Tensor | None = None) -> Float[Tensor, "example class"]:
+    """One for the predicted (or `chosen`) class, and minus the softmax over the others: `dW = mix @ W`."""
+    predicted = one_hot(logits.argmax(1) if chosen is None else chosen, logits.shape[1]).bool()
     return predicted.to(logits) - logits.masked_fill(predicted, -torch.inf).softmax(1)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from relrecall.models.identities import per_query_head, record
-from relrecall.models.model import Model, Past, Place
+from relrecall.models.model import Hook, Model, Past, Place
 from relrecall.probing.prompts import Prompt
 from relrecall.runs.resources import shrinking
 
@@ -63,7 +63,8 @@ class Prefix:
         shared = os.path.commonprefix([prompt.token_ids[:-1] for prompt in prompts])  # type: ignore[type-var]
         subjects = [prompt.subject_position for prompt in prompts if prompt.subject_position is not None]
         reusable = len(prompts) > 1 and model._abilities.holds("prefix")
-        self.length = min([len(shared), *subjects]) if reusable else 0
+        blocked = [token for prompt in prompts for token in prompt.blocked]
+        self.length = min([len(shared), *subjects, *blocked]) if reusable else 0
         self.past = Past() if self.length else None
         self.values: dict[Place, Tensor] = {}
         if self.length:
@@ -92,7 +93,9 @@ def _capture_batch(model: Model, prefix: Prefix, names: Collection[str], batch: 
 
     sources = {"z_e1": ("pattern", "v"), "scale": model._abilities.norms}
     sites = {site for name in names for site in sources.get(name, (name,))}
-    hooks = {(s, layer): functools.partial(keep, s, layer) for s in sites for layer in range(model.n_layers)}
+    hooks: dict[Place, Hook] = {(s, layer): functools.partial(keep, s, layer) for s in sites for layer in range(model.n_layers)}
+    if any(prompt.blocked for prompt in batch):
+        hooks |= dict.fromkeys((("scores", layer) for layer in range(model.n_layers)), _blocker(batch, prefix.length))
     model._run(torch.nn.utils.rnn.pad_sequence(own, batch_first=True), hooks, past=prefix.past)
 
     found = {site: torch.stack(layers, dim=1) for site, layers in seen.items()}
@@ -104,3 +107,12 @@ def _capture_batch(model: Model, prefix: Prefix, names: Collection[str], batch: 
         ones = torch.ones(len(batch), model.n_layers, 1, device=model.device)
         found["scale"] = functools.reduce(torch.mul, (found[norm] for norm in sources["scale"]), ones)
     return {name: model._finite(found[name]) for name in names}
+
+
+def _blocker(batch: Sequence[Prompt], skipped: int) -> Hook:
+    length = max(len(prompt.token_ids) for prompt in batch)
+    hidden = torch.zeros(len(batch), 1, length, length, dtype=torch.bool)
+    for row, prompt in enumerate(batch):
+        hidden[row, :, :, list(prompt.blocked)] = True
+    hidden = (hidden & ~torch.eye(length, dtype=torch.bool))[:, :, skipped:]
+    return lambda scores: scores.masked_fill(hidden.to(scores.device), torch.finfo(scores.dtype).min)

@@ -18,6 +18,7 @@ class Prompt:
     token_ids: tuple[int, ...]  # ends at the recall position
     object_ids: tuple[int, ...]  # what follows it, never run by `extract`
     subject_position: int | None  # j_e1; None when the object comes first
+    blocked: tuple[int, ...] = ()  # tokens that no other may attend to
 
 
 class Prompter:
