@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from relrecall.models.model import Model as Model
     from relrecall.probing.ablation import Ablation as Ablation
     from relrecall.probing.ablation import ablate_heads as ablate_heads
+    from relrecall.probing.correlates import Correlates as Correlates
+    from relrecall.probing.correlates import correlates as correlates
     from relrecall.probing.explanation import Explanation as Explanation
     from relrecall.probing.explanation import Predictions as Predictions
     from relrecall.probing.extraction import extract as extract
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from relrecall.runs.cache import cache_info as cache_info
     from relrecall.runs.cache import clear_cache as clear_cache
     from relrecall.runs.results import load as load
+    from relrecall.self_check import Check as Check
+    from relrecall.self_check import check as check
     from relrecall.tracing.comparison import Comparison as Comparison
     from relrecall.tracing.comparison import compare as compare
     from relrecall.tracing.consistency import Consistency as Consistency
@@ -56,6 +60,7 @@ _EXPORTS = {
     "models.loading": "load_model",
     "models.model": "Model",
     "probing.ablation": "Ablation ablate_heads",
+    "probing.correlates": "Correlates correlates",
     "probing.explanation": "Explanation Predictions",
     "probing.extraction": "extract",
     "probing.faithfulness": "Faithfulness faithfulness",
@@ -67,6 +72,7 @@ _EXPORTS = {
     "probing.relations": "RelationScores score_relations",
     "runs.cache": "cache_info clear_cache",
     "runs.results": "load",
+    "self_check": "Check check",
     "tracing.comparison": "Comparison compare",
     "tracing.consistency": "Consistency consistency",
     "tracing.known": "KnownFacts trace_facts",

@@ -10,8 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 CONTROLS = ["<s>", "</s>", "<|user|>", "<|end|>"]
 CHAT = (
-    "{{ bos_token }}{% for m in messages %}<|user|>{{ m.role }}\n"
-    "{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{{ bos_token }}{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
 )
 SIZES = dict(hidden_size=32, num_hidden_layers=3, num_attention_heads=4, intermediate_size=48)
 GROUPED = dict(SIZES, num_key_value_heads=2)
@@ -70,7 +69,9 @@ def make_tokenizer(style="bytes", bos=False, chat=CHAT, **options):
 def make_hf(architecture, seed=0, **changes):
     """Every parameter is random, so that a forgotten bias or norm weight shows."""
     torch.manual_seed(seed)
-    common = dict(vocab_size=1200, max_position_embeddings=256, bos_token_id=0, eos_token_id=1, pad_token_id=1)
+    common = dict(
+        vocab_size=1200, max_position_embeddings=256, bos_token_id=0, eos_token_id=1, pad_token_id=1
+    )
     config = AutoConfig.for_model(architecture, **common | ARCHITECTURES.get(architecture, {}) | changes)
     hf = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():

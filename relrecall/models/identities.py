@@ -130,7 +130,10 @@ class _Checks:
         """Pre-activations are affine in the attention's output once the norms' scales are frozen."""
         names, errors = tuple(self.model._weights(0).mlp_inputs), []
         for layer, (before, attention, *rest) in self._layers("resid_pre", "heads_sum", *names, *self.norms):
-            weights, scales = self.model._weights(layer), dict(zip(self.norms, rest[len(names) :], strict=True))
+            weights, scales = (
+                self.model._weights(layer),
+                dict(zip(self.norms, rest[len(names) :], strict=True)),
+            )
             stream = attention
             for norm in ("ln1_post", "ln2"):
                 stream = stream + before if norm == "ln2" else stream
@@ -158,7 +161,9 @@ class _Checks:
 
         last = own[ends[1]]
         through_sublayers = patched(sublayers) - seen[ends[0]] + own[ends[0]]
-        return max(relative_error(found, last) for found in (patched(ends[:1]), patched(ends[1:]), through_sublayers))
+        return max(
+            relative_error(found, last) for found in (patched(ends[:1]), patched(ends[1:]), through_sublayers)
+        )
 
     def additive(self) -> float:
         """A block adds its two sublayers' outputs to the residual stream."""

@@ -25,7 +25,9 @@ def score_patches(
 
     def patch(where: Tensor, new: Tensor, state: Tensor) -> Tensor:
         state = state.clone()
-        state[:, -len(target)] = torch.where(where.to(state.device)[..., None], new.to(state), state[:, -len(target)])
+        state[:, -len(target)] = torch.where(
+            where.to(state.device)[..., None], new.to(state), state[:, -len(target)]
+        )
         return state
 
     scores, wins = [], []

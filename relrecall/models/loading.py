@@ -71,7 +71,9 @@ def load_model(
             tokenizer = _tokenizer(location, trust_remote_code)
         lens = model if loaded is None else _wrap(loaded, name, tokenizer)
 
-    ready = Model(lens.eval(), Tokenizer(tokenizer, lens.cfg.n_ctx), name, trust_remote_code=trust_remote_code)
+    ready = Model(
+        lens.eval(), Tokenizer(tokenizer, lens.cfg.n_ctx), name, trust_remote_code=trust_remote_code
+    )
     require_choice("dtype", ready.dtype, TOLERANCES)
     if getattr(lens, "compatibility_mode", False) or str(lens.cfg.normalization_type).endswith("Pre"):
         warnings.warn(
@@ -161,7 +163,9 @@ def _download(name: str, device: str | torch.device, dtype: str, trust_remote_co
         if isinstance(error.__cause__, GatedRepoError):
             fix = f"It is gated: accept its licence at huggingface.co/{name}, then run `hf auth login`."
         elif "trust_remote_code" in str(error):
-            fix = "It runs code of its own. If you trust it, pass trust_remote_code=True (--trust-remote-code)."
+            fix = (
+                "It runs code of its own. If you trust it, pass trust_remote_code=True (--trust-remote-code)."
+            )
         else:
             fix = (
                 "Check the name (such as openai-community/gpt2) or the folder, and the network; for a gated "
@@ -191,7 +195,9 @@ def _tokenizer(location: str, trust_remote_code: bool) -> Any:
 
 def _twin(model: Any) -> Any:
     """A copy that shares the weights' memory: TransformerLens rewires the model it is given."""
-    shared = {id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()}
+    shared = {
+        id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()
+    }
     return copy.deepcopy(model, shared)
 
 
@@ -228,6 +234,8 @@ def _hooked_name(name: str) -> str | None:
     if Path(name).is_dir():
         return None
     try:
-        return str(get_official_model_name(name.removeprefix("openai-community/").removeprefix("distilbert/")))
+        return str(
+            get_official_model_name(name.removeprefix("openai-community/").removeprefix("distilbert/"))
+        )
     except ValueError:
         return None

@@ -59,7 +59,9 @@ class Past(DynamicCache):
 class Model:
     """A language model ready for analysis. `lens` is its TransformerBridge or HookedTransformer."""
 
-    def __init__(self, lens: Any, tokenizer: Tokenizer, name: str, *, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, lens: Any, tokenizer: Tokenizer, name: str, *, trust_remote_code: bool = False
+    ) -> None:
         self.lens = lens
         self.tokenizer = tokenizer
         self.name = name
@@ -73,7 +75,9 @@ class Model:
         self._fingerprints: dict[str, str] = {}
 
     def __repr__(self) -> str:
-        return f"Model({self.name}: {self.n_layers} layers, {self.n_heads} heads, {self.dtype}, {self.device})"
+        return (
+            f"Model({self.name}: {self.n_layers} layers, {self.n_heads} heads, {self.dtype}, {self.device})"
+        )
 
     @property
     def device(self) -> torch.device:
@@ -190,7 +194,11 @@ class Model:
     def _point(self, place: Place) -> Any:
         site, layer = place
         if site == "position":
-            return self._points.get("hook_pos_embed") if self.lens.cfg.positional_embedding_type == "standard" else None
+            return (
+                self._points.get("hook_pos_embed")
+                if self.lens.cfg.positional_embedding_type == "standard"
+                else None
+            )
         if site == "heads_sum" and not self._is_bridge:
             site = "attn"
         return self._points.get(f"blocks.{layer}.{SITES[site]}")

@@ -71,7 +71,9 @@ class Tokenizer:
     def encode(self, text: str, literal: Sequence[Span] = ()) -> Encoding:
         """Tokenise `text`. Inside the `literal` spans, the text of a control token is only text."""
         if len(text) > MAX_PROMPT_CHARACTERS:
-            raise RelrecallError(f"{text[:40]!r}... is over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it.")
+            raise RelrecallError(
+                f"{text[:40]!r}... is over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
+            )
         if re.search("[\ud800-\udfff]", text):
             raise RelrecallError(f"{text[:60]!a} is not valid Unicode. Save or type it as UTF-8.")
         encoded = self._backend.encode(text, add_special_tokens=False)

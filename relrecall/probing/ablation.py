@@ -37,7 +37,9 @@ class Ablation(Result):
         return {"curves": self.curves}
 
     def __repr__(self) -> str:
-        top, random, gap = (self.curves[self.curves["ablated"] == n].iloc[-1] for n in ("top", "random", "top - random"))
+        top, random, gap = (
+            self.curves[self.curves["ablated"] == n].iloc[-1] for n in ("top", "random", "top - random")
+        )
         return (
             f"Ablation({top['heads']} heads: log-probability falls {top['drop']:.3f} for the top ones, "
             f"{random['drop']:.3f} for random ones; difference {gap['low']:.3f} to {gap['high']:.3f})"
@@ -66,11 +68,15 @@ def ablate_heads(
     if unknown := sorted(set(require_labels(recall.examples)) - set(probe.relations)):
         raise RelrecallError(f"The probe was not fitted on: {', '.join(unknown)}. Leave those examples out.")
     scores, mean = _relation_head_scores(probe, recall)
-    order = {name: own.flatten().argsort(descending=True)[: counts[-1]].numpy() for name, own in scores.items()}
+    order = {
+        name: own.flatten().argsort(descending=True)[: counts[-1]].numpy() for name, own in scores.items()
+    }
     generator, jobs = np.random.default_rng(seed), []
     for example, prompt in zip(recall.examples, recall.prompts, strict=True):
         model.tokenizer.require_fit(len(prompt.token_ids + prompt.object_ids) - 1, example.text)
-        jobs.append((prompt, _head_sets(model, order[example.relation], counts, random_sets, generator), mean))
+        jobs.append(
+            (prompt, _head_sets(model, order[example.relation], counts, random_sets, generator), mean)
+        )
     logs = np.stack(list(run_jobs(_score, model, jobs, "Ablating heads", client)))
     drops = (logs[:, :1] - logs[:, 1:]).reshape(len(recall), len(counts), 1 + random_sets)
     top, random = drops[..., 0], drops[..., 1:].mean(-1)
@@ -89,7 +95,9 @@ def ablate_heads(
         for rank, head in enumerate(own, 1)
     ]
     return Ablation(
-        settings={"fitted_on": probe.settings} | recall._settings | {"counts": counts, "random_sets": random_sets, "seed": seed},
+        settings={"fitted_on": probe.settings}
+        | recall._settings
+        | {"counts": counts, "random_sets": random_sets, "seed": seed},
         curves=mean_intervals(table, ["ablated", "heads"], "drop"),
         by_relation=mean_intervals(table, ["relation", "ablated", "heads"], "drop"),
         examples=table,
@@ -97,7 +105,9 @@ def ablate_heads(
     )
 
 
-def _relation_head_scores(probe: Probe, recall: Recall) -> tuple[dict[str, Tensor], Float[Tensor, "layer head d_head"]]:
+def _relation_head_scores(
+    probe: Probe, recall: Recall
+) -> tuple[dict[str, Tensor], Float[Tensor, "layer head d_head"]]:
     """Mean HeadScore for each true relation against the others, and the mean of `z`."""
     classifier = probe._attached(recall.model)._classifier()
     projection = recall._projection(classifier.projection.name)
@@ -112,7 +122,9 @@ def _relation_head_scores(probe: Probe, recall: Recall) -> tuple[dict[str, Tenso
         scores.append(attribution.head_scores(read, rows.whole(str(projection.source))).cpu())
         total = total + heads.rows(part.numpy()).whole("z").sum(0).cpu()
     each = torch.cat(scores)
-    return {probe.relations[label]: each[gold == label].mean(0) for label in gold.unique()}, total / len(recall)
+    return {probe.relations[label]: each[gold == label].mean(0) for label in gold.unique()}, total / len(
+        recall
+    )
 
 
 def _head_sets(

@@ -40,13 +40,17 @@ def require_attributable(projection: Projection, *, tokens: bool) -> None:
         projection.model._abilities.require("tokens", reason)
 
 
-def contrast_mix(logits: Float[Tensor, "example class"], chosen: Tensor | None = None) -> Float[Tensor, "example class"]:
+def contrast_mix(
+    logits: Float[Tensor, "example class"], chosen: Tensor | None = None
+) -> Float[Tensor, "example class"]:
     """One for the predicted (or `chosen`) class, and minus the softmax over the others: `dW = mix @ W`."""
     predicted = one_hot(logits.argmax(1) if chosen is None else chosen, logits.shape[1]).bool()
     return predicted.to(logits) - logits.masked_fill(predicted, -torch.inf).softmax(1)
 
 
-def reading(classifier: Classifier, offsets: Tensor, rows: Rows, mix: Float[Tensor, "example class"]) -> Reading:
+def reading(
+    classifier: Classifier, offsets: Tensor, rows: Rows, mix: Float[Tensor, "example class"]
+) -> Reading:
     projection = classifier.projection
     if projection.in_mlp:
         layers = [
@@ -57,7 +61,9 @@ def reading(classifier: Classifier, offsets: Tensor, rows: Rows, mix: Float[Tens
     return Reading(torch.tensordot(mix, classifier.directions, 1), torch.tensordot(mix, offsets, 1))
 
 
-def head_scores(read: Reading, z: Float[Tensor, "example layer head d_head"]) -> Float[Tensor, "example layer head"]:
+def head_scores(
+    read: Reading, z: Float[Tensor, "example layer head d_head"]
+) -> Float[Tensor, "example layer head"]:
     return (z * read.direction).sum(-1) - read.offset
 
 

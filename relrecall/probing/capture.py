@@ -88,14 +88,20 @@ def _capture_batch(model: Model, prefix: Prefix, names: Collection[str], batch: 
             if "v" not in names:
                 return
             if prefix.length:
-                activation = torch.cat([prefix.values["v", layer].expand(len(batch), -1, -1, -1), activation], 1)
+                activation = torch.cat(
+                    [prefix.values["v", layer].expand(len(batch), -1, -1, -1), activation], 1
+                )
         seen[site].append(activation.to(model.device, torch.float32))
 
     sources = {"z_e1": ("pattern", "v"), "scale": model._abilities.norms}
     sites = {site for name in names for site in sources.get(name, (name,))}
-    hooks: dict[Place, Hook] = {(s, layer): functools.partial(keep, s, layer) for s in sites for layer in range(model.n_layers)}
+    hooks: dict[Place, Hook] = {
+        (s, layer): functools.partial(keep, s, layer) for s in sites for layer in range(model.n_layers)
+    }
     if any(prompt.blocked for prompt in batch):
-        hooks |= dict.fromkeys((("scores", layer) for layer in range(model.n_layers)), _blocker(batch, prefix.length))
+        hooks |= dict.fromkeys(
+            (("scores", layer) for layer in range(model.n_layers)), _blocker(batch, prefix.length)
+        )
     model._run(torch.nn.utils.rnn.pad_sequence(own, batch_first=True), hooks, past=prefix.past)
 
     found = {site: torch.stack(layers, dim=1) for site, layers in seen.items()}

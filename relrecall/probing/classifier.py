@@ -78,7 +78,9 @@ class Classifier:
         offsets = []
         for layer, weight in enumerate(self.layers()):
             factors, total = support[layer], weight.new_zeros(())
-            for part in torch.arange(support.count).split(max(1, CHUNK_VALUES // (model.n_heads * weight.shape[2]))):
+            for part in torch.arange(support.count).split(
+                max(1, CHUNK_VALUES // (model.n_heads * weight.shape[2]))
+            ):
                 own = {name: factor[part] for name, factor in factors.items()}
                 total = total + self.projection.layer(own, layer, by_head=True).sum(0)
             offsets.append((weight * total).sum(-1) / support.count)
@@ -88,7 +90,13 @@ class Classifier:
 class Support:
     """Labelled examples' features: held whole if small, else recomputed in chunks. `labels` ascend."""
 
-    def __init__(self, projection: Projection, rows: Rows, labels: Int[Tensor, " example"], values: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        projection: Projection,
+        rows: Rows,
+        labels: Int[Tensor, " example"],
+        values: Tensor | None = None,
+    ) -> None:
         self.projection, self.rows = projection, rows
         self.labels = labels.to(projection.model.device)
         if values is None and rows.count * projection.size <= CHUNK_VALUES:

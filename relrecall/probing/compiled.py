@@ -81,7 +81,9 @@ def fused_adam(x: Any, weight: Any, bias: Any, labels: Any, epochs: int, rate: f
         for block in prange(n_blocks):
             _gradient(x[block], error, gradient[block])
             for c in range(n_classes):
-                _update(weight[block, c], gradient[block, c], mean[block, c], square[block, c], step, correction)
+                _update(
+                    weight[block, c], gradient[block, c], mean[block, c], square[block, c], step, correction
+                )
             _logits(x[block], weight[block], logits[block])
 
 

@@ -21,7 +21,9 @@ def shuffled_predictions(bench: Bench, episode: Episode, method: Method, queries
 
 def tfidf_predictions(examples: Sequence[Example], episode: Episode) -> np.ndarray:
     """Ridge on the words the model is shown: the sentence without its object. No model is involved."""
-    support, query = ([_shown(examples[row]) for row in rows.flat] for rows in (episode.support, episode.query))
+    support, query = (
+        [_shown(examples[row]) for row in rows.flat] for rows in (episode.support, episode.query)
+    )
     words = TfidfVectorizer(token_pattern=r"\w+")
     classifier = RidgeClassifier(alpha=0.1).fit(words.fit_transform(support).toarray(), episode.labels)
     return np.asarray(classifier.predict(words.transform(query).toarray()))

@@ -72,13 +72,17 @@ class Sampler:
             require_count(0, seed=each)
         if self.n_way + held_out > len(self.relations):
             needed = f"n_way={self.n_way}" + " with held-out relations" * held_out
-            raise RelrecallError(f"{needed} needs more than the {len(self.relations)} relations here. Lower n_way.")
+            raise RelrecallError(
+                f"{needed} needs more than the {len(self.relations)} relations here. Lower n_way."
+            )
 
         # Of identical prompts only the first is drawn, so none is in both the support and the queries.
         first = {prompt.token_ids: row for row, prompt in reversed(list(enumerate(recall.prompts)))}
         self.duplicates = len(recall) - len(first)
         if self.duplicates:
-            warnings.warn(f"{self.duplicates} example(s) repeat an earlier prompt and are not drawn.", stacklevel=3)
+            warnings.warn(
+                f"{self.duplicates} example(s) repeat an earlier prompt and are not drawn.", stacklevel=3
+            )
         pools: dict[str, list[int]] = {relation: [] for relation in self.relations}
         for row in sorted(first.values()):
             pools[recall.examples[row].relation].append(row)
@@ -91,7 +95,12 @@ class Sampler:
 
     @property
     def settings(self) -> dict[str, Any]:
-        sizes = {"n_way": self.n_way, "k_shot": self.k_shot, "n_query": self.n_query, "episodes": self.episodes}
+        sizes = {
+            "n_way": self.n_way,
+            "k_shot": self.k_shot,
+            "n_query": self.n_query,
+            "episodes": self.episodes,
+        }
         return sizes | {"seed": self.seeds, "duplicates": self.duplicates}
 
     def __iter__(self) -> Iterator[Episode]:
@@ -102,7 +111,9 @@ class Sampler:
         order = generator.permutation(len(self.relations))[: self.n_way * (1 + self.held_out)]
         drawn = np.stack([generator.permutation(self._pools[r])[: self.n_query + self.k_shot] for r in order])
         query, support = drawn[:, : self.n_query], drawn[: self.n_way, self.n_query :]
-        return Episode(seed, number, order[: self.n_way], support, query[: self.n_way], query[self.n_way :].ravel())
+        return Episode(
+            seed, number, order[: self.n_way], support, query[: self.n_way], query[self.n_way :].ravel()
+        )
 
 
 @dataclass(frozen=True)
@@ -113,7 +124,9 @@ class Bench:
     store: Store
 
     def rows(self, numbers: np.ndarray) -> Rows:
-        return Rows(self.store.subset(numbers.ravel().tolist()), self.projection.factors, self.projection.model.device)
+        return Rows(
+            self.store.subset(numbers.ravel().tolist()), self.projection.factors, self.projection.model.device
+        )
 
     def support(self, numbers: np.ndarray, labels: np.ndarray) -> Support:
         order = labels.argsort(kind="stable")
@@ -127,7 +140,9 @@ def run_episodes(
     episodes = list(sampler)
     jobs = [episodes[start : start + EPISODES_PER_JOB] for start in range(0, len(episodes), EPISODES_PER_JOB)]
     task = functools.partial(_run_batch, work, feature, recall._store)
-    batches = run_jobs(task, recall.model, jobs, f"Episodes on {feature}, {EPISODES_PER_JOB} at a time", client)
+    batches = run_jobs(
+        task, recall.model, jobs, f"Episodes on {feature}, {EPISODES_PER_JOB} at a time", client
+    )
     return zip(episodes, (output for batch in batches for output in batch), strict=True)
 
 
@@ -136,7 +151,11 @@ def probe_seed(seed: int, episode: int) -> int:
 
 
 def _run_batch(
-    work: Callable[[Bench, Episode], Output], feature: str, store: Store, model: Model, episodes: list[Episode]
+    work: Callable[[Bench, Episode], Output],
+    feature: str,
+    store: Store,
+    model: Model,
+    episodes: list[Episode],
 ) -> list[Output]:
     bench = Bench(Projection(model, feature), store)
     return [work(bench, episode) for episode in episodes]

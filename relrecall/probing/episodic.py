@@ -73,7 +73,9 @@ class Episodic(Result):
         probe = fit_classes(support, relations, settings["feature"], method, probe_seed(seed, number))
         why = probe.explain(self.examples[row])
         if abs(why.probabilities[prediction] - self.queries.loc[query, "probability"]) > 0.05:
-            raise RelrecallError(f"The refitted probe answers differently. Use {settings['model']}, unchanged.")
+            raise RelrecallError(
+                f"The refitted probe answers differently. Use {settings['model']}, unchanged."
+            )
         return why
 
     def summary(self) -> dict[str, Any]:
@@ -109,7 +111,9 @@ class EpisodeLog:
     def fields(self, feature: str, method: Method) -> dict[str, Any]:
         episodes = pd.DataFrame(self._episodes)
         rows, gold, predicted, chance = map(np.concatenate, zip(*self._queries, strict=True))
-        queries = pd.DataFrame({key: episodes[key].to_numpy().repeat(len(rows) // len(episodes)) for key in ("seed", "episode")})
+        queries = pd.DataFrame(
+            {key: episodes[key].to_numpy().repeat(len(rows) // len(episodes)) for key in ("seed", "episode")}
+        )
         queries = queries.assign(
             example=rows,
             relation=pd.Categorical.from_codes(gold, list(self._sampler.relations)),
@@ -117,12 +121,12 @@ class EpisodeLog:
             probability=chance,
         )
         return {
-            "settings": self._recall._settings | self._sampler.settings | {"feature": feature, **vars(method)},
+            "settings": self._recall._settings
+            | self._sampler.settings
+            | {"feature": feature, **vars(method)},
             "episodes": episodes,
             "queries": queries.rename_axis("query"),
             "examples": self._recall.examples.items,
             "relation_names": self._recall.examples.relation_names,
             "_recall": self._recall,
         }
-
-

@@ -69,7 +69,9 @@ class Explanation(Result):
     def __repr__(self) -> str:
         name = named(self.prediction, self.relation_names)
         chance = self.probabilities[self.prediction]
-        return f"Explanation({self.example.text[:70]!r}: {name}, p = {chance:.2f}; for it: {self._evidence()})"
+        return (
+            f"Explanation({self.example.text[:70]!r}: {name}, p = {chance:.2f}; for it: {self._evidence()})"
+        )
 
     def _methods(self) -> dict[str, Tensor]:
         methods = {"token_score": self.token_scores, "gxa": self.gxa, "attention": self.attention}

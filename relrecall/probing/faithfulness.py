@@ -40,7 +40,9 @@ class Faithfulness(Result):
         return f"Faithfulness(margin {self.curves['margin'].iloc[0]:.2f}; with {last['blocked'].iloc[0]} tokens blocked: {margins})"
 
 
-def faithfulness(probe: Probe, examples: Any, *, counts: Sequence[int] = (1, 2, 4, 8), seed: int = 0) -> Faithfulness:
+def faithfulness(
+    probe: Probe, examples: Any, *, counts: Sequence[int] = (1, 2, 4, 8), seed: int = 0
+) -> Faithfulness:
     """Compare TokenScore, GxA, attention and chance by how fast the probe's margin falls.
 
     Only the sentence's own tokens are blocked, in both turns: not the scaffolding, whose first token is the
@@ -52,31 +54,47 @@ def faithfulness(probe: Probe, examples: Any, *, counts: Sequence[int] = (1, 2, 
     classifier = probe._classifier()
     model, factors = classifier.projection.model, classifier.projection.factors
     prompter, generator, rows = Prompter(model.tokenizer), np.random.default_rng(seed), []
-    for number, why in enumerate(progress(probe._explanations(examples, gxa=True), "Blocking tokens", len(examples))):
+    for number, why in enumerate(
+        progress(probe._explanations(examples, gxa=True), "Blocking tokens", len(examples))
+    ):
         eligible = np.flatnonzero(np.array(why.roles[:-1]) != "scaffold")
         scores = {name: own.sum(0).numpy() for name, own in why._methods().items()}
         scores["random"] = generator.random(len(why.tokens))
         prompt = prompter.prompt(why.example)
         variants = {
-            (name, count): replace(prompt, blocked=tuple(sorted(eligible[np.argsort(-own[eligible])[:count]].tolist())))
+            (name, count): replace(
+                prompt, blocked=tuple(sorted(eligible[np.argsort(-own[eligible])[:count]].tolist()))
+            )
             for name, own in scores.items()
             for count in (0, *counts)
         }
         distinct = list(dict.fromkeys(variants.values()))
-        logits = torch.cat([classifier.logits(Rows(each, factors, model.device)) for each in capture(model, distinct, factors)])
+        logits = torch.cat(
+            [
+                classifier.logits(Rows(each, factors, model.device))
+                for each in capture(model, distinct, factors)
+            ]
+        )
         if len(distinct) > 1 and bool((logits == logits[0]).all()):
-            raise RelrecallError(f"{model.name} ignores edits to its attention scores. Use another architecture.")
+            raise RelrecallError(
+                f"{model.name} ignores edits to its attention scores. Use another architecture."
+            )
         chosen = probe.relations.index(why.prediction)
         margins = logits[:, chosen] - logits[:, torch.arange(logits.shape[1]) != chosen].amax(1)
         by_prompt = dict(zip(distinct, margins.tolist(), strict=True))
         rows += [(number, *key, by_prompt[variant]) for key, variant in variants.items()]
     table = pd.DataFrame(rows, columns=["example", "method", "blocked", "margin"])
     curves = mean_intervals(table, ["method", "blocked"], "margin")
-    curves["flipped"] = (table["margin"] < 0).groupby([table["method"], table["blocked"]], sort=False).mean().to_numpy()
+    curves["flipped"] = (
+        (table["margin"] < 0).groupby([table["method"], table["blocked"]], sort=False).mean().to_numpy()
+    )
     means = table[table["blocked"] > 0].pivot_table("margin", "example", "method")
     gaps = means.drop(columns="token_score").sub(means["token_score"], axis=0).melt(value_name="lead")
     return Faithfulness(
-        settings={"fitted_on": probe.settings} | model._settings | examples.settings | {"counts": counts, "seed": seed},
+        settings={"fitted_on": probe.settings}
+        | model._settings
+        | examples.settings
+        | {"counts": counts, "seed": seed},
         curves=curves,
         lead=mean_intervals(gaps, ["method"], "lead"),
         examples=table,

@@ -124,7 +124,10 @@ class Projection:
             index = torch.arange(n_heads * width, device=self.model.device).view(n_heads, width)
             for start in range(0, width, step):
                 units = slice(start, start + step)
-                yield self.layer(factors, layer, units).flatten(1), layer * index.numel() + index[:, units].flatten()
+                yield (
+                    self.layer(factors, layer, units).flatten(1),
+                    layer * index.numel() + index[:, units].flatten(),
+                )
 
     def everything(self, rows: Rows) -> Float[Tensor, "example layer head unit"]:
         values = torch.empty(rows.count, *self.shape, device=self.model.device)

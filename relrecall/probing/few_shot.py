@@ -73,8 +73,13 @@ def few_shot(
     spread = pd.DataFrame(by_layer).agg(["mean", "sem"]).T if per_layer else None
     return FewShot(
         **fields,
-        **{name: float(fields["episodes"][name].mean()) if name in fields["episodes"] else None for name in EXTRAS},
-        layers=spread if spread is None else spread.reset_index().set_axis(["layer", "accuracy", "standard_error"], axis=1),
+        **{
+            name: float(fields["episodes"][name].mean()) if name in fields["episodes"] else None
+            for name in EXTRAS
+        },
+        layers=spread
+        if spread is None
+        else spread.reset_index().set_axis(["layer", "accuracy", "standard_error"], axis=1),
     )
 
 
@@ -86,7 +91,9 @@ def _episode(
     logits = classifier.logits(queries).cpu()
     extras, layers = {}, []
     if controls:
-        extras["shuffled_accuracy"] = np.mean(shuffled_predictions(bench, episode, method, queries) == episode.gold)
+        extras["shuffled_accuracy"] = np.mean(
+            shuffled_predictions(bench, episode, method, queries) == episode.gold
+        )
     if len(episode.unseen):
         both = np.concatenate([logits, classifier.logits(bench.rows(episode.unseen)).cpu()], dtype=float)
         extras["auroc"] = roc_auc_score(np.arange(len(both)) < len(logits), softmax(both, axis=1).max(1))

@@ -61,7 +61,9 @@ def few_shot_grid(
         require_count(2, n_way=ways)
         require_count(k_shot=shots)
     # The largest count first, so that its ranking serves the others.
-    methods = list(itertools.starmap(Method, itertools.product(axes["probe"], axes["n_features"], axes["ties"])))
+    methods = list(
+        itertools.starmap(Method, itertools.product(axes["probe"], axes["n_features"], axes["ties"]))
+    )
     methods.sort(key=lambda method: -method.n_features)
     sampler = Sampler(recall, max(axes["n_way"]), max(axes["k_shot"]), n_query, episodes, seed)
     for name in axes["feature"]:
@@ -78,7 +80,9 @@ def few_shot_grid(
     )
     cells = table.groupby(AXES, sort=False)["accuracy"].agg(accuracy="mean", standard_error="sem")
     cells["seed_std"] = table.groupby([*AXES, "seed"])["accuracy"].mean().groupby(AXES).std()
-    return Grid(settings=recall._settings | sampler.settings | axes, cells=cells.reset_index(), episodes=table)
+    return Grid(
+        settings=recall._settings | sampler.settings | axes, cells=cells.reset_index(), episodes=table
+    )
 
 
 def _episode(
@@ -88,8 +92,12 @@ def _episode(
     queries = {n_way: bench.rows(episode.query[:n_way]) for n_way in {n_way for n_way, _ in sizes}}
     cells = {}
     for n_way, k_shot in sizes:
-        support = whole.subset(np.arange(episode.support.size).reshape(episode.support.shape)[:n_way, :k_shot].ravel().tolist())
+        support = whole.subset(
+            np.arange(episode.support.size).reshape(episode.support.shape)[:n_way, :k_shot].ravel().tolist()
+        )
         for method in methods:
             predicted = support.fit(method, episode.probe_seed).logits(queries[n_way]).argmax(1).cpu().numpy()
-            cells[n_way, k_shot, *vars(method).values()] = float(np.mean(predicted == episode.gold[: len(predicted)]))
+            cells[n_way, k_shot, *vars(method).values()] = float(
+                np.mean(predicted == episode.gold[: len(predicted)])
+            )
     return cells

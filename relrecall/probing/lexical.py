@@ -92,15 +92,27 @@ def lexical_cues(
     longest = max(len(prompt.token_ids) for prompt in recall.prompts)
     with tempfile.TemporaryDirectory(prefix="relrecall-") as scratch:
         disk = 4 * n_episodes * int(np.prod(shape) + n_queries * (sampler.n_way + longest))
-        announce("Lexical cues", memory=4096 * 4 * int(np.prod(shape[1:])), device=model.device, disk=disk, folder=Path(scratch))
+        announce(
+            "Lexical cues",
+            memory=4096 * 4 * int(np.prod(shape[1:])),
+            device=model.device,
+            disk=disk,
+            folder=Path(scratch),
+        )
         fitted = run_episodes(recall, sampler, "att_h", functools.partial(_episode, method), client)
         for number, (episode, (logits, readings)) in enumerate(fitted):
             log.add(episode, logits.softmax(1).numpy())
-            profiles = lexical_profiles([[recall.prompts[row].token_ids for row in own] for own in episode.support])
+            profiles = lexical_profiles(
+                [[recall.prompts[row].token_ids for row in own] for own in episode.support]
+            )
             on_tokens = torch.zeros(n_queries, longest)
-            for query, (row, label) in enumerate(zip(episode.query.flat, logits.argmax(1).tolist(), strict=True)):
+            for query, (row, label) in enumerate(
+                zip(episode.query.flat, logits.argmax(1).tolist(), strict=True)
+            ):
                 ids = recall.prompts[row].token_ids
-                on_tokens[query, : len(ids)] = torch.tensor([profiles[label].get(token, 0.0) for token in ids])
+                on_tokens[query, : len(ids)] = torch.tensor(
+                    [profiles[label].get(token, 0.0) for token in ids]
+                )
                 draws[row].append((number, query))
             write_shard(Path(f"{scratch}/{number}.readings"), readings[None])
             write_shard(Path(f"{scratch}/{number}.queries"), torch.cat([logits, on_tokens], dim=1))
@@ -111,10 +123,14 @@ def lexical_cues(
             for number, query in draws[row]:
                 readings = read_rows([(f"{scratch}/{number}.readings", 0)], shape)[0]
                 stored = read_rows([(f"{scratch}/{number}.queries", query)], [sampler.n_way + longest])
-                mixed = torch.tensordot(attribution.contrast_mix(stored[:, : sampler.n_way]), readings, 1).to(model.device)
+                mixed = torch.tensordot(attribution.contrast_mix(stored[:, : sampler.n_way]), readings, 1).to(
+                    model.device
+                )
                 read = attribution.Reading(mixed[..., :-1], mixed[..., -1])
                 scores = attribution.token_scores(read, factors["pattern"][0], factors["v"][0]).sum((0, 1))
-                cues[number, query] = alignment(scores.cpu().numpy(), stored[0, sampler.n_way :][: len(scores)].numpy())
+                cues[number, query] = alignment(
+                    scores.cpu().numpy(), stored[0, sampler.n_way :][: len(scores)].numpy()
+                )
     fields = log.fields("att_h", method)
     fields["queries"][["rho", "mass"]] = cues.reshape(-1, 2)
     return LexicalCues(**fields)
@@ -124,7 +140,9 @@ def lexical_profiles(support: Sequence[Sequence[Sequence[int]]]) -> list[dict[in
     """Per class of prompts: each token's mean TF-IDF, less the mean of the other classes' means."""
     prompts = [prompt for own in support for prompt in own]
     vocabulary = np.unique(np.concatenate(prompts))
-    tf = np.stack([np.bincount(vocabulary.searchsorted(p), minlength=len(vocabulary)) / len(p) for p in prompts])
+    tf = np.stack(
+        [np.bincount(vocabulary.searchsorted(p), minlength=len(vocabulary)) / len(p) for p in prompts]
+    )
     idf = np.log((1 + len(prompts)) / (1 + (tf > 0).sum(0))) + 1
     means = (tf * idf).reshape(len(support), -1, len(vocabulary)).mean(1)
     profiles = means - (means.sum(0) - means) / (len(support) - 1)

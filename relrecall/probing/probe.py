@@ -49,7 +49,9 @@ class Probe(Result):
     witness: Tensor
     _bound: dict[str, Classifier] = field(default_factory=dict)  # by the model's fingerprint
 
-    def explain(self, text: str | Example, *, subject: str = "", object: str = "", gxa: bool = True) -> Explanation:
+    def explain(
+        self, text: str | Example, *, subject: str = "", object: str = "", gxa: bool = True
+    ) -> Explanation:
         """Predict one sentence's relation, with HeadScore, TokenScore and the baselines."""
         example = text if isinstance(text, Example) else make_example(text, subject, object)
         return next(self._explanations([example], gxa))
@@ -117,7 +119,9 @@ class Probe(Result):
                     f"of {model.name} are not the ones it saw. Load that model, or fit a probe on this one."
                 )
             tensors = (self.index, self.weight, self.bias, self.centre)
-            self._bound[fingerprint] = Classifier(projection, *(tensor.to(model.device) for tensor in tensors))
+            self._bound[fingerprint] = Classifier(
+                projection, *(tensor.to(model.device) for tensor in tensors)
+            )
         return self._bound[fingerprint]
 
     def _explanations(self, examples: Sequence[Example], gxa: bool) -> Iterator[Explanation]:

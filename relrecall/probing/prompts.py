@@ -33,7 +33,9 @@ class Prompter:
         first, end = encoding.covering(marks["object"][0])
         self.tokenizer.require_fit(first, example.text)
         if first == 0:
-            raise RelrecallError(f"No token precedes the object in {example.text[:60]!r}. Check the tokenizer.")
+            raise RelrecallError(
+                f"No token precedes the object in {example.text[:60]!r}. Check the tokenizer."
+            )
         earlier = [span for span in marks["answer_subject"] if span < marks["object"][0]]
         # Without a space between them, one token can hold both the subject's end and the object's start.
         subject = min(encoding.covering(earlier[-1])[1], first) - 1 if earlier else None

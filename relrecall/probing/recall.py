@@ -38,7 +38,8 @@ class Recall:
         examples = replace(
             self.examples,
             items=tuple(self.examples[row] for row in chosen),
-            settings=self.examples.settings | {"subset_of": self.examples.settings.get("subset_of", len(self))},
+            settings=self.examples.settings
+            | {"subset_of": self.examples.settings.get("subset_of", len(self))},
         )
         prompts = tuple(self.prompts[row] for row in chosen)
         return replace(self, examples=examples, prompts=prompts, _store=self._store.subset(chosen.tolist()))

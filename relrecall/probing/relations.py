@@ -38,7 +38,9 @@ class RelationScores(Episodic):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         relation, layer, head = np.indices(self.head_scores.shape).reshape(3, -1)
-        heads = pd.DataFrame({"relation": self.relations["relation"].to_numpy()[relation], "layer": layer, "head": head})
+        heads = pd.DataFrame(
+            {"relation": self.relations["relation"].to_numpy()[relation], "layer": layer, "head": head}
+        )
         heads["head_score"] = self.head_scores.flatten().numpy()
         return {"relations": self.relations} | super().tables() | {"head_scores": heads}
 
@@ -83,8 +85,12 @@ def score_relations(
 def per_relation(gold: Any, predicted: Any, names: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A relation never predicted has precision 0. One never drawn has no scores."""
     labels = list(range(len(names)))
-    precision, recall, f1, count = precision_recall_fscore_support(gold, predicted, labels=labels, zero_division=0)
-    table = pd.DataFrame({"relation": names, "precision": precision, "recall": recall, "f1": f1, "queries": count})
+    precision, recall, f1, count = precision_recall_fscore_support(
+        gold, predicted, labels=labels, zero_division=0
+    )
+    table = pd.DataFrame(
+        {"relation": names, "precision": precision, "recall": recall, "f1": f1, "queries": count}
+    )
     table.loc[count == 0, ["precision", "recall", "f1"]] = np.nan
     counts = confusion_matrix(gold, predicted, labels=labels)
     return table, pd.DataFrame(counts, index=pd.Index(names, name="true relation"), columns=names)

@@ -45,7 +45,9 @@ def _sharpness(inverse: Tensor, dual: Tensor, targets: Tensor) -> float:
     else:
         scores = targets  # leaving a class's only example out says nothing
     # Laplace's rule, as in Platt scaling: a support set classified perfectly is still a small one.
-    soft = ((targets * counts + 1 / (n_classes - 1) * (1 - targets) + targets) / (targets @ counts + 2)[:, None])
+    soft = (targets * counts + 1 / (n_classes - 1) * (1 - targets) + targets) / (targets @ counts + 2)[
+        :, None
+    ]
     soft_array, score_array = soft.cpu().numpy(), scores.cpu().numpy()
 
     def loss(log_scale: float) -> float:

@@ -59,7 +59,9 @@ class Result:
 
     def figure(self) -> "Figure":
         """The main plotly figure."""
-        return self.figures()[0]
+        if not (figures := self.figures()):
+            raise RelrecallError(f"A {type(self).__name__} has no figure. Use to_frame().")
+        return figures[0]
 
     def figures(self) -> list["Figure"]:
         """Every plotly figure of the report, in order."""
@@ -110,7 +112,9 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
                 raise RelrecallError(f"{source} unpacks to over 8 GiB, more than any result. Check the path.")
             document = json.loads(archive.read("result.json"))
             if document["format"] > FORMAT:
-                raise RelrecallError(f"{source} has the newer format {document['format']}. Upgrade relrecall.")
+                raise RelrecallError(
+                    f"{source} has the newer format {document['format']}. Upgrade relrecall."
+                )
             arrays = safetensors.torch.load(archive.read("arrays.safetensors"))
             result = _decode(document["result"], arrays, archive)
     except RelrecallError:

@@ -21,7 +21,10 @@ class Comparison(Result):
     similarities: pd.DataFrame
 
     def summary(self) -> dict[str, Any]:
-        return {"traces": [each.summary() for each in self.traces], "similarities": self.similarities.to_numpy()}
+        return {
+            "traces": [each.summary() for each in self.traces],
+            "similarities": self.similarities.to_numpy(),
+        }
 
     def tables(self) -> dict[str, pd.DataFrame]:
         cells = pd.concat([each.to_frame() for each in self.traces], keys=self.similarities.index)
@@ -33,7 +36,9 @@ class Comparison(Result):
         return f"Comparison({len(self.traces)} traces, {self.settings['metric']}{pair}){listed}"
 
 
-def compare(traces: Sequence[Trace], *, metric: MetricName = "cosine", values: Values = "indirect_effect") -> Comparison:
+def compare(
+    traces: Sequence[Trace], *, metric: MetricName = "cosine", values: Values = "indirect_effect"
+) -> Comparison:
     """Show kinds, paraphrases or targets next to each other, with their similarity matrix."""
     require_metric(metric, values)
     if not isinstance(traces, Sequence) or len(traces) < 2 or not all(isinstance(t, Trace) for t in traces):
@@ -41,7 +46,10 @@ def compare(traces: Sequence[Trace], *, metric: MetricName = "cosine", values: V
     maps = [subject_map(each, values) for each in traces]
     matrix = [[similarity(a, b, metric=metric) if a.shape == b.shape else np.nan for b in maps] for a in maps]
     varying = [key for key in ("prompt", "target", "kind") if len({getattr(t, key) for t in traces}) > 1]
-    labels = [f"{n}. " + " → ".join(getattr(t, key).strip() for key in varying or ["prompt"]) for n, t in enumerate(traces, 1)]
+    labels = [
+        f"{n}. " + " → ".join(getattr(t, key).strip() for key in varying or ["prompt"])
+        for n, t in enumerate(traces, 1)
+    ]
     shared = {k: v for k, v in traces[0].settings.items() if all(t.settings.get(k) == v for t in traces)}
     return Comparison(
         settings=shared | {"metric": metric, "values": values},

@@ -100,16 +100,28 @@ def consistency(
             "choose others with relations=, or use trace_facts for facts that have one prompt."
         )
     restoration = Restoration.of(model, kind, window, subject_only=True)
-    study = Study(model, Noise(noise_level(model, noise_std, facts), samples, seed), memory_budget, cache, client)
-    extra = sorted({word.strip() for word in ([non_factual] if isinstance(non_factual, str) else non_factual)})
+    study = Study(
+        model, Noise(noise_level(model, noise_std, facts), samples, seed), memory_budget, cache, client
+    )
+    extra = sorted(
+        {word.strip() for word in ([non_factual] if isinstance(non_factual, str) else non_factual)}
+    )
     settings = model._settings | vars(restoration) | vars(study.noise) | {"threshold": threshold}
 
-    queries = [[make_query(model, *fill(form, f.subject)) for form in facts.templates[f.relation]] for f in facts]
+    queries = [
+        [make_query(model, *fill(form, f.subject)) for form in facts.templates[f.relation]] for f in facts
+    ]
     candidates = {relation: _candidates(model, names) for relation, names in facts.objects.items()}
-    effects = study.effects([(own, candidates[fact.relation]) for fact, own in zip(facts, queries, strict=True)])
-    pairs = pd.DataFrame([row for n, fact in enumerate(facts) for row in _pairs(model, facts, n, fact, queries[n], effects[n])])
+    effects = study.effects(
+        [(own, candidates[fact.relation]) for fact, own in zip(facts, queries, strict=True)]
+    )
+    pairs = pd.DataFrame(
+        [row for n, fact in enumerate(facts) for row in _pairs(model, facts, n, fact, queries[n], effects[n])]
+    )
     pairs["factual"] = ~pairs["target"].str.strip().isin({*NON_FACTUAL, *extra})
-    pairs["traced"] = pairs["factual"] & (pairs[["base_total_effect", "total_effect"]].min(axis=1) >= threshold)
+    pairs["traced"] = pairs["factual"] & (
+        pairs[["base_total_effect", "total_effect"]].min(axis=1) >= threshold
+    )
 
     traces, places = _trace_passing(study, restoration, pairs[pairs["traced"]], queries, settings)
     for column, paraphrase in (("base_trace", 0 * pairs["paraphrase"]), ("trace", pairs["paraphrase"])):
@@ -117,7 +129,9 @@ def consistency(
         pairs[column] = pd.Series([places.get(key) for key in keys], dtype="Int64").where(pairs["traced"])
     score = findings.Scorer(traces, metric, values)
     pairs["similarity"] = np.nan
-    pairs.loc[pairs["traced"], "similarity"] = score(pairs.loc[pairs["traced"], ["base_trace", "trace"]].to_numpy())
+    pairs.loc[pairs["traced"], "similarity"] = score(
+        pairs.loc[pairs["traced"], ["base_trace", "trace"]].to_numpy()
+    )
     return Consistency(
         settings=settings | facts.settings | {"metric": metric, "values": values, "non_factual": extra},
         pairs=pairs,
@@ -167,13 +181,19 @@ def _pairs(
 
 
 def _trace_passing(
-    study: Study, restoration: Restoration, passing: pd.DataFrame, queries: list[list[Query]], settings: dict[str, Any]
+    study: Study,
+    restoration: Restoration,
+    passing: pd.DataFrame,
+    queries: list[list[Query]],
+    settings: dict[str, Any],
 ) -> tuple[list[Trace], dict[findings.Key, int]]:
     """The distinct traces that the passing pairs need, and each one's place by (fact, template, target)."""
     needed: dict[int, dict[tuple[int, int], Query]] = {}
     for fact, paraphrase, target in passing[["fact", "paraphrase", "target_id"]].to_numpy().tolist():
         for template in (0, paraphrase):
-            needed.setdefault(fact, {})[template, target] = replace(queries[fact][template], targets=((target,),))
+            needed.setdefault(fact, {})[template, target] = replace(
+                queries[fact][template], targets=((target,),)
+            )
     found = study.traces([list(own.values()) for own in needed.values()], restoration)
     traces = {
         (fact, *key): make_trace(study.model, query, 0, result, settings)

@@ -37,7 +37,9 @@ def noise_level(model: Model, noise_std: float | str | None, facts: Facts | None
         encoded = (model.tokenizer.encode(fact.subject, [(0, len(fact.subject))]) for fact in facts)
         return _spread(model, [token for each in encoded for token in each.ids[skip:]])
     if not isinstance(noise_std, Real) or not 0 <= float(noise_std) < math.inf:
-        raise RelrecallError(f"noise_std must be a number from 0 up (or 'subjects', in a study), not {noise_std!r}.")
+        raise RelrecallError(
+            f"noise_std must be a number from 0 up (or 'subjects', in a study), not {noise_std!r}."
+        )
     return float(noise_std)
 
 
@@ -55,7 +57,9 @@ def swapped(model: Model, query: Query, others: Sequence[str]) -> Corruption:
     return torch.stack(steps).cpu()
 
 
-def draw_subjects(model: Model, query: Query, facts: Facts, count: int, seed: int, relation: str | None = None) -> list[str]:
+def draw_subjects(
+    model: Model, query: Query, facts: Facts, count: int, seed: int, relation: str | None = None
+) -> list[str]:
     """Up to `count` subjects of the same relation and token length, with another object."""
     subject = query.text[slice(*query.span)]
     own = [fact for fact in facts if fact.subject == subject and relation in (None, fact.relation)]
@@ -64,7 +68,9 @@ def draw_subjects(model: Model, query: Query, facts: Facts, count: int, seed: in
             f"To draw a swap, {subject!r} must be a subject of exactly one relation in the facts. "
             "Load them with relations=, or name the other subjects yourself."
         )
-    pool = sorted({f.subject for f in facts if f.relation == own[0].relation and f.object != own[0].object} - {subject})
+    pool = sorted(
+        {f.subject for f in facts if f.relation == own[0].relation and f.object != own[0].object} - {subject}
+    )
     drawn = []
     for place in np.random.default_rng(seed).permutation(len(pool)):
         if len(drawn) < count and _in_place(model, query, pool[place]) is not None:

@@ -36,11 +36,20 @@ class Noise:
 
 
 def run_traces(
-    model: Model, queries: Sequence[Query], corruption: Corruption, restoration: Restoration, budget: float, fast: bool = True
+    model: Model,
+    queries: Sequence[Query],
+    corruption: Corruption,
+    restoration: Restoration,
+    budget: float,
+    fast: bool = True,
 ) -> list[Probabilities]:
     """Trace prompts whose subjects have equally many tokens."""
     model._abilities.require("patches", "a patched state does not take effect")
-    if fast and can_pack(model, queries) and (restoration.kind != "mlp" or model._abilities.holds("additive")):
+    if (
+        fast
+        and can_pack(model, queries)
+        and (restoration.kind != "mlp" or model._abilities.holds("additive"))
+    ):
         return trace_fast(model, queries, corruption, restoration, budget)
     return [trace_plainly(model, query, corruption, restoration) for query in queries]
 
@@ -57,8 +66,13 @@ def next_token_probabilities(
             tree = Tree(queries)
             ends = [path[-1] for path in tree.paths]
             ids, hooks = tree.ids.expand(len(own), -1), tree.corrupting(own)
-            return model._run(ids, hooks, logits_at=ends, positions=tree.positions, visible=tree.sees).softmax(-1)
-        each = (model._run([q.ids] * len(own), corrupting(range(*q.subject), own), logits_at=[-1]) for q in queries)
+            return model._run(
+                ids, hooks, logits_at=ends, positions=tree.positions, visible=tree.sees
+            ).softmax(-1)
+        each = (
+            model._run([q.ids] * len(own), corrupting(range(*q.subject), own), logits_at=[-1])
+            for q in queries
+        )
         return torch.cat(list(each), dim=1).softmax(-1)
 
     with_clean = torch.cat([torch.zeros_like(corruption[:1]), corruption])

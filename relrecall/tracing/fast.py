@@ -53,7 +53,9 @@ def trace_fast(
     for nodes, targets in zip(traced, tree.factors, strict=True):
         joint = torch.stack([scores[:, own].sum(1) for own in targets]).exp()
         p_clean = torch.stack([clean_scores[own].sum() for own in targets]).exp()
-        results.append(Probabilities(p_clean, joint[:, :, 0, 0], joint[:, :, [cells[node] for node in nodes]]))
+        results.append(
+            Probabilities(p_clean, joint[:, :, 0, 0], joint[:, :, [cells[node] for node in nodes]])
+        )
     return results
 
 
@@ -78,7 +80,9 @@ class _Pack:
         self._tokens, self._cells = scored_tokens[self._scored], cell[places]
         self._shape = (len(tree.scored), len(subtrees))
 
-    def scores(self, model: Model, batch: int, hooks: Hooks, **options: Any) -> Float[Tensor, "batch scored cell"]:
+    def scores(
+        self, model: Model, batch: int, hooks: Hooks, **options: Any
+    ) -> Float[Tensor, "batch scored cell"]:
         """Log-probabilities. Those outside a cell's subtree belong to other prompts, and stay NaN."""
         logits = model._run(
             self._ids.expand(batch, -1),
@@ -121,7 +125,9 @@ def _trace_samples(
                 state = residual[:, pack.starts] + (state - noisy["mlp", first][:, pack.roots])
             residual[:, pack.starts] = state
             resume, layers = (first + 1, residual), layers[1:]
-        hooks |= {(kind, layer): restoring(pack.starts, clean[kind, layer][:, pack.roots]) for layer in layers}
+        hooks |= {
+            (kind, layer): restoring(pack.starts, clean[kind, layer][:, pack.roots]) for layer in layers
+        }
         return pack.scores(model, len(samples), hooks, past=past, resume=resume)
 
     windows = [restoration.layers(layer, model.n_layers) for layer in range(model.n_layers)]

@@ -23,7 +23,9 @@ class Scorer:
 
     def __call__(self, pairs: Iterable[Sequence[int]]) -> np.ndarray:
         both = ((self.maps[first], self.maps[second]) for first, second in pairs)
-        return np.array([similarity(a, b, metric=self._metric) if a.shape == b.shape else np.nan for a, b in both])
+        return np.array(
+            [similarity(a, b, metric=self._metric) if a.shape == b.shape else np.nan for a, b in both]
+        )
 
 
 def counts(pairs: pd.DataFrame, threshold: float) -> pd.DataFrame:
@@ -57,7 +59,16 @@ def overview(pairs: pd.DataFrame) -> pd.DataFrame:
 def base_prompts(pairs: pd.DataFrame) -> pd.DataFrame:
     """Figure 6: top predictions, and top candidates that are not the top prediction."""
     base = pairs.drop_duplicates(["fact", "target_type"])
-    columns = ["relation", "base_prompt", "object", "target_type", "target", "factual", "correct", "base_total_effect"]
+    columns = [
+        "relation",
+        "base_prompt",
+        "object",
+        "target_type",
+        "target",
+        "factual",
+        "correct",
+        "base_total_effect",
+    ]
     return base.loc[(base["target_type"] == "top") | ~base["is_top"], columns].reset_index(drop=True)
 
 
@@ -97,7 +108,9 @@ def two_objects(keys: Sequence[Key], score: Scorer) -> pd.DataFrame:
     """Section 4.3: prompts on which both the top prediction and another top candidate were traced."""
     both, traces = _within(keys, (0, 1)), score.traces
     rows = [(traces[a].prompt, traces[a].target, traces[b].target) for a, b in both]
-    return pd.DataFrame(rows, columns=["prompt", "first_target", "second_target"]).assign(similarity=score(both))
+    return pd.DataFrame(rows, columns=["prompt", "first_target", "second_target"]).assign(
+        similarity=score(both)
+    )
 
 
 def _within(keys: Sequence[Key], shared: tuple[int, int]) -> list[tuple[int, int]]:

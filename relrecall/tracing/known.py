@@ -68,8 +68,12 @@ def trace_facts(
     """
     model, facts = load_model(model), as_facts(facts)
     require_threshold(threshold)
-    restorations = [Restoration.of(model, kind, window, False) for kind in ([kinds] if isinstance(kinds, str) else kinds)]  # type: ignore[list-item]
-    study = Study(model, Noise(noise_level(model, noise_std, facts), samples, seed), memory_budget, cache, client)
+    restorations = [
+        Restoration.of(model, kind, window, False) for kind in ([kinds] if isinstance(kinds, str) else kinds)
+    ]  # type: ignore[list-item]
+    study = Study(
+        model, Noise(noise_level(model, noise_std, facts), samples, seed), memory_budget, cache, client
+    )
     settings = model._settings | facts.settings | vars(study.noise) | {"threshold": threshold, "swap": swap}
     queries = [_query(model, facts, fact) for fact in facts]
     table = facts.to_frame().assign(prompt=[query.text for query in queries])
@@ -77,27 +81,40 @@ def trace_facts(
     table["total_effect"] = table["p_clean"] - table["p_corrupted"]
     table["traced"] = (table["total_effect"] >= threshold) & bool(restorations)
     passing = table.index[table["traced"]].tolist()
-    drawn = {n: draw_subjects(model, queries[n], facts, samples, seed, facts[n].relation) for n in passing if swap}
+    drawn = {
+        n: draw_subjects(model, queries[n], facts, samples, seed, facts[n].relation) for n in passing if swap
+    }
     swaps = {n: others for n, others in drawn.items() if others}
 
-    def traced(numbers: Sequence[int], restoration: Restoration, others: Sequence[list[str]] = ()) -> dict[int, Trace]:
+    def traced(
+        numbers: Sequence[int], restoration: Restoration, others: Sequence[list[str]] = ()
+    ) -> dict[int, Trace]:
         found = study.traces([[queries[n]] for n in numbers], restoration, others)
         own = settings | vars(restoration)
-        return {n: make_trace(model, queries[n], 0, each, own) for n, (each,) in zip(numbers, found, strict=True)}
+        return {
+            n: make_trace(model, queries[n], 0, each, own) for n, (each,) in zip(numbers, found, strict=True)
+        }
 
     rows = []
     for restoration in restorations:
         by_corruption = {"noise": traced(passing, restoration)}
         if swap:
             by_corruption["swap"] = traced(list(swaps), restoration, list(swaps.values()))
-            agreement = {n: similarity(each, by_corruption["noise"][n]) for n, each in by_corruption["swap"].items()}
+            agreement = {
+                n: similarity(each, by_corruption["noise"][n]) for n, each in by_corruption["swap"].items()
+            }
             table[f"{restoration.kind}_agreement"] = pd.Series(agreement, dtype=float)
         for corruption, traces in by_corruption.items():
             for role, (mean, count) in average_by_role(list(traces.values())).items():
-                rows += [(corruption, restoration.kind, restoration.window, role, *cell, count) for cell in enumerate(mean)]
+                rows += [
+                    (corruption, restoration.kind, restoration.window, role, *cell, count)
+                    for cell in enumerate(mean)
+                ]
     columns = ["corruption", "kind", "window", "role", "layer", "indirect_effect", "tokens"]
     windows = {restoration.kind: restoration.window for restoration in restorations}
-    return KnownFacts(settings=settings | {"windows": windows}, facts=table, maps=pd.DataFrame(rows, columns=columns))
+    return KnownFacts(
+        settings=settings | {"windows": windows}, facts=table, maps=pd.DataFrame(rows, columns=columns)
+    )
 
 
 def average_by_role(traces: Sequence[Trace]) -> dict[str, tuple[np.ndarray, int]]:

@@ -14,7 +14,10 @@ from relrecall.tracing.consistency import Consistency
 from relrecall.tracing.findings import Scorer
 from relrecall.tracing.similarity import METRICS
 
-SCHEMA = Schema({"first": ("first_pair",), "second": ("second_pair",), "more_alike": ()}, ("first", "second", "more_alike"))
+SCHEMA = Schema(
+    {"first": ("first_pair",), "second": ("second_pair",), "more_alike": ()},
+    ("first", "second", "more_alike"),
+)
 _SIGNS = {"first": 1, "second": -1, "tie": 0}
 
 
@@ -42,18 +45,24 @@ def choose_metric(study: Consistency, judgements: Any = None) -> MetricChoice:
         raise RelrecallError("Too few traces passed to compare facts. Add facts, or lower the threshold.")
     judged = np.empty((0, 3), dtype=int)
     if judgements is not None:
-        read, _ = convert_rows(read_rows(judgements, SCHEMA), lambda row: _judgement(study, row), skip_bad_rows=False)
+        read, _ = convert_rows(
+            read_rows(judgements, SCHEMA), lambda row: _judgement(study, row), skip_bad_rows=False
+        )
         judged = np.array([row for row in read if row[2]], dtype=int).reshape(-1, 3)
     rows = []
     for name, metric in METRICS.items():
         score = Scorer(study.traces, name, study.settings["values"])  # type: ignore[arg-type]
         sign = 1 if metric.higher_is_alike else -1
-        scored = compared.assign(alike=sign * score(compared[["first", "second"]].to_numpy())).dropna(subset="alike")
+        scored = compared.assign(alike=sign * score(compared[["first", "second"]].to_numpy())).dropna(
+            subset="alike"
+        )
         separable = scored["same_fact"].nunique() == 2
         row = {"metric": name, "higher_is_alike": metric.higher_is_alike, "comparisons": len(scored)}
         row["auroc"] = roc_auc_score(scored["same_fact"], scored["alike"]) if separable else np.nan
         if judgements is not None:
-            first, second = (score(study.pairs.loc[own, ["base_trace", "trace"]].to_numpy()) for own in judged.T[:2])
+            first, second = (
+                score(study.pairs.loc[own, ["base_trace", "trace"]].to_numpy()) for own in judged.T[:2]
+            )
             agrees = pd.Series(np.sign(sign * (first - second)) == judged[:, 2])
             row |= {"judgements": len(judged), "agreement": agrees.mean()}
         rows.append(row)

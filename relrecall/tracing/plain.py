@@ -63,7 +63,9 @@ def restoring(tokens: Sequence[int], clean: Tensor) -> Hook:
     return put_back
 
 
-def trace_plainly(model: Model, query: Query, corruption: Corruption, restoration: Restoration) -> Probabilities:
+def trace_plainly(
+    model: Model, query: Query, corruption: Corruption, restoration: Restoration
+) -> Probabilities:
     kind, n_layers, samples = restoration.kind, model.n_layers, len(corruption)
     corrupt = corrupting(range(*query.subject), corruption)
 

@@ -36,7 +36,9 @@ class Query:
 def clean_prompt(prompt: str) -> str:
     text = unicodedata.normalize("NFC", prompt)
     if (trimmed := regex.sub(r"(?r)[\p{Zs}\t]+\Z", "", text)) != text:
-        warnings.warn("The prompt's trailing space was removed: it belongs to the next word's token.", stacklevel=4)
+        warnings.warn(
+            "The prompt's trailing space was removed: it belongs to the next word's token.", stacklevel=4
+        )
     return trimmed
 
 
@@ -66,13 +68,19 @@ def target_ids(model: Model, prompt: str, target: str | Sequence[int]) -> Target
     """The target's tokens after `prompt`. A word gets the space that would stand before it."""
     if isinstance(target, str):
         if not target.strip():
-            raise RelrecallError("The target is empty. Give its text, or leave it out for the top prediction.")
+            raise RelrecallError(
+                "The target is empty. Give its text, or leave it out for the top prediction."
+            )
         opens_word = regex.match(rf"(?![{_UNSPACED}])\w", target)
         wants_space = regex.search(rf"""(?<![\s\p{{Ps}}\p{{Pi}}$/>\-{_UNSPACED}]|\s["'])\Z""", prompt)
-        ids = model.tokenizer.continuation(prompt, " " * bool(opens_word and wants_space) + unicodedata.normalize("NFC", target))
+        ids = model.tokenizer.continuation(
+            prompt, " " * bool(opens_word and wants_space) + unicodedata.normalize("NFC", target)
+        )
     else:
         ids = tuple(map(operator.index, target))
         if not ids or not all(0 <= token < len(model.tokenizer) for token in ids):
-            raise RelrecallError(f"Target ids must lie from 0 to {len(model.tokenizer) - 1}, not {list(ids)}.")
+            raise RelrecallError(
+                f"Target ids must lie from 0 to {len(model.tokenizer) - 1}, not {list(ids)}."
+            )
     model.tokenizer.require_fit(len(model.tokenizer.encode(prompt).ids) + len(ids) - 1, prompt)
     return ids

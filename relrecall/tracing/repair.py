@@ -54,8 +54,13 @@ def repair(model: Any, pairs: Any, *, limit: int | None = None, seed: int = 0, c
     if limit is not None:
         require_count(limit=limit)
         table = table.sample(min(limit, len(table)), random_state=seed).sort_index()
-    jobs = [(_ids(model, base), _ids(model, other), ids) for base, other, ids in table[["base_prompt", "prompt", "ids"]].to_numpy()]
-    p_base, chances, wins = map(np.stack, zip(*run_jobs(_patch_pair, model, jobs, "Patching pairs", client), strict=True))
+    jobs = [
+        (_ids(model, base), _ids(model, other), ids)
+        for base, other, ids in table[["base_prompt", "prompt", "ids"]].to_numpy()
+    ]
+    p_base, chances, wins = map(
+        np.stack, zip(*run_jobs(_patch_pair, model, jobs, "Patching pairs", client), strict=True)
+    )
 
     variants = pd.DataFrame(_variants(model), columns=["kind", "layer", "head"])
     cells = pd.concat([variants] * len(table), ignore_index=True)
@@ -67,18 +72,24 @@ def repair(model: Any, pairs: Any, *, limit: int | None = None, seed: int = 0, c
         layers=means[means["kind"] != "z"].drop(columns="head"),
         heads=means[means["kind"] == "z"].drop(columns="kind").reset_index(drop=True),
         pairs=table.drop(columns="ids").assign(
-            p_base=p_base, p_paraphrase=chances[:, 0], first_layer=np.where(back.any(1), back.argmax(1), np.nan)
+            p_base=p_base,
+            p_paraphrase=chances[:, 0],
+            first_layer=np.where(back.any(1), back.argmax(1), np.nan),
         ),
     )
 
 
 def _failing(model: Model, study: Consistency) -> pd.DataFrame:
     if study.settings["model"] != model.name:
-        raise RelrecallError(f"The study was run on {study.settings['model']}, not {model.name}. Use that model.")
+        raise RelrecallError(
+            f"The study was run on {study.settings['model']}, not {model.name}. Use that model."
+        )
     pairs = study.pairs[(study.pairs["target_type"] == "top") & study.pairs["factual"]]
     pairs = pairs[~pairs["consistent"] & (pairs["base_total_effect"] >= study.settings["threshold"])]
     if pairs.empty:
-        raise RelrecallError("The study has no inconsistent pair whose base prompt passes. Add facts or templates.")
+        raise RelrecallError(
+            "The study has no inconsistent pair whose base prompt passes. Add facts or templates."
+        )
     columns = ["relation", "base_prompt", "prompt", "target", "prediction"]
     return pairs[columns].assign(ids=[(int(token),) for token in pairs["target_id"]])
 

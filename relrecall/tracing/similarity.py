@@ -38,7 +38,11 @@ def _wasserstein(a: np.ndarray, b: np.ndarray) -> float:
     cells = np.indices(a.shape).reshape(2, -1).T / np.maximum(np.array(a.shape) - 1, 1)
     angles = np.arange(_DIRECTIONS) * np.pi / _DIRECTIONS  # evenly spaced, so there is no seed
     projections = np.stack([np.cos(angles), np.sin(angles)])
-    return float(ot.sliced_wasserstein_distance(cells, cells, _distribution(a), _distribution(b), projections=projections))
+    return float(
+        ot.sliced_wasserstein_distance(
+            cells, cells, _distribution(a), _distribution(b), projections=projections
+        )
+    )
 
 
 def _kl(a: np.ndarray, b: np.ndarray) -> float:
@@ -73,7 +77,9 @@ METRICS = {
 }
 
 
-def similarity(first: Any, second: Any, *, metric: MetricName = "cosine", values: Values = "indirect_effect") -> float:
+def similarity(
+    first: Any, second: Any, *, metric: MetricName = "cosine", values: Values = "indirect_effect"
+) -> float:
     """Compare two traces over their subjects' tokens, or two [token, layer] arrays.
 
     Higher is more alike for cosine, ssim and nmi; lower for wasserstein, kl and nrmse. The result is NaN

@@ -31,7 +31,9 @@ class Study:
 
     def effects(self, subjects: Sequence[tuple[list[Query], list[int]]]) -> list[list[Stored]]:
         """For each subject's prompts (the base first) and candidate tokens: predictions and total effects."""
-        paths = [self._path("effects", [_identity(q) for q in queries], tokens) for queries, tokens in subjects]
+        paths = [
+            self._path("effects", [_identity(q) for q in queries], tokens) for queries, tokens in subjects
+        ]
         stored = [self._read(path) for path in paths]
         todo = [place for place, known in enumerate(stored) if not known]
         disk = 300 * sum(len(subjects[place][0]) for place in todo)
@@ -49,7 +51,10 @@ class Study:
         return [(known["clean"], known["corrupted"]) for known in stored]
 
     def traces(
-        self, subjects: Sequence[Sequence[Query]], restoration: Restoration, swaps: Sequence[Sequence[str]] = ()
+        self,
+        subjects: Sequence[Sequence[Query]],
+        restoration: Restoration,
+        swaps: Sequence[Sequence[str]] = (),
     ) -> list[list[Probabilities]]:
         """Trace each subject's prompts, with noise or with its `swaps`. Only what is not stored is run.
 
@@ -66,7 +71,9 @@ class Study:
             for place, queries in enumerate(subjects)
             if (missing := [query for query in queries if _key(query) not in stored[place]])
         }
-        cells = sum(len(q.targets) * len(q.rows(restoration.subject_only)) for own, _ in jobs.values() for q in own)
+        cells = sum(
+            len(q.targets) * len(q.rows(restoration.subject_only)) for own, _ in jobs.values() for q in own
+        )
         disk = 24 * cells * self.noise.samples * self.model.n_layers
         work = functools.partial(_traces, self.noise, restoration, self.memory_budget)
         self._complete(work, jobs, paths, stored, f"Tracing {restoration.kind}", disk)
@@ -76,13 +83,27 @@ class Study:
         ]
 
     def _complete(
-        self, work: Callable[..., Stored], jobs: dict[int, Any], paths: list[Path], stored: list[Stored], label: str, disk: int
+        self,
+        work: Callable[..., Stored],
+        jobs: dict[int, Any],
+        paths: list[Path],
+        stored: list[Stored],
+        label: str,
+        disk: int,
     ) -> None:
         if not jobs:
             return
         memory = int(min(self.memory_budget, 2e9)) + 2 * disk
-        announce(f"{label} for {len(jobs)} subjects", memory=memory, device=self.model.device, disk=disk * self.cache, folder=paths[0].parent)
-        for place, found in zip(jobs, run_jobs(work, self.model, list(jobs.values()), label, self.client), strict=True):
+        announce(
+            f"{label} for {len(jobs)} subjects",
+            memory=memory,
+            device=self.model.device,
+            disk=disk * self.cache,
+            folder=paths[0].parent,
+        )
+        for place, found in zip(
+            jobs, run_jobs(work, self.model, list(jobs.values()), label, self.client), strict=True
+        ):
             stored[place] |= found
             if self.cache:
                 write_json(paths[place], stored[place])
@@ -117,7 +138,9 @@ def _effects(noise: Noise, model: Model, job: tuple[list[Query], list[int]]) -> 
             ranked = clean[row].topk(TOP).indices.tolist()
             found[place] = {"top": ranked[0], "candidate": next((t for t in ranked if t in candidates), None)}
             targets = {kind: found[0][kind] for kind in ("top", "candidate") if found[0][kind] is not None}
-            found[place]["p"] = {k: [float(clean[row, t]), float(corrupted[row, t])] for k, t in targets.items()}
+            found[place]["p"] = {
+                k: [float(clean[row, t]), float(corrupted[row, t])] for k, t in targets.items()
+            }
     return {"prompts": [found[place] for place in range(len(queries))]}
 
 
@@ -131,7 +154,11 @@ def _total_effect(noise: Noise, model: Model, query: Query) -> Stored:
 
 
 def _traces(
-    noise: Noise, restoration: Restoration, budget: float, model: Model, job: tuple[list[Query], Sequence[str]]
+    noise: Noise,
+    restoration: Restoration,
+    budget: float,
+    model: Model,
+    job: tuple[list[Query], Sequence[str]],
 ) -> Stored:
     queries, others = job
     stored = {}

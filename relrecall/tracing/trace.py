@@ -76,7 +76,10 @@ class Trace(Result):
     @property
     def indirect_effect_error(self) -> Float[Tensor, "token layer"]:
         """The standard error of each sample's own difference; NaN with one sample."""
-        effects, count = self.restored_samples - self.corrupted_samples[:, None, None], len(self.restored_samples)
+        effects, count = (
+            self.restored_samples - self.corrupted_samples[:, None, None],
+            len(self.restored_samples),
+        )
         return ((effects - effects.mean(0)).square().sum(0) / (count * (count - 1))).sqrt()
 
     @property
@@ -99,7 +102,9 @@ class Trace(Result):
         rows, layers = np.indices(self.p_restored.shape).reshape(2, -1)
         places = rows + self.rows.start
         table = pd.DataFrame({"position": places, "token": [self.tokens[place] for place in places]})
-        table = table.assign(in_subject=[place in range(*self.subject_range) for place in places], layer=layers)
+        table = table.assign(
+            in_subject=[place in range(*self.subject_range) for place in places], layer=layers
+        )
         maps = ("p_restored", "indirect_effect", "indirect_effect_error")
         return {"trace": table.assign(**{name: getattr(self, name).flatten().numpy() for name in maps})}
 
@@ -139,7 +144,9 @@ def trace(
     model = load_model(model)
     restoration = Restoration.of(model, kind, window, subject_only)
     if kind == "resid" and window not in (None, 1):
-        raise RelrecallError("A resid trace restores one layer at a time. Leave window out, or use mlp or attn.")
+        raise RelrecallError(
+            "A resid trace restores one layer at a time. Leave window out, or use mlp or attn."
+        )
     require_threshold(threshold)
     noise = Noise(noise_level(model, noise_std), samples, seed)
     query = make_query(model, *locate(prompt, subject, occurrence))
@@ -169,7 +176,9 @@ def require_threshold(threshold: float) -> None:
         raise RelrecallError(f"threshold is a difference of probabilities, from -1 to 1, not {threshold}.")
 
 
-def make_trace(model: Model, query: Query, target: int, found: Probabilities, settings: dict[str, Any]) -> Trace:
+def make_trace(
+    model: Model, query: Query, target: int, found: Probabilities, settings: dict[str, Any]
+) -> Trace:
     tokenizer = model.tokenizer
     return Trace(
         settings=settings,

@@ -1,0 +1,5 @@
+import sys
+
+from relrecall.cli import main
+
+sys.exit(main())

@@ -1,0 +1,146 @@
+"""A property's output range and mean connection count, from a SPARQL endpoint that holds Wikidata."""
+
+import email.utils
+import json
+import re
+import threading
+import time
+import warnings
+from importlib.metadata import version
+from importlib.resources import files
+
+import numpy as np
+import pandas as pd
+import requests
+
+from relrecall.errors import RelrecallError
+from relrecall.runs.cache import cache_folder, content_key, read_json, write_json
+
+ENDPOINT = "https://query.wikidata.org/sparql"
+ENTITY, DIRECT = "http://www.wikidata.org/entity/", "http://www.wikidata.org/prop/direct/"
+PAIRS, POOL, BATCH = 1000, 20_000, 250
+TIMEOUT_SECONDS = 70  # the service gives up at 60
+ATTEMPTS = 5
+LONGEST_WAIT_SECONDS = 300
+_one_at_a_time = threading.Lock()
+
+
+class _TooSlow(Exception):
+    """The query ran into the endpoint's time limit."""
+
+
+def is_property(name: str) -> bool:
+    return re.fullmatch(r"P[1-9][0-9]{0,8}", name) is not None
+
+
+def property_figures(name: str, endpoint: str | None = ENDPOINT) -> tuple[float, float]:
+    """The paper's figures for its 16 properties, else the endpoint's. What cannot be had is NaN."""
+    if not is_property(name):
+        raise RelrecallError(f"{name!r} is not a Wikidata property id. Write it as P26 is written.")
+    with (files(__package__) / "wikidata_published.csv").open() as file:
+        published = pd.read_csv(file, comment="#", index_col="property")
+    if name in published.index:
+        return float(published.loc[name, "output_range"]), float(published.loc[name, "mean_connections"])
+    if endpoint is None:
+        return np.nan, np.nan
+    figures = []
+    for measure in (output_range, mean_connections):
+        try:
+            figures.append(measure(name, endpoint))
+        except _TooSlow:
+            warnings.warn(
+                f"{measure.__name__} of {name} ran into the endpoint's time limit, and is left out.",
+                stacklevel=2,
+            )
+            figures.append(np.nan)
+    return figures[0], figures[1]
+
+
+def output_range(name: str, endpoint: str) -> float:
+    (row,) = _select(endpoint, f"SELECT (COUNT(DISTINCT ?o) AS ?n) WHERE {{ ?s <{DIRECT}{name}> ?o }}")
+    return float(row["n"]) or np.nan  # no statements: the endpoint does not know the property
+
+
+def mean_connections(name: str, endpoint: str) -> float:
+    """Direct statements between a pair, in both directions, over a sample of the property's pairs.
+
+    The sample is drawn from the first POOL pairs that the endpoint returns, as ordering a large property
+    at random would time out. It is biased to the store's order, which tends to put older items first.
+    """
+    rows = _select(
+        endpoint, f"SELECT ?s ?o WHERE {{ ?s <{DIRECT}{name}> ?o FILTER(isIRI(?o)) }} LIMIT {POOL}"
+    )
+    item = re.compile(re.escape(ENTITY) + "[QPL][0-9]+")
+    pool = sorted(
+        {(row["s"], row["o"]) for row in rows if item.fullmatch(row["s"]) and item.fullmatch(row["o"])}
+    )
+    pairs = [pool[place] for place in np.random.default_rng(0).permutation(len(pool))[:PAIRS]]
+    total = sum(_connections(pairs[start : start + BATCH], endpoint) for start in range(0, len(pairs), BATCH))
+    return total / len(pairs) if pairs else np.nan
+
+
+def _connections(pairs: list[tuple[str, str]], endpoint: str) -> int:
+    values = " ".join(f"(<{subject}> <{object_}>)" for subject, object_ in pairs)
+    query = (
+        f"SELECT (COUNT(*) AS ?n) WHERE {{ VALUES (?s ?o) {{ {values} }} "
+        f'{{ ?s ?p ?o }} UNION {{ ?o ?p ?s }} FILTER(STRSTARTS(STR(?p), "{DIRECT}")) }}'
+    )
+    try:
+        return int(_select(endpoint, query)[0]["n"])
+    except _TooSlow:
+        if len(pairs) <= 16:
+            raise
+        return _connections(pairs[: len(pairs) // 2], endpoint) + _connections(
+            pairs[len(pairs) // 2 :], endpoint
+        )
+
+
+def _select(endpoint: str, query: str) -> list[dict[str, str]]:
+    path = cache_folder("wikidata") / f"{content_key(endpoint, query)}.json"
+    if (rows := read_json(path)) is None:
+        with _one_at_a_time:
+            body = _ask(endpoint, query)
+        try:
+            rows = [
+                {k: v["value"] for k, v in row.items()} for row in json.loads(body)["results"]["bindings"]
+            ]
+        except (ValueError, KeyError, TypeError) as error:
+            if isinstance(error, ValueError) and body.lstrip().startswith(b"{"):
+                raise _TooSlow from error  # a time-out in mid-reply comes as status 200 and half a document
+            raise RelrecallError(f"{endpoint} did not answer with SPARQL JSON. Check the address.") from error
+        write_json(path, rows)
+    return list(rows)
+
+
+def _ask(endpoint: str, query: str) -> bytes:
+    agent = f"relrecall/{version('relrecall')} (language-model interpretability toolkit; property statistics)"
+    headers = {"User-Agent": f"{agent} python-requests", "Accept": "application/sparql-results+json"}
+    fix = "Try later, name another endpoint, or pass endpoint=None (--offline). Answers so far are kept."
+    for attempt in range(ATTEMPTS):
+        try:
+            reply = requests.post(
+                endpoint, data={"query": query}, headers=headers, timeout=(15, TIMEOUT_SECONDS)
+            )
+        except (requests.ReadTimeout, requests.exceptions.ChunkedEncodingError) as error:
+            raise _TooSlow from error
+        except requests.RequestException as error:
+            raise RelrecallError(f"Cannot reach {endpoint} ({type(error).__name__}). {fix}") from error
+        if reply.ok:
+            return reply.content
+        if reply.status_code == 504 or (reply.status_code == 500 and "Timeout" in reply.text):
+            raise _TooSlow
+        wait = _retry_after(reply.headers.get("Retry-After", ""), default=2.0**attempt)
+        if reply.status_code not in (429, 502, 503) or wait > LONGEST_WAIT_SECONDS or attempt + 1 == ATTEMPTS:
+            break
+        time.sleep(wait)
+    raise RelrecallError(f"{endpoint} answered {reply.status_code} {reply.reason}. {fix}")
+
+
+def _retry_after(header: str, default: float) -> float:
+    """The header gives seconds or a date."""
+    if header.strip().isdecimal():
+        return float(header)
+    try:
+        return max(0.0, email.utils.parsedate_to_datetime(header).timestamp() - time.time())
+    except ValueError:
+        return default
