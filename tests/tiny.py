@@ -8,6 +8,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import relrecall as rr
+
 CONTROLS = ["<s>", "</s>", "<|user|>", "<|end|>"]
 CHAT = (
     "{{ bos_token }}{% for m in messages %}<|user|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
@@ -81,3 +83,25 @@ def make_hf(architecture, seed=0, **changes):
             else:
                 parameter.normal_(std=0.2)
     return hf
+
+
+@functools.cache
+def tiny_model(architecture="llama", style="bytes", bos=False):
+    return rr.load_model(make_hf(architecture), tokenizer=make_tokenizer(style, bos))
+
+
+def save_tiny(folder, architecture="llama", seed=0):
+    make_hf(architecture, seed).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def hf_blocks(hf):
+    base = hf.base_model
+    return base.h if hasattr(base, "h") else base.layers
+
+
+def hf_part(block, *names):
+    """The first of these dotted submodules that the block has."""
+    modules = dict(block.named_modules())
+    return next(modules[name] for name in names if name in modules)

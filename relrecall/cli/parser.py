@@ -37,7 +37,7 @@ FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "episodes": ("episodes per seed (default: 100)", _COUNT),
     "seed": ("random seed (default: 42 for probes, 1 for noise, 0 for interventions)", _COUNT),
     "feature": ("att_h (default), att_e1_h, att_e1, attention, mlp_h, mlp_e1_h, mlp_e1 or mlp", {}),
-    "probe": ("the linear probe (default: adam)", {"choices": ["adam", "ridge"]}),
+    "probe": ("the linear probe (default: adam)", {"choices": ["adam", "ridge", "focus"]}),
     "n-features": ("features selected per relation (default: 3000)", _COUNT),
     "ties": ("how ties in AP are broken (default: effect)", {"choices": ["effect", "index"]}),
     "controls": ("add shuffled-label and TF-IDF accuracy", _SWITCH),

@@ -118,11 +118,9 @@ class Tokenizer:
         """The three turns in the model's chat template, or None if it has none."""
         if not self.source.chat_template:
             return None
-        pinned = {
-            "enable_thinking": False,
-            "date_string": PINNED_DATE.strftime("%d %b %Y"),
-            "strftime_now": PINNED_DATE.strftime,
-        }
+        today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+        template = re.sub(today, lambda call: repr(PINNED_DATE.strftime(call[2])), self.source.get_chat_template())
+        pinned = {"chat_template": template, "enable_thinking": False, "date_string": f"{PINNED_DATE:%d %b %Y}"}
         # Some templates, such as Gemma's, refuse or drop a system turn.
         for turns in ({"system": system, "user": user}, {"user": f"{system}\n\n{user}"}):
             messages = [{"role": k, "content": v} for k, v in (turns | {"assistant": assistant}).items()]

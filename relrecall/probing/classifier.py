@@ -18,8 +18,8 @@ from relrecall.probing.ridge import fit_ridge
 from relrecall.probing.selection import TIES, Ties, rank_features
 from relrecall.probing.store import Rows
 
-ProbeName = Literal["adam", "ridge"]
-PROBES = ("adam", "ridge")
+ProbeName = Literal["adam", "ridge", "focus"]
+PROBES = ("adam", "ridge", "focus")
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,8 @@ class Support:
         x = self.projection.columns(self.rows, index) if self._values is None else self._values[:, index]
         if method.probe == "adam":
             return Classifier(self.projection, index, *fit_adam(x, self.labels, seed), torch.zeros_like(x[0]))
-        return Classifier(self.projection, index, *fit_ridge(x, self.labels))
+        heads = index // self.projection.shape[2] if method.probe == "focus" else None
+        return Classifier(self.projection, index, *fit_ridge(x, self.labels, heads))
 
     def _ranking(self, method: Method, layer: int | None) -> Tensor:
         """Kept, as it also serves other probes and any smaller number of features."""

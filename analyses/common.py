@@ -1,0 +1,71 @@
+"""Flags and output that the analysis scripts share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import relrecall as rr
+
+PUBLISHED = Path(__file__).parent.parent / "data" / "published"
+
+
+def _parser(purpose: str | None, model: str, per_relation: int | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=purpose, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default=model, help="hub name or folder")
+    parser.add_argument("--dtype", default="float32", help="the model's precision")
+    parser.add_argument("--per-relation", type=int, default=per_relation, help="rows of each relation; None is all")
+    parser.add_argument("--out", type=Path, default=Path("out/analyses"), help="reports go under this folder")
+    return parser
+
+
+def probing_flags(purpose: str | None, episodes: int, seeds: list[int], per_relation: int | None = None) -> argparse.Namespace:
+    """The defaults are the paper's protocol."""
+    parser = _parser(purpose, "HuggingFaceTB/SmolLM2-135M-Instruct", per_relation)
+    parser.add_argument("--data", default="fewrel", help="a data set's name or a file")
+    parser.add_argument("--episodes", type=int, default=episodes, help="episodes per seed")
+    parser.add_argument("--seed", type=int, nargs="+", default=seeds, help="the seeds")
+    return parser.parse_args()
+
+
+def tracing_flags(purpose: str | None) -> argparse.Namespace:
+    parser = _parser(purpose, "openai-community/gpt2", None)
+    parser.add_argument("--data", default="pararel", help="a data set's name or a file")
+    parser.add_argument("--threshold", type=float, default=0.1, help="the total effect that counts as recall")
+    return parser.parse_args()
+
+
+def model_of(flags: argparse.Namespace) -> rr.Model:
+    return rr.load_model(flags.model, dtype=flags.dtype)
+
+
+def recall_of(flags: argparse.Namespace, features: Any = ("att_h",)) -> rr.Recall:
+    """Both entity orders, so that every script reads the same cached pass."""
+    examples = rr.load_examples(flags.data, per_relation=flags.per_relation)
+    return rr.extract(model_of(flags), examples, features=features)
+
+
+def subject_first(recall: rr.Recall) -> rr.Recall:
+    return recall[[example.order == "subject-first" for example in recall.examples]]
+
+
+def study_of(flags: argparse.Namespace, model: rr.Model) -> rr.Consistency:
+    return rr.consistency(model, rr.load_facts(flags.data, per_relation=flags.per_relation), threshold=flags.threshold)
+
+
+def published(name: str) -> pd.DataFrame:
+    return pd.read_csv(PUBLISHED / f"{name}.csv")
+
+
+def folder(flags: argparse.Namespace, name: str) -> Path:
+    path = flags.out / Path(flags.model).name / name
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def show(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) -> None:
+    """Print a table, and keep it beside the report as it was printed."""
+    text = f"{title}\n{table.to_string(float_format='%.4g')}\n"
+    print(text)
+    (folder(flags, name) / f"{title.partition(':')[0].lower().replace(' ', '_')}.txt").write_text(text, "utf-8")

@@ -1,0 +1,22 @@
+"""Probing paper, Table 8: accuracy by the number of selected features, under both tie rules."""
+
+from common import folder, probing_flags, published, recall_of, show, subject_first
+
+import relrecall as rr
+
+flags = probing_flags(__doc__, episodes=500, seeds=[42, 43, 44, 45, 46])
+grid = rr.few_shot_grid(
+    subject_first(recall_of(flags)),
+    n_way=[5, 10],
+    k_shot=[1, 5],
+    n_features=[200, 1000, 3000, 5000],
+    ties=["effect", "index"],
+    episodes=flags.episodes,
+    seed=flags.seed,
+)
+grid.report(folder(flags, "feature_count"))
+keys = ["n_way", "k_shot", "n_features"]
+ours = 100 * grid.cells.pivot_table("accuracy", keys, "ties")
+ours["standard_error"] = 100 * grid.cells.groupby(keys)["standard_error"].max()
+paper = published("probing_accuracy").query("feature == 'att_h'").pivot_table("accuracy", keys, "model")
+show(flags, "feature_count", "Accuracy: % by number of features and tie rule", ours.join(paper))

@@ -1,0 +1,18 @@
+"""Consistency paper, Figure 5, with ROME's averaged maps and their agreement with subject swaps.
+
+Give ROME's known_1000.json as --data for the paper's own facts.
+"""
+
+from common import folder, model_of, show, tracing_flags
+
+import relrecall as rr
+
+flags, name = tracing_flags(__doc__), "known_facts"
+facts = rr.load_facts(flags.data, per_relation=flags.per_relation)
+result = rr.trace_facts(model_of(flags), facts, kinds=["resid", "mlp"], threshold=flags.threshold, swap=True)
+result.report(folder(flags, name))
+print(result)
+summary = result.facts.filter(regex="total_effect|agreement").describe()
+show(flags, name, "Figure 5: the paper has a mean total effect of 0.23, from -0.17 to 0.99", summary)
+peaks = result.maps.loc[result.maps.groupby(["corruption", "kind", "role"], sort=False)["indirect_effect"].idxmax()]
+show(flags, name, "Peaks: each role's largest mean indirect effect", peaks)

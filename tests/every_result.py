@@ -1,0 +1,38 @@
+"""One small result of every kind, full of text that a page or a spreadsheet must not act on."""
+
+import relrecall as rr
+
+HOSTILE = "</script><b>x</b> <img src=x onerror=alert(1)> &amp; $a$"
+SUBJECT = "<b>Ł東&amp;"
+SENTENCE = f"{SUBJECT} wrote {HOSTILE} to Bo."
+LABEL = "=<b>&amp;</script>"
+
+
+def every_result(model):
+    frame = rr.load_examples("sample", per_relation=4, relations=["sport", "author", "mother"]).to_frame()
+    recall = rr.extract(model, frame.replace({"relation": {"sport": LABEL}}))
+    few = dict(k_shot=2, n_query=2, episodes=2, n_features=4)
+    probe, scores = rr.fit_probe(recall, probe="ridge", n_features=4), rr.score_relations(recall, **few)
+    facts = rr.load_facts("sample", per_relation=2)
+    study = rr.consistency(model, facts, threshold=-1, samples=1)
+    traces = [rr.trace(model, f"{SUBJECT} {rest}", subject=SUBJECT, target=LABEL, samples=2) for rest in ("is", "was", "</script>")]
+    results = [
+        probe,
+        probe.explain(SENTENCE, subject=SUBJECT, object="Bo"),
+        probe.predict(recall[:2], explain=True, abstain=0.5),
+        rr.few_shot(recall, n_way=2, controls=True, per_layer=True, held_out=True, **few),
+        rr.few_shot_grid(recall, n_way=[2, 3], probe=["ridge", "focus"], **few),
+        scores,
+        rr.correlates(scores, properties={"mother": "P25"}, endpoint=None),
+        rr.lexical_cues(recall, **few),
+        rr.ablate_heads(probe, recall, counts=[1, 2]),
+        rr.faithfulness(probe, recall[:2], counts=[1]),
+        traces[0],
+        rr.compare(traces),
+        study,
+        rr.choose_metric(study),
+        rr.trace_facts(model, facts, threshold=-1, samples=1, swap=True),
+        rr.repair(model, study, limit=2),
+        rr.check(model),
+    ]
+    return {type(result).__name__: result for result in results}

@@ -1,0 +1,75 @@
+"""A real two-worker Dask cluster on loopback."""
+
+import json
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+from distributed import Client, LocalCluster
+from pandas.testing import assert_frame_equal
+
+import relrecall as rr
+from relrecall.cli import main
+from relrecall.probing import extraction
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = dict(n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None, worker_dashboard_address=None)
+    with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as connected:
+        yield connected
+
+
+def loaded_models():
+    from relrecall.runs.jobs import _worker_models
+
+    return [id(model) for model in _worker_models.values()]
+
+
+def test_results_equal_the_local_ones_and_models_load_once(client, folder, cache, monkeypatch, passes, capsys):
+    monkeypatch.setattr(extraction, "SHARD_EXAMPLES", 8)
+    model = rr.load_model(folder)
+    passes.clear()
+    remote = rr.extract(model, "sample", client=client)
+    assert not passes
+    models, local = client.run(loaded_models), rr.extract(model, "sample", cache=False)
+    torch.testing.assert_close(remote.features("mlp_h"), local.features("mlp_h"))
+    options = dict(probe="ridge", episodes=20, n_features=20)
+    expected = rr.few_shot(remote, **options)
+    assert_frame_equal(rr.few_shot(remote, client=client, **options).queries, expected.queries, rtol=1e-3)
+    assert all(client.run(loaded_models)[worker] == own for worker, own in models.items() if own)
+
+    flags = ["--probe", "ridge", "--episodes", "20", "--n-features", "20", "--json"]
+    assert main(["probe", "--model", folder, "--scheduler", client.scheduler.address, *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(expected.accuracy)
+
+
+def test_a_study_survives_a_worker_killed_midway(client, folder, cache):
+    victim, stored_at_kill = next(iter(client.run(os.getpid).values())), []
+
+    def kill():
+        deadline = time.monotonic() + 120
+        while not (stored := list(cache.rglob("*.json"))) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        os.kill(victim, signal.SIGKILL)
+        stored_at_kill.append(len(stored))
+
+    killer = threading.Thread(target=kill)
+    killer.start()
+    remote = rr.consistency(folder, "sample", threshold=-1, client=client)
+    killer.join()
+    assert 0 < stored_at_kill[0] < len(list(cache.rglob("*.json")))
+    local = rr.consistency(folder, "sample", threshold=-1, cache=False)
+    assert_frame_equal(remote.pairs, local.pairs, atol=1e-4)
+
+
+def test_a_worker_with_other_weights_is_refused(client, folder):
+    model = rr.load_model(folder)
+    model.lens.W_E.data[5] += 1
+    with pytest.raises(rr.RelrecallError, match="differs from yours"):
+        rr.extract(model, "sample", client=client)

@@ -1,0 +1,56 @@
+"""Accelerators give the CPU's numbers. The code paths they take are also forced on the CPU."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import relrecall as rr
+from relrecall.probing import adam, selection
+
+
+def numbers(model):
+    recall = rr.extract(model, rr.load_examples("sample", order="subject-first"), cache=False)
+    options = dict(n_query=5, episodes=3, n_features=20)
+    probe = rr.fit_probe(recall, probe="ridge", feature="mlp_h", n_features=10_000)
+    exact = [
+        recall.features("mlp_e1_h").cpu(),
+        probe.explain(recall.examples[0]).token_scores,
+        torch.tensor(rr.ablate_heads(probe, recall[::9], counts=[2]).curves["drop"].tolist()),
+        *(rr.trace(model, "Lisbon is in", subject="Lisbon", kind=kind).p_restored for kind in ("resid", "mlp", "attn")),
+    ]
+    return exact, [rr.lexical_cues(recall, probe=name, **options).accuracy for name in ("adam", "focus")]
+
+
+def assert_same(found, expected):
+    assert_close(found[0], expected[0], atol=1e-3, rtol=1e-3)
+    assert found[1] == pytest.approx(expected[1], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")),
+        pytest.param("mps", marks=pytest.mark.skipif(not torch.mps.is_available(), reason="no MPS GPU")),
+    ],
+)
+def test_a_gpu_equals_the_cpu(folder, device):
+    assert_same(numbers(rr.load_model(folder, device=device)), numbers(rr.load_model(folder, device="cpu")))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two GPUs")
+def test_a_model_split_over_two_gpus_equals_the_cpu(folder):
+    from transformers import AutoModelForCausalLM
+
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0, "model.layers.1": 1, "model.layers.2": 1, "model.norm": 1, "lm_head": 1}
+    split = rr.load_model(AutoModelForCausalLM.from_pretrained(folder, device_map=places))
+    assert len({weight.device for weight in split.lens.parameters()}) == 2
+    assert_same(numbers(split), numbers(rr.load_model(folder, device="cpu")))
+
+
+def test_the_plain_torch_paths_equal_the_compiled_ones(folder, monkeypatch):
+    model = rr.load_model(folder, device="cpu")
+    expected = numbers(model)
+    monkeypatch.setattr(selection, "MAX_COUNTED_EXAMPLES", 0)
+    monkeypatch.setattr(adam, "MAX_FUSED_EXAMPLES", 0)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert_same(numbers(model), expected)

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+from planted import plant
+
+import relrecall as rr
+from relrecall.probing import classifier
+from relrecall.probing.classifier import PROBES, Method
+from relrecall.probing.episodes import Bench, Sampler
+
+SMALL = dict(episodes=4, n_features=20)
+
+
+def test_episodes_are_disjoint_and_rightly_labelled(recall):
+    sampler = Sampler(recall, 5, 5, 15, 10, [1, 2], held_out=True)
+    for episode in sampler:
+        rows = np.hstack([episode.support, episode.query])
+        assert len({*rows.flat, *episode.unseen}) == 100 + 45
+        found = [{recall.examples[row].relation for row in own} for own in rows]
+        assert found == [{sampler.relations[relation]} for relation in episode.relations]
+    assert len({episode.support.tobytes() for episode in sampler}) == 20
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_one_seed_gives_one_result(recall, probe):
+    first, again, other = (rr.few_shot(recall, probe=probe, seed=seed, **SMALL) for seed in (1, 1, 2))
+    assert_frame_equal(first.queries, again.queries, check_exact=True)
+    assert not first.queries["example"].equals(other.queries["example"])
+    both = rr.few_shot(recall, probe=probe, seed=[1, 2], **SMALL)
+    assert both.accuracy == pytest.approx(np.mean(both.queries["relation"] == both.queries["prediction"]))
+    assert both.seed_std == pytest.approx(np.std([first.accuracy, other.accuracy], ddof=1))
+    assert both.standard_error == pytest.approx(np.std(both.episodes["accuracy"], ddof=1) / 8**0.5)
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp_path, monkeypatch):
+    fitted, fit = [], classifier.Support.fit
+    monkeypatch.setattr(classifier.Support, "fit", lambda *a, **k: fitted.append(fit(*a, **k)) or fitted[-1])
+    z = recall._store.read(["z"])["z"]
+    before = rr.few_shot(plant(recall, z, tmp_path / "a"), probe=probe, episodes=1, n_features=20)
+    z[before.queries["example"][0]] *= -50
+    after = rr.few_shot(plant(recall, z, tmp_path / "b"), probe=probe, episodes=1, n_features=20)
+    assert all(torch.equal(*(getattr(each, name) for each in fitted)) for name in ("index", "weight", "bias", "centre"))
+    assert_frame_equal(before.queries[1:], after.queries[1:])
+    assert before.queries["probability"][0] != after.queries["probability"][0]
+
+
+@pytest.mark.parametrize("feature", ["att_h", "attention", "mlp_h", "mlp"])
+@pytest.mark.parametrize("probe", PROBES)
+def test_logits_equal_the_plain_product_whole_or_chunked(recall, feature, probe, monkeypatch):
+    episode, bench = next(iter(Sampler(recall, 4, 3, 5, 1, 0))), Bench(recall._projection(feature), recall._store)
+    queries = recall[episode.query.ravel()].features(feature).flatten(1)
+    whole = bench.support(episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
+    monkeypatch.setattr(classifier, "CHUNK_VALUES", 0)
+    chunked = bench.support(episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
+    assert torch.equal(whole.index, chunked.index)
+    expected = (queries[:, whole.index] - whole.centre) @ whole.weight.T + whole.bias
+    for each in (whole, chunked):
+        torch.testing.assert_close(each.logits(bench.rows(episode.query)), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_each_grid_cell_equals_few_shot(recall):
+    axes = dict(n_way=[3, 5], k_shot=[1, 4], feature=["att_h", "mlp"], n_features=[5, 20], ties=["effect", "index"])
+    grid = rr.few_shot_grid(recall, episodes=2, probe=["ridge", "adam"], **axes)
+    assert len(grid.cells) == 64
+    for cell in grid.cells.to_dict("records"):
+        settings = {name: cell[name] for name in [*axes, "probe"]}
+        assert cell["accuracy"] == pytest.approx(rr.few_shot(recall, episodes=2, **settings).accuracy)
+
+
+def test_duplicates_are_drawn_once_and_short_relations_are_named(model, recall):
+    doubled = rr.extract(model, [*recall.examples, *recall.examples])
+    with pytest.warns(UserWarning, match="200 example"):
+        assert rr.few_shot(doubled, **SMALL).queries["example"].max() < 200
+    with pytest.raises(rr.RelrecallError, match=r"fewer: crosses \(15\)"):
+        rr.few_shot(recall[10:], **SMALL)
+
+
+@pytest.mark.parametrize("bad", [{"n_way": 9}, {"n_way": 1}, {"k_shot": 0}, {"probe": "svm"}, {"feature": "z"}, {"episodes": 2.5}, {"seed": -1}])
+def test_bad_settings_are_named(recall, bad):
+    with pytest.raises(rr.RelrecallError, match=next(iter(bad))):
+        rr.few_shot(recall, **bad)
+
+
+@pytest.mark.parametrize("probe", PROBES)
+def test_an_error_is_explained_by_its_own_episodes_probe(model, recall, probe, tmp_path):
+    result = rr.few_shot(recall, probe=probe, **SMALL)
+    query, row = next(result.errors().iterrows())
+    for each in (result, rr.load(result.save(tmp_path), model=model)):
+        why = each.explain(query)
+        assert why.example.text == row["text"] and why.prediction == row["prediction"] != row["relation"]
+        assert why.probabilities[why.prediction] == pytest.approx(row["probability"], abs=1e-3)
+
+
+def test_controls_layers_and_held_out_relations_on_a_planted_signal(signal):
+    result = rr.few_shot(signal, probe="ridge", episodes=20, n_features=20, controls=True, per_layer=True, held_out=True)
+    assert result.accuracy > 0.99 and result.auroc > 0.8
+    assert result.shuffled_accuracy == pytest.approx(0.2, abs=0.1)
+    assert list(result.layers["accuracy"]) == pytest.approx([0.2, 1, 0.2], abs=0.06)
+
+
+def test_the_tfidf_control_reads_the_sentence_but_not_its_object(model):
+    def accuracy(text, object_):
+        rows = [{"text": text.format(n=n, r=r), "subject": "Ann", "object": object_.format(r=r), "relation": r} for r in ("aa", "bb") for n in range(8)]
+        for number, row in enumerate(rows):
+            row["text"] += "!" * number
+        return rr.few_shot(rr.extract(model, rows), n_way=2, k_shot=2, n_query=4, controls=True, **SMALL).tfidf_accuracy
+
+    assert accuracy("Ann {r} Bo", "Bo") == 1
+    assert accuracy("Ann likes {r}", "{r}") == 0.5
+
+
+def test_head_weighting_finds_one_clean_head_among_noise(recall, tmp_path):
+    from planted import signal_in_one_head
+
+    weak = plant(recall, signal_in_one_head(recall, strength=1.0), tmp_path)
+    cells = rr.few_shot_grid(weak, probe=["ridge", "focus"], episodes=20).cells.set_index("probe")["accuracy"]
+    assert cells["focus"] > cells["ridge"] + 0.15

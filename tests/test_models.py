@@ -1,0 +1,166 @@
+import json
+import math
+
+import pytest
+import torch
+from conftest import HOOKED, needs_packing
+from huggingface_hub.errors import GatedRepoError
+from tiny import ARCHITECTURES, make_hf, make_tokenizer, save_tiny, tiny_model
+from torch.testing import assert_close
+from transformers import AutoConfig, AutoModel
+
+import relrecall as rr
+from relrecall.models import loading
+from relrecall.models.identities import record
+from relrecall.models.kernels import linear
+from relrecall.models.weights import LayerWeights
+
+IDS = [[5, 60, 700, 8, 90, 11]]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_each_architecture_passes_check_and_equals_hugging_face(architecture):
+    model = tiny_model(architecture)
+    result = rr.check(model)
+    assert result.passed, result
+    failing = list(result.checks.loc[~result.checks["holds"], "check"])
+    assert HOOKED or failing == ["the MLP reads this layer's attention"] * (architecture == "gpt_neox")
+    expected = make_hf(architecture)(torch.tensor(IDS)).logits
+    assert_close(model._run(IDS, logits_at=[2, -1]), expected[:, [2, -1]], atol=2e-5, rtol=1e-4)
+
+
+def test_real_models_pass_check(gpt2, smol):
+    assert all(rr.check(model).passed for model in (gpt2, smol))
+    assert type(gpt2.lens).__name__ == ("HookedTransformer" if HOOKED else "TransformerBridge")
+
+
+def test_a_broken_identity_fails_the_check_and_refuses_the_run(monkeypatch):
+    monkeypatch.setattr(LayerWeights, "W_O", property(lambda self: self._stored_W_O.flip(0)))
+    model = rr.load_model(make_hf("llama"), tokenizer=make_tokenizer())
+    assert not rr.check(model).passed
+    with pytest.raises(rr.RelrecallError, match="do not sum to the attention's output"):
+        rr.extract(model, "sample")
+
+
+def test_a_loaded_model_is_left_as_it_was_and_shares_its_weights():
+    hf = make_hf("llama").train()
+    modules = [type(module) for module in hf.modules()]
+    model = rr.load_model(hf, tokenizer=make_tokenizer())
+    assert [type(module) for module in hf.modules()] == modules and hf.training
+    assert all(parameter.requires_grad for parameter in hf.parameters())
+    assert model.lens.W_E.data_ptr() == hf.get_input_embeddings().weight.data_ptr()
+    assert rr.load_model(hf, tokenizer=make_tokenizer(), dtype="bfloat16").dtype == "bfloat16"
+    assert hf.dtype == torch.float32
+
+
+def test_a_folder_and_a_lens_model_load_alike(folder):
+    model = rr.load_model(folder)
+    again = rr.load_model(model.lens)
+    assert again.tokenizer.bos == ()  # though TransformerLens makes its own tokenizer add one
+    assert_close(again._run(IDS), tiny_model()._run(IDS))
+
+
+@pytest.mark.skipif(not HOOKED, reason="HookedTransformer needs TransformerLens 3.9")
+def test_a_users_hooked_transformer_is_accepted_and_processing_is_flagged():
+    from transformer_lens import HookedTransformer, HookedTransformerConfig
+
+    sizes = dict(n_layers=2, d_model=32, d_head=8, n_ctx=256, d_vocab=1200, act_fn="gelu")
+    own = rr.load_model(HookedTransformer(HookedTransformerConfig(**sizes)), tokenizer=make_tokenizer())
+    assert rr.check(own).passed
+    with pytest.warns(UserWarning, match="processed"):
+        folded = HookedTransformer(HookedTransformerConfig(**sizes, normalization_type="LNPre"))
+        rr.load_model(folded, tokenizer=make_tokenizer())
+
+
+@needs_packing
+def test_processed_weights_are_flagged(folder):
+    lens = rr.load_model(folder).lens
+    lens.enable_compatibility_mode(disable_warnings=True)
+    with pytest.warns(UserWarning, match="processed"):
+        rr.load_model(lens)
+
+
+@needs_packing
+def test_resuming_really_skips_the_lower_blocks(model):
+    states, calls = {}, []
+    expected = model._run(IDS, record(states, [("resid", 1)]))
+    watched = [block.mlp.register_forward_hook(lambda *_, n=n: calls.append(n)) for n, block in enumerate(model.lens.blocks)]
+    assert not model._blocks_return_tuples
+    calls.clear()
+    found = model._run([[0] * 6], resume=(2, states["resid", 1]))
+    for handle in watched:
+        handle.remove()
+    assert calls == [2]
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("weight", [torch.randn(40, 24), torch.randn(24, 40).T, torch.randn(40, 48)[:, ::2]])
+def test_the_fast_product_equals_float64(weight):
+    x, bias = torch.randn(3, 7, 24), torch.randn(40)
+    assert_close(linear(x, weight, bias).double(), x.double() @ weight.double().T + bias, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_encoders_are_refused(kind, tmp_path):
+    AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    with pytest.raises(rr.RelrecallError, match="decoder-only"):
+        rr.load_model(tmp_path)
+
+
+def test_incomplete_models_are_refused(tmp_path):
+    with pytest.raises(rr.RelrecallError, match="Check the name"):
+        rr.load_model(tmp_path / "nothing")
+    headless = AutoModel.from_config(make_hf("llama").config)
+    with pytest.raises(rr.RelrecallError, match="AutoModelForCausalLM"):
+        rr.load_model(headless)
+    headless.save_pretrained(tmp_path / "headless")
+    with pytest.raises(rr.RelrecallError, match="left random"):
+        rr.load_model(tmp_path / "headless")
+    make_hf("gpt2").save_pretrained(tmp_path / "bare")
+    with pytest.raises(rr.RelrecallError, match="no tokenizer"):
+        rr.load_model(tmp_path / "bare")
+
+
+def test_a_gated_model_names_the_fix(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr(loading.AutoConfig, "from_pretrained", refuse)
+    with pytest.raises(rr.RelrecallError, match="accept its licence"):
+        rr.load_model("meta-llama/Llama-3.2-1B-Instruct")
+
+
+def test_remote_code_is_not_run_unasked(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(rr.RelrecallError, match="trust_remote_code=True"):
+        rr.load_model(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("options", [{"device": "cuda:99"}, {"dtype": "int8"}])
+def test_bad_options_name_the_choices(folder, options):
+    with pytest.raises(rr.RelrecallError, match=r"'cpu'|float32"):
+        rr.load_model(folder, **options)
+
+
+def test_float16_overflow_suggests_a_dtype():
+    hf, tokenizer = make_hf("gpt2"), make_tokenizer()
+    with torch.no_grad():
+        hf.transformer.wpe.weight[20:] = 7e4  # beyond float16, and only in long prompts
+    model = rr.load_model(hf, tokenizer=tokenizer, dtype="float16")
+    with pytest.raises(rr.RelrecallError, match="bfloat16"):
+        rr.extract(model, "sample")
+    with pytest.raises(rr.RelrecallError, match="bfloat16"):
+        rr.trace(model, "Oslo is" + " very" * 30, subject="Oslo")
+
+
+def test_bfloat16_accumulates_in_float32(tmp_path):
+    examples = rr.load_examples("sample", per_relation=2)
+    half, full = (rr.load_model(save_tiny(tmp_path), dtype=dtype) for dtype in ("bfloat16", "float32"))
+    recall = rr.extract(half, examples)
+    found, expected = recall.features("mlp_h"), rr.extract(full, examples).features("mlp_h")
+    assert found.dtype == torch.float32 and 0 < (found - expected).norm() / expected.norm() < 0.1
+    why = rr.fit_probe(recall, probe="ridge").explain(examples[0])
+    assert math.isclose(why.head_scores.sum(), why.contrast, rel_tol=1e-4)
+    assert rr.check(half).passed

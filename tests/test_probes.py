@@ -1,0 +1,90 @@
+"""Selection and the probes, against scikit-learn and autograd."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import Ridge
+from sklearn.metrics import average_precision_score
+from torch.testing import assert_close
+
+from relrecall.probing.adam import fit_adam
+from relrecall.probing.ridge import fit_ridge, head_emphasis
+from relrecall.probing.selection import average_precision, rank_features, sorted_ap
+
+
+def planted(counts, n_features, seed=0, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    means = torch.randn(len(counts), n_features, generator=torch.Generator().manual_seed(0))
+    return (0.4 * means[labels] + torch.randn(len(labels), n_features, generator=generator)).to(dtype), labels
+
+
+@given(st.lists(st.integers(1, 7), min_size=2, max_size=4), st.integers(0, 99), st.sampled_from([0.1, 1, 1000]))
+def test_ap_equals_scikit_learns_ties_included(counts, seed, grain):
+    x, labels = planted(counts, 4, seed)
+    x = (x * grain).round()
+    expected = [[average_precision_score(labels == c, column) for column in x.T] for c in range(len(counts))]
+    assert_close(average_precision(x, labels), torch.tensor(expected).float(), atol=1e-7, rtol=0)
+    assert torch.equal(average_precision(x, labels), sorted_ap(x, labels))
+
+
+@pytest.mark.parametrize("ties", ["effect", "index"])
+@pytest.mark.parametrize("shots", [1, 3])
+def test_ranking_follows_ap_then_the_tie_rule_in_any_chunks(ties, shots):
+    x, labels = planted([shots] * 4, 700)
+    x[:, 5], x[:, 9] = 1.0, x[:, 600]
+    whole = rank_features([(x, torch.arange(700))], labels, 250, ties)
+    parts = [torch.arange(700)[start::3] for start in (2, 0, 1)]
+    assert torch.equal(rank_features([(x[:, part], part) for part in parts], labels, 250, ties), whole)
+    values = x.double().numpy()
+    for label in range(4):
+        own = labels.numpy() == label
+        effect = (values[own].mean(0) - values.mean(0)) / np.maximum(values.std(0), 1e-30) * (ties == "effect")
+        ap = [round(average_precision_score(own, column), 9) for column in values.T]
+        assert whole[label].tolist() == sorted(range(700), key=lambda f: (-ap[f], -effect[f], f))[:250]
+
+
+@pytest.mark.parametrize("counts", [[5] * 5, [2, 3], [1] * 16])
+def test_fused_adam_equals_autograd(counts):
+    x, labels = planted(counts, 1100, dtype=torch.float64)
+    for fused, plain in zip(fit_adam(x, labels, 3), fit_adam(x, labels, 3, plain=True), strict=True):
+        assert_close(fused, plain, atol=1e-6, rtol=0)
+
+
+def test_fused_adam_in_float32_predicts_as_autograd_does():
+    (x, labels), (queries, _) = planted([5] * 5, 1100), planted([40] * 5, 1100, seed=1)
+    state = torch.get_rng_state()
+    fused, plain = (queries @ w.T + b for w, b in (fit_adam(x, labels, 3, plain=plain) for plain in (False, True)))
+    assert torch.equal(fused.argmax(1), plain.argmax(1))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("counts", [[5] * 5, [2, 9, 4], [1] * 5])
+def test_ridge_equals_scikit_learns_up_to_its_scale(counts):
+    (x, labels), (queries, _) = planted(counts, 200), planted(counts, 200, seed=1)
+    weight, bias, centre = fit_ridge(x, labels)
+    standard = [((each - x.mean(0)) / x.std(0, correction=0)).double() for each in (x, queries)]
+    expected = Ridge(alpha=0.1 * 200).fit(standard[0], np.eye(len(counts))[labels]).predict(standard[1])
+    assert_close(((queries - centre) @ weight.T + bias) / bias.sum(), torch.tensor(expected).float(), atol=1e-5, rtol=1e-4)
+
+
+def test_ridge_probabilities_are_calibrated_and_ignore_constant_features():
+    (queries, gold), gaps = planted([500] * 4, 20, seed=1), []
+    for seed in range(2, 12):
+        x, labels = planted([30] * 4, 20, seed)
+        x[:, 0] = 0.1
+        weight, bias, centre = fit_ridge(x, labels)
+        confidence, predicted = ((queries - centre) @ weight.T + bias).softmax(1).max(1)
+        gaps.append(confidence.mean() - (predicted == gold).float().mean())
+        assert not weight[:, 0].any()
+    assert abs(np.mean(gaps)) < 0.07
+
+
+def test_head_emphasis_equals_the_alignment_of_explicit_gram_matrices():
+    x, labels = planted([4, 4, 4], 45)
+    x, heads, off = x - x.mean(0), torch.tensor([0] * 5 + [3] * 40), ~torch.eye(12, dtype=torch.bool)
+    ideal = (labels[:, None] == labels).float() - 1 / 3
+    cosines = torch.stack([torch.cosine_similarity((own @ own.T)[off], ideal[off], 0) for own in x.split([5, 40], 1)])
+    assert_close(head_emphasis(x, labels, heads)[[0, 5]], (cosines.clamp(min=0) / cosines.max()) ** 2)

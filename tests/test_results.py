@@ -1,0 +1,71 @@
+import dataclasses
+import json
+import zipfile
+
+import pandas as pd
+import pytest
+import torch
+from conftest import ROOT
+from every_result import LABEL, SENTENCE, SUBJECT
+
+import relrecall as rr
+from relrecall.runs.results import Result
+
+KINDS = [name for name in rr.__all__ if isinstance(getattr(rr, name), type) and issubclass(getattr(rr, name), Result)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_result_is_frozen_shows_itself_and_survives_saving(results, kind, tmp_path):
+    result = results[kind]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.settings = {}
+    loaded = rr.load(result.report(tmp_path).parent)
+    assert repr(loaded) == repr(result) and len(repr(result)) < 1200 and loaded.settings == result.settings
+    for name, table in result.tables().items():
+        pd.testing.assert_frame_equal(loaded.tables()[name], table, check_exact=True)
+        assert len(pd.read_csv(tmp_path / f"{name}.csv")) == len(table)
+    page = (tmp_path / "report.html").read_text()
+    assert page.count('data-bundle="Plotly"') == (kind != "Check") and "transformer-lens" in page
+    assert page.count('data-bundle="CircuitsVis"') == (kind in ("Explanation", "Predictions"))
+    assert "<img src=x" not in page and "<b>&amp;" not in page
+
+
+def test_exported_cells_cannot_run_as_formulas(results, tmp_path):
+    results["RelationScores"].report(tmp_path)
+    confusion = pd.read_csv(tmp_path / "confusion.csv")
+    assert confusion.columns[1] == confusion.iloc[0, 0] == f"'{LABEL}"
+    assert pd.read_csv(tmp_path / "head_scores.csv")["head_score"].min() < 0  # numbers stay numbers
+    assert f"'{LABEL}" in set(pd.read_csv(tmp_path / "queries.csv")["relation"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_files_of_format_1_still_open(kind):
+    """The fixtures are never rewritten: a new format adds a folder beside them."""
+    result = rr.load(ROOT / f"tests/formats/1/{kind}.zip")
+    assert type(result).__name__ == kind and len(result.to_frame()) and result.summary()
+    assert "Settings and versions" in result._repr_html_()
+
+
+def test_a_probe_of_format_1_still_gives_its_answer(model):
+    probe, then = rr.load(ROOT / "tests/formats/1/Probe.zip", model=model), rr.load(ROOT / "tests/formats/1/Explanation.zip")
+    now = probe.explain(SENTENCE, subject=SUBJECT, object="Bo")
+    torch.testing.assert_close(now.token_scores, then.token_scores, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [({"format": 99}, "Upgrade relrecall"), ({"format": 1, "result": {"class": "clear_cache", "fields": {}}}, "not a result")],
+)
+def test_foreign_files_are_refused(results, tmp_path, document, message):
+    with zipfile.ZipFile(results["Trace"].save(tmp_path)) as sound, zipfile.ZipFile(tmp_path / "x", "w") as archive:
+        archive.writestr("result.json", json.dumps(document))
+        archive.writestr("arrays.safetensors", sound.read("arrays.safetensors"))
+    with pytest.raises(rr.RelrecallError, match=message):
+        rr.load(tmp_path / "x")
+
+
+def test_a_cut_file_is_refused(results, tmp_path):
+    path = results["Trace"].save(tmp_path)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(rr.RelrecallError, match="damaged"):
+        rr.load(path)
