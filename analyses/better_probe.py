@@ -10,7 +10,9 @@ counts = recall.to_frame().query("order == 'subject-first'")["relation"].value_c
 enough = subject_first(recall[[counts.get(example.relation, 0) >= 20 for example in recall.examples]])
 print("Too few subject-first examples for the 5-way task:", list(counts.index[counts < 20]) or "none")
 for name, rows, n_way in (("5-way", enough, 5), ("all-way", recall, len(counts))):
-    grid = rr.few_shot_grid(rows, n_way=n_way, probe=["adam", "ridge", "focus"], episodes=flags.episodes, seed=flags.seed)
+    grid = rr.few_shot_grid(
+        rows, n_way=n_way, probe=["adam", "ridge", "focus"], episodes=flags.episodes, seed=flags.seed
+    )
     grid.report(folder(flags, f"better_probe/{name}"))
     each = 100 * grid.episodes.pivot_table("accuracy", ["seed", "episode"], "probe", sort=False)
     each["focus - adam"], each["focus - ridge"] = each["focus"] - each["adam"], each["focus"] - each["ridge"]

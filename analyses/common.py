@@ -12,15 +12,21 @@ PUBLISHED = Path(__file__).parent.parent / "data" / "published"
 
 
 def _parser(purpose: str | None, model: str, per_relation: int | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=purpose, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=purpose, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
     parser.add_argument("--model", default=model, help="hub name or folder")
     parser.add_argument("--dtype", default="float32", help="the model's precision")
-    parser.add_argument("--per-relation", type=int, default=per_relation, help="rows of each relation; None is all")
+    parser.add_argument(
+        "--per-relation", type=int, default=per_relation, help="rows of each relation; None is all"
+    )
     parser.add_argument("--out", type=Path, default=Path("out/analyses"), help="reports go under this folder")
     return parser
 
 
-def probing_flags(purpose: str | None, episodes: int, seeds: list[int], per_relation: int | None = None) -> argparse.Namespace:
+def probing_flags(
+    purpose: str | None, episodes: int, seeds: list[int], per_relation: int | None = None
+) -> argparse.Namespace:
     """The defaults are the paper's protocol."""
     parser = _parser(purpose, "HuggingFaceTB/SmolLM2-135M-Instruct", per_relation)
     parser.add_argument("--data", default="fewrel", help="a data set's name or a file")
@@ -51,7 +57,9 @@ def subject_first(recall: rr.Recall) -> rr.Recall:
 
 
 def study_of(flags: argparse.Namespace, model: rr.Model) -> rr.Consistency:
-    return rr.consistency(model, rr.load_facts(flags.data, per_relation=flags.per_relation), threshold=flags.threshold)
+    return rr.consistency(
+        model, rr.load_facts(flags.data, per_relation=flags.per_relation), threshold=flags.threshold
+    )
 
 
 def published(name: str) -> pd.DataFrame:
@@ -68,4 +76,6 @@ def show(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) 
     """Print a table, and keep it beside the report as it was printed."""
     text = f"{title}\n{table.to_string(float_format='%.4g')}\n"
     print(text)
-    (folder(flags, name) / f"{title.partition(':')[0].lower().replace(' ', '_')}.txt").write_text(text, "utf-8")
+    (folder(flags, name) / f"{title.partition(':')[0].lower().replace(' ', '_')}.txt").write_text(
+        text, "utf-8"
+    )

@@ -17,14 +17,29 @@ show(flags, name, "Filters: pairs left by each", study.counts)
 examples = pairs.loc[pairs["traced"], ["base_prompt", "prompt", "target", "total_effect", "similarity"]]
 show(flags, name, "Tables 3 and 4: examples", examples.sample(min(8, len(examples)), random_state=0))
 
-by_fact = study.fact_similarity.pivot_table("similarity", "subject_tokens", "same_fact", ["mean", "count"], margins=True)
-show(flags, name, "Figure 1: the paper has 0.99 for the same fact, and at most 0.90 for different ones", by_fact)
+by_fact = study.fact_similarity.pivot_table(
+    "similarity", "subject_tokens", "same_fact", ["mean", "count"], margins=True
+)
+show(
+    flags,
+    name,
+    "Figure 1: the paper has 0.99 for the same fact, and at most 0.90 for different ones",
+    by_fact,
+)
 show(flags, name, "Figures 2 3 and 9: total effect and similarity by consistency", study.overview)
-factual = pairs[pairs["factual"]].assign(paraphrase_passes=lambda rows: rows["total_effect"] >= flags.threshold)
+factual = pairs[pairs["factual"]].assign(
+    paraphrase_passes=lambda rows: rows["total_effect"] >= flags.threshold
+)
 shares = factual.groupby(["target_type", "paraphrase_passes"])["consistent"].agg(["mean", "size"])
 show(flags, name, "Figure 2: share of consistent pairs, by the paraphrase's total effect", shares)
-base = tables["base_prompts"].query("factual").assign(passes=lambda rows: rows["base_total_effect"] >= flags.threshold)
-by_accuracy = base.groupby(["target_type", "correct"]).agg(prompts=("passes", "size"), passes=("passes", "sum"), mean=("base_total_effect", "mean"))
+base = (
+    tables["base_prompts"]
+    .query("factual")
+    .assign(passes=lambda rows: rows["base_total_effect"] >= flags.threshold)
+)
+by_accuracy = base.groupby(["target_type", "correct"]).agg(
+    prompts=("passes", "size"), passes=("passes", "sum"), mean=("base_total_effect", "mean")
+)
 show(flags, name, "Figure 6: total effect by correctness", by_accuracy)
 peaks = tables["peak_tokens"].pivot_table("traces", "subject_tokens", "peak_token")
 show(flags, name, "Figure 8: the subject token with the largest summed effect", peaks)

@@ -9,7 +9,9 @@ keys = ["n_way", "k_shot", "feature"]
 paper = published("probing_accuracy").query("n_features == 3000").pivot_table("accuracy", keys, "model")
 features = list(paper.index.unique("feature"))
 recall = subject_first(recall_of(flags, features))
-grid = rr.few_shot_grid(recall, feature=features, n_way=[5, 10], k_shot=[1, 5], episodes=flags.episodes, seed=flags.seed)
+grid = rr.few_shot_grid(
+    recall, feature=features, n_way=[5, 10], k_shot=[1, 5], episodes=flags.episodes, seed=flags.seed
+)
 grid.report(folder(flags, "features"))
 ours = 100 * grid.cells.set_index(keys)[["accuracy", "standard_error"]].sort_index()
 show(flags, "features", "Accuracy: % by feature", ours.join(paper))

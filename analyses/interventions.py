@@ -8,7 +8,9 @@ SUPPORT, TESTED = 20, 6  # per relation
 
 flags = probing_flags(__doc__, episodes=1, seeds=[42])
 recall = recall_of(flags)
-rank = recall.to_frame().sample(frac=1, random_state=flags.seed[0]).groupby("relation").cumcount().sort_index()
+rank = (
+    recall.to_frame().sample(frac=1, random_state=flags.seed[0]).groupby("relation").cumcount().sort_index()
+)
 probe = rr.fit_probe(recall[rank < SUPPORT], probe="adam")
 unseen = recall[rank.between(SUPPORT, SUPPORT + TESTED - 1)]
 

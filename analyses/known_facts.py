@@ -14,5 +14,7 @@ result.report(folder(flags, name))
 print(result)
 summary = result.facts.filter(regex="total_effect|agreement").describe()
 show(flags, name, "Figure 5: the paper has a mean total effect of 0.23, from -0.17 to 0.99", summary)
-peaks = result.maps.loc[result.maps.groupby(["corruption", "kind", "role"], sort=False)["indirect_effect"].idxmax()]
+peaks = result.maps.loc[
+    result.maps.groupby(["corruption", "kind", "role"], sort=False)["indirect_effect"].idxmax()
+]
 show(flags, name, "Peaks: each role's largest mean indirect effect", peaks)

@@ -11,5 +11,14 @@ cues.report(folder(flags, "lexical"))
 errors = cues.errors().assign(strong_align=lambda rows: 100 * rows.index.isin(cues.shortcuts().index))
 by_episode = cues.queries.groupby(["seed", "episode"])[["rho", "mass"]].mean()
 by_episode["strong_align"] = errors.groupby(["seed", "episode"])["strong_align"].mean()
-ours = pd.DataFrame([[cues.rho, cues.mass, 100 * cues.strong_align], list(by_episode.sem())], [flags.model, "standard error"], by_episode.columns)
-show(flags, "lexical", "Lexical cues: StrongAlign in %", pd.concat([ours, published("probing_lexical").set_index("model")]))
+ours = pd.DataFrame(
+    [[cues.rho, cues.mass, 100 * cues.strong_align], list(by_episode.sem())],
+    [flags.model, "standard error"],
+    by_episode.columns,
+)
+show(
+    flags,
+    "lexical",
+    "Lexical cues: StrongAlign in %",
+    pd.concat([ours, published("probing_lexical").set_index("model")]),
+)

@@ -67,7 +67,7 @@ def check(model: Any) -> Check:
     if abilities.holds("patches"):
         rows += [
             (f"fast {kind} trace equals plain", _tracing_error(model, kind), wrong, True) for kind in KINDS
-        ]  # type: ignore[arg-type]
+        ]
     table = pd.DataFrame(rows, columns=["check", "error", "otherwise", "required"])
     table.insert(2, "holds", table["error"] <= abilities.tolerance)
     return Check(settings=model._settings | {"tolerance": abilities.tolerance}, checks=table)

@@ -15,7 +15,10 @@ def every_result(model):
     probe, scores = rr.fit_probe(recall, probe="ridge", n_features=4), rr.score_relations(recall, **few)
     facts = rr.load_facts("sample", per_relation=2)
     study = rr.consistency(model, facts, threshold=-1, samples=1)
-    traces = [rr.trace(model, f"{SUBJECT} {rest}", subject=SUBJECT, target=LABEL, samples=2) for rest in ("is", "was", "</script>")]
+    traces = [
+        rr.trace(model, f"{SUBJECT} {rest}", subject=SUBJECT, target=LABEL, samples=2)
+        for rest in ("is", "was", "</script>")
+    ]
     results = [
         probe,
         probe.explain(SENTENCE, subject=SUBJECT, object="Bo"),

@@ -14,7 +14,9 @@ LAYER, HEAD = 1, 2
 
 def plant(recall, z, stem):
     write_shard(Path(shard_path(str(stem), "z")), z)
-    return replace(recall, _store=Store(tuple((str(stem), row) for row in range(len(z))), {"z": tuple(z.shape[1:])}))
+    return replace(
+        recall, _store=Store(tuple((str(stem), row) for row in range(len(z))), {"z": tuple(z.shape[1:])})
+    )
 
 
 def signal_in_one_head(recall, strength):

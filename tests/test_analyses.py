@@ -47,14 +47,23 @@ def test_correlations():
 
 
 def test_tfidf_similarity():
-    texts = {"same": ["Ann the Bo", "Bo and Ann", "Ann Bo"], "apart": ["Cy the Di", "Ed the Flo", "Gus the Hal"]}
-    examples = [replace(make_example(t, t.split()[0], t.split()[-1]), relation=r) for r, own in texts.items() for t in own]
+    texts = {
+        "same": ["Ann the Bo", "Bo and Ann", "Ann Bo"],
+        "apart": ["Cy the Di", "Ed the Flo", "Gus the Hal"],
+    }
+    examples = [
+        replace(make_example(t, t.split()[0], t.split()[-1]), relation=r)
+        for r, own in texts.items()
+        for t in own
+    ]
     assert tfidf_similarity(examples) == {"same": pytest.approx(1), "apart": 0}
 
 
 def test_wikidata_correlates_cover_only_mapped_relations(recall):
     scores = rr.score_relations(recall, episodes=2, n_features=10)
-    result = rr.correlates(scores, properties={"crosses": "P177", "mother": "P25", "sport": "P641"}, endpoint=None)
+    result = rr.correlates(
+        scores, properties={"crosses": "P177", "mother": "P25", "sport": "P641"}, endpoint=None
+    )
     assert list(result.correlations["relations"]) == [3, 3, 3, 8, 8]
     assert result.relations.set_index("relation").loc["crosses", "output_range"] == 15572
 
@@ -86,7 +95,9 @@ def test_intervals():
     import pandas as pd
 
     (row,) = mean_intervals(pd.DataFrame({"g": "a", "x": [1.0, 2, 3]}), ["g"], "x").itertuples()
-    assert (row.low, row.x, row.high) == pytest.approx((2 - 4.30265 / 3**0.5, 2, 2 + 4.30265 / 3**0.5), abs=1e-4)
+    assert (row.low, row.x, row.high) == pytest.approx(
+        (2 - 4.30265 / 3**0.5, 2, 2 + 4.30265 / 3**0.5), abs=1e-4
+    )
 
 
 def one_working_head():
@@ -94,7 +105,9 @@ def one_working_head():
     hf = make_hf("llama")
     with torch.no_grad():
         for layer, block in enumerate(hf_blocks(hf)):
-            block.self_attn.o_proj.weight.view(32, 4, 8)[:, [layer != LAYER or head != HEAD for head in range(4)]] = 0
+            block.self_attn.o_proj.weight.view(32, 4, 8)[
+                :, [layer != LAYER or head != HEAD for head in range(4)]
+            ] = 0
     return hf, rr.load_model(hf, tokenizer=make_tokenizer())
 
 
@@ -125,7 +138,9 @@ def test_blocking_equals_hugging_faces_attention_mask(model, recall):
     hf, seen = make_hf("llama"), []
     prompts = [replace(recall.prompts[0], blocked=blocked) for blocked in ((40, 44), ())]
     found = next(capture(model, prompts, ["z"]))["z"]
-    hf_blocks(hf)[2].self_attn.o_proj.register_forward_pre_hook(lambda module, args: seen.append(args[0][:, -1]))
+    hf_blocks(hf)[2].self_attn.o_proj.register_forward_pre_hook(
+        lambda module, args: seen.append(args[0][:, -1])
+    )
     mask = torch.ones(2, len(prompts[0].token_ids), dtype=torch.long)
     mask[0, [40, 44]] = 0
     hf(torch.tensor([prompts[0].token_ids] * 2), attention_mask=mask)
@@ -138,7 +153,12 @@ def test_faithfulness_favours_token_score_when_one_word_decides():
         hf_blocks(hf)[0].self_attn.q_proj.weight.mul_(0.05)
     model = rr.load_model(hf, tokenizer=make_tokenizer())
     rows = [
-        {"text": f"Ann {' '.join(['a'] * n + ['in'] * (8 - n))} Bo {word}", "subject": "Ann", "object": "Bo", "relation": word}
+        {
+            "text": f"Ann {' '.join(['a'] * n + ['in'] * (8 - n))} Bo {word}",
+            "subject": "Ann",
+            "object": "Bo",
+            "relation": word,
+        }
         for word in ("the", "of")
         for n in range(8)
     ]

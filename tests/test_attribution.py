@@ -28,7 +28,8 @@ def contrast_terms(probe, x):
 @pytest.mark.parametrize("kind", PROBES)
 @pytest.mark.parametrize(
     ("architecture", "feature"),
-    [(name, "att_h") for name in ARCHITECTURES] + [(name, feature) for name in ("gpt2", "qwen3") for feature in list(FEATURES)[1:-1]],
+    [(name, "att_h") for name in ARCHITECTURES]
+    + [(name, feature) for name in ("gpt2", "qwen3") for feature in list(FEATURES)[1:-1]],
 )
 def test_head_and_token_scores_sum_to_the_contrast(architecture, feature, kind):
     model = tiny_model(architecture)
@@ -46,14 +47,24 @@ def test_token_scores_equal_the_full_token_by_head_tensor(kind):
     support, probe = fitted(model, probe=kind)
     recall, why, values = rr.extract(model, [SENTENCE]), probe.explain(**SENTENCE), []
     for block in hf_blocks(hf):
-        block.self_attn.v_proj.register_forward_hook(lambda module, args, v: values.append(v[0].view(-1, 2, 16)))
-    patterns = torch.cat(hf(torch.tensor([recall.prompts[0].token_ids]), output_attentions=True).attentions)[:, :, -1]
+        block.self_attn.v_proj.register_forward_hook(
+            lambda module, args, v: values.append(v[0].view(-1, 2, 16))
+        )
+    patterns = torch.cat(hf(torch.tensor([recall.prompts[0].token_ids]), output_attentions=True).attentions)[
+        :, :, -1
+    ]
     W_O = torch.stack([block.self_attn.o_proj.weight.view(32, 4, 16) for block in hf_blocks(hf)])
     written = torch.einsum("ljhd,lmhd->jlhm", torch.stack(values)[:, :, [0, 0, 1, 1]], W_O)
     written = written - (kind == "ridge") * support.features().mean(0)
     x = recall.features()[0]
-    direction = torch.zeros(x.numel()).index_copy(0, probe.index, contrast_terms(probe, x) / (x.flatten()[probe.index] - probe.centre))
-    assert_close(why.token_scores, torch.einsum("lhj,jlhm,lhm->lj", patterns, written, direction.view(x.shape)), **CLOSE)
+    direction = torch.zeros(x.numel()).index_copy(
+        0, probe.index, contrast_terms(probe, x) / (x.flatten()[probe.index] - probe.centre)
+    )
+    assert_close(
+        why.token_scores,
+        torch.einsum("lhj,jlhm,lhm->lj", patterns, written, direction.view(x.shape)),
+        **CLOSE,
+    )
     assert_close(why.attention, patterns.mean(1), **CLOSE)
 
 
@@ -63,7 +74,9 @@ def test_gxa_equals_plain_autograd(architecture):
     why, (prompt,) = fitted(model)[1].explain(**SENTENCE), rr.extract(model, [SENTENCE]).prompts
     for block in hf_blocks(hf):
         block.register_forward_hook(lambda module, args, state: states.append(state))
-    gradients = torch.autograd.grad(hf(torch.tensor([prompt.token_ids])).logits[0, -1, prompt.object_ids[0]], states)
+    gradients = torch.autograd.grad(
+        hf(torch.tensor([prompt.token_ids])).logits[0, -1, prompt.object_ids[0]], states
+    )
     expected = (torch.cat(gradients) * torch.cat(states)).norm(dim=-1)
     assert_close(why.gxa, expected, **CLOSE)
     assert list(why.top_tokens()["gxa"]) == pytest.approx(expected.amax(1).tolist(), rel=1e-3)
@@ -94,7 +107,9 @@ def test_predictions_equal_explanations_and_can_abstain(model):
     assert [why.prediction for why in result.explanations] == list(table["prediction"])
     assert_close(result.explanations[5].token_scores, probe.explain(examples[5]).token_scores, **CLOSE)
     limit = float(table["probability"].median())
-    assert list(probe.predict(examples, abstain=limit).predictions["prediction"].isna()) == list(table["probability"] < limit)
+    assert list(probe.predict(examples, abstain=limit).predictions["prediction"].isna()) == list(
+        table["probability"] < limit
+    )
     assert probe.predict(support).accuracy == 1
 
 

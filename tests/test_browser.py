@@ -8,7 +8,10 @@ from every_result import HOSTILE, LABEL, SUBJECT
 from playwright.sync_api import sync_playwright
 
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH"),
+]
 TOKENS = ".rr-panels > div:first-child .colored-tokens > span > span"
 
 
@@ -24,7 +27,10 @@ def show(browser, results, tmp_path):
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     for event in ("pageerror", "dialog"):
         page.on(event, lambda what: problems.append(what))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request.url))
+    page.on(
+        "request",
+        lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request.url),
+    )
 
     def opened(kind):
         page.goto(results[kind].report(tmp_path / kind).as_uri())
@@ -66,7 +72,9 @@ def test_tokens_show_as_typed_and_the_controls_work(show, results):
     assert float(scale.split()[-1]) == pytest.approx(float(why.attention[1, 1:].max()), rel=0.06)
 
 
-@pytest.mark.parametrize(("kind", "typed"), [("RelationScores", LABEL), ("Comparison", f"{SUBJECT} </script>"), ("Trace", LABEL)])
+@pytest.mark.parametrize(
+    ("kind", "typed"), [("RelationScores", LABEL), ("Comparison", f"{SUBJECT} </script>"), ("Trace", LABEL)]
+)
 def test_plotly_shows_text_as_typed(show, kind, typed):
     page = show(kind)
     page.wait_for_selector(".js-plotly-plot .gtitle")

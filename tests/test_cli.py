@@ -22,8 +22,14 @@ CASES = {
     "predict": (["--input", EXAMPLES, "--abstain", "0.9"], "predictions"),
     "ablate": (["--per-relation", "2", "--counts", "1", "2"], "curves"),
     "faithfulness": (["--per-relation", "2", "--counts", "1"], "lead"),
-    "trace": (["--prompt", "Oslo is in", "--subject", "Oslo", "--kind", "resid", "mlp", "--window", "2"], "traces"),
-    "consistency": (["--per-relation", "2", "--threshold", "-1", "--judgements", str(ROOT / "data/facts/judgements.csv")], "metric_choice"),
+    "trace": (
+        ["--prompt", "Oslo is in", "--subject", "Oslo", "--kind", "resid", "mlp", "--window", "2"],
+        "traces",
+    ),
+    "consistency": (
+        ["--per-relation", "2", "--threshold", "-1", "--judgements", str(ROOT / "data/facts/judgements.csv")],
+        "metric_choice",
+    ),
     "trace-facts": (["--data", str(ROOT / "data/facts/known.json"), "--noise-std", "subjects"], "facts"),
     "repair": (["--per-relation", "2", "--threshold", "-1", "--limit", "2"], "heads"),
     "check": ([], "passed"),
@@ -41,10 +47,22 @@ def test_each_command_prints_json_and_writes_a_report(command, folder, tmp_path,
 
 
 def test_flags_mirror_the_keywords(folder, capsys):
-    options = dict(n_way=3, k_shot=2, n_query=4, episodes=3, feature="mlp_h", probe="ridge", n_features=7, ties="index", seed=5)
+    options = dict(
+        n_way=3,
+        k_shot=2,
+        n_query=4,
+        episodes=3,
+        feature="mlp_h",
+        probe="ridge",
+        n_features=7,
+        ties="index",
+        seed=5,
+    )
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     main(["probe", "--model", folder, "--order", "subject-first", "--per-relation", "9", *flags])
-    expected = rr.few_shot(rr.extract(folder, rr.load_examples("sample", order="subject-first", per_relation=9)), **options)
+    expected = rr.few_shot(
+        rr.extract(folder, rr.load_examples("sample", order="subject-first", per_relation=9)), **options
+    )
     assert capsys.readouterr().out == f"{expected!r}\n"
 
 
@@ -53,7 +71,10 @@ def test_a_saved_probe_is_applied_to_a_file(folder, tmp_path, capsys):
     main(["fit", "--model", folder, "--data", EXAMPLES, "--probe", "ridge", "--save", saved])
     for command in ("predict", "explain"):
         capsys.readouterr()
-        assert main([command, "--load", saved, "--data", EXAMPLES, "--json", "--out", str(tmp_path / command)]) == 0
+        assert (
+            main([command, "--load", saved, "--data", EXAMPLES, "--json", "--out", str(tmp_path / command)])
+            == 0
+        )
         assert json.loads(capsys.readouterr().out)["accuracy"] == 1
     assert (tmp_path / "explain/token_scores.csv").exists()
     assert main(["predict", "--load", saved, "--data", EXAMPLES, "--probe", "adam"]) == 2
@@ -84,5 +105,9 @@ def test_the_cache_command(model, cache, capsys):
 
 
 def test_help_does_not_import_torch():
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "relrecall", "probe", "--help"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "relrecall", "probe", "--help"],
+        capture_output=True,
+        text=True,
+    )
     assert "--k-shot" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr

@@ -20,7 +20,13 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def client():
-    options = dict(n_workers=2, threads_per_worker=2, host="127.0.0.1", dashboard_address=None, worker_dashboard_address=None)
+    options = dict(
+        n_workers=2,
+        threads_per_worker=2,
+        host="127.0.0.1",
+        dashboard_address=None,
+        worker_dashboard_address=None,
+    )
     with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as connected:
         yield connected
 
@@ -31,7 +37,9 @@ def loaded_models():
     return [id(model) for model in _worker_models.values()]
 
 
-def test_results_equal_the_local_ones_and_models_load_once(client, folder, cache, monkeypatch, passes, capsys):
+def test_results_equal_the_local_ones_and_models_load_once(
+    client, folder, cache, monkeypatch, passes, capsys
+):
     monkeypatch.setattr(extraction, "SHARD_EXAMPLES", 8)
     model = rr.load_model(folder)
     passes.clear()

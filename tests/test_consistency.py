@@ -17,9 +17,15 @@ from relrecall.tracing.known import average_by_role
 
 def facts_with_candidates(model):
     """Templates that put the subject in different places, and many one-token objects."""
-    words = [text for token in range(900) if (text := model.tokenizer.decode([token])).startswith(" ") and text[1:].isalpha()]
+    words = [
+        text
+        for token in range(900)
+        if (text := model.tokenizer.decode([token])).startswith(" ") and text[1:].isalpha()
+    ]
     rows = [{"subject": f"Oslo {n}", "object": word.strip(), "relation": "r"} for n, word in enumerate(words)]
-    return rr.load_facts(rows, templates={"r": ["[X] is in [Y].", "{} is of", "So {} is in {}", "[X] is"]}, per_relation=6)
+    return rr.load_facts(
+        rows, templates={"r": ["[X] is in [Y].", "{} is of", "So {} is in {}", "[X] is"]}, per_relation=6
+    )
 
 
 def test_every_row_equals_a_plain_trace(model):
@@ -28,20 +34,43 @@ def test_every_row_equals_a_plain_trace(model):
     assert set(result.pairs["target_type"]) == {"top", "candidate"} and 0 < result.pairs["traced"].mean() < 1
 
     def predicted(prompt, kind):
-        ranked = hf(torch.tensor([model.tokenizer.encode(prompt).ids])).logits[0, -1].topk(10).indices.tolist()
-        return next((t for t in ranked if kind == "top" or model.tokenizer.decode([t]) in {f" {o}" for o in facts.objects["r"]}), None)
+        ranked = (
+            hf(torch.tensor([model.tokenizer.encode(prompt).ids])).logits[0, -1].topk(10).indices.tolist()
+        )
+        return next(
+            (
+                t
+                for t in ranked
+                if kind == "top" or model.tokenizer.decode([t]) in {f" {o}" for o in facts.objects["r"]}
+            ),
+            None,
+        )
 
     for row in result.pairs.itertuples():
         assert row.target_id == predicted(row.base_prompt, row.target_type)
         assert row.consistent == (row.target_id == predicted(row.prompt, row.target_type))
-        options = dict(subject=row.subject, target=[row.target_id], kind="mlp", window=2, samples=2, subject_only=True, fast=False)
+        options = dict(
+            subject=row.subject,
+            target=[row.target_id],
+            kind="mlp",
+            window=2,
+            samples=2,
+            subject_only=True,
+            fast=False,
+        )
         base, other = (rr.trace(model, prompt, **options) for prompt in (row.base_prompt, row.prompt))
-        assert (row.base_total_effect, row.total_effect) == pytest.approx((base.total_effect, other.total_effect), abs=1e-6)
+        assert (row.base_total_effect, row.total_effect) == pytest.approx(
+            (base.total_effect, other.total_effect), abs=1e-6
+        )
         assert row.traced == (row.factual and min(base.total_effect, other.total_effect) >= 0.002)
         if row.traced:
-            torch.testing.assert_close(result.traces[row.trace].p_restored, other.p_restored, atol=0, rtol=1e-4)
+            torch.testing.assert_close(
+                result.traces[row.trace].p_restored, other.p_restored, atol=0, rtol=1e-4
+            )
             comparable = base.p_restored.shape == other.p_restored.shape
-            assert row.similarity == pytest.approx(rr.similarity(base, other) if comparable else np.nan, abs=1e-3, nan_ok=True)
+            assert row.similarity == pytest.approx(
+                rr.similarity(base, other) if comparable else np.nan, abs=1e-3, nan_ok=True
+            )
     assert result.counts["traced"].sum() == result.pairs["traced"].sum()
 
 
@@ -85,22 +114,35 @@ def test_romes_noise_level_on_pararel(gpt2):
 
 def with_map(template, values, **changes):
     values = torch.tensor(values, dtype=torch.float32)
-    fields = dict(subject_range=(0, len(values)), corrupted_samples=torch.zeros(1), restored_samples=values[None])
+    fields = dict(
+        subject_range=(0, len(values)), corrupted_samples=torch.zeros(1), restored_samples=values[None]
+    )
     return replace(template, **fields | changes)
 
 
 def test_findings_on_planted_maps(study):
     a, b = [[1, 0, 0], [0, 0, 0]], [[0, 0, 0], [0, 0, 2]]
-    traces = [with_map(study.traces[0], values, subject=s) for values, s in ((a, "A"), (a, "A"), (b, "B"), (b, "B"), (b, "A"))]
-    keys, score = [(0, 0, 7), (0, 1, 7), (1, 0, 7), (1, 1, 7), (0, 0, 8)], findings.Scorer(traces[:4], "cosine", "indirect_effect")
+    traces = [
+        with_map(study.traces[0], values, subject=s)
+        for values, s in ((a, "A"), (a, "A"), (b, "B"), (b, "B"), (b, "A"))
+    ]
+    keys, score = (
+        [(0, 0, 7), (0, 1, 7), (1, 0, 7), (1, 1, 7), (0, 0, 8)],
+        findings.Scorer(traces[:4], "cosine", "indirect_effect"),
+    )
     compared = findings.fact_similarity(keys[:4], score, seed=0)
     assert compared.groupby("same_fact")["similarity"].agg(set).to_dict() == {True: {1}, False: {0}}
     assert findings.peak_tokens(traces).to_numpy().tolist() == [[2, 1, 2], [2, 2, 3]]
-    assert list(findings.two_objects(keys, findings.Scorer(traces, "cosine", "indirect_effect"))["similarity"]) == [0]
+    assert list(
+        findings.two_objects(keys, findings.Scorer(traces, "cosine", "indirect_effect"))["similarity"]
+    ) == [0]
 
     pairs = pd.DataFrame({"base_trace": [0, 0], "trace": [1, 2], "traced": True})
     planted = replace(study, traces=tuple(traces), pairs=pairs, fact_similarity=compared)
-    judged = [{"first": 0, "second": 1, "more_alike": answer} for answer in ("first", "First", "first", "second", "tie")]
+    judged = [
+        {"first": 0, "second": 1, "more_alike": answer}
+        for answer in ("first", "First", "first", "second", "tie")
+    ]
     metrics = rr.choose_metric(planted, judged).metrics
     assert set(metrics["auroc"]) == {1} and set(metrics["agreement"]) == {0.75}
     with pytest.raises(rr.RelrecallError, match="item 0: '9' is not"):
@@ -109,23 +151,39 @@ def test_findings_on_planted_maps(study):
 
 def test_token_roles(study):
     trace = with_map(study.traces[0], [[n] for n in range(9)], subject_range=(1, 5))
-    assert [(float(mean[0]), n) for mean, n in average_by_role([trace]).values()] == [(1, 1), (2.5, 2), (4, 1), (5, 1), (6.5, 2), (8, 1)]
+    assert [(float(mean[0]), n) for mean, n in average_by_role([trace]).values()] == [
+        (1, 1),
+        (2.5, 2),
+        (4, 1),
+        (5, 1),
+        (6.5, 2),
+        (8, 1),
+    ]
 
 
 def test_known_facts_equal_single_traces(model):
     facts = rr.load_facts("sample", per_relation=1)
     result = rr.trace_facts(model, facts, kinds=["attn"], threshold=-1, samples=2)
-    each = [rr.trace(model, row.prompt, subject=row.subject, target=row.object, kind="attn", samples=2) for row in result.facts.itertuples()]
-    assert list(result.facts["total_effect"]) == pytest.approx([t.total_effect for t in each], rel=1e-3, abs=0)
+    each = [
+        rr.trace(model, row.prompt, subject=row.subject, target=row.object, kind="attn", samples=2)
+        for row in result.facts.itertuples()
+    ]
+    assert list(result.facts["total_effect"]) == pytest.approx(
+        [t.total_effect for t in each], rel=1e-3, abs=0
+    )
     expected = torch.stack([t.indirect_effect[-1] for t in each]).mean(0).tolist()
-    assert list(result.maps.query("role == 'last token'")["indirect_effect"]) == pytest.approx(expected, rel=1e-3, abs=0)
+    assert list(result.maps.query("role == 'last token'")["indirect_effect"]) == pytest.approx(
+        expected, rel=1e-3, abs=0
+    )
 
 
 def test_repair_finds_the_only_head_that_carries_the_subject():
     hf = make_hf("llama")
     with torch.no_grad():
         for layer, block in enumerate(hf_blocks(hf)):
-            block.self_attn.o_proj.weight.view(32, 4, 8).mul_(8 * (torch.arange(4) == 2)[:, None] * (layer == 1))
+            block.self_attn.o_proj.weight.view(32, 4, 8).mul_(
+                8 * (torch.arange(4) == 2)[:, None] * (layer == 1)
+            )
     model = rr.load_model(hf, tokenizer=make_tokenizer())
     base, other = "Lisbon is the capital of", "Oslo was a son of"
     target = rr.trace(model, base, subject="Lisbon")
@@ -137,6 +195,10 @@ def test_repair_finds_the_only_head_that_carries_the_subject():
 
 
 def test_repair_takes_a_studys_inconsistent_pairs(model, study):
-    failing = study.pairs.query("target_type == 'top' and factual and not consistent and base_total_effect >= 0.005")
+    failing = study.pairs.query(
+        "target_type == 'top' and factual and not consistent and base_total_effect >= 0.005"
+    )
     result = rr.repair(model, study, limit=5)
-    assert len(result.pairs) == 5 and list(result.pairs["p_paraphrase"]) == pytest.approx(list(failing["p_clean"][result.pairs.index]), rel=1e-3)
+    assert len(result.pairs) == 5 and list(result.pairs["p_paraphrase"]) == pytest.approx(
+        list(failing["p_clean"][result.pairs.index]), rel=1e-3
+    )

@@ -16,7 +16,10 @@ def numbers(model):
         recall.features("mlp_e1_h").cpu(),
         probe.explain(recall.examples[0]).token_scores,
         torch.tensor(rr.ablate_heads(probe, recall[::9], counts=[2]).curves["drop"].tolist()),
-        *(rr.trace(model, "Lisbon is in", subject="Lisbon", kind=kind).p_restored for kind in ("resid", "mlp", "attn")),
+        *(
+            rr.trace(model, "Lisbon is in", subject="Lisbon", kind=kind).p_restored
+            for kind in ("resid", "mlp", "attn")
+        ),
     ]
     return exact, [rr.lexical_cues(recall, probe=name, **options).accuracy for name in ("adam", "focus")]
 
@@ -41,7 +44,15 @@ def test_a_gpu_equals_the_cpu(folder, device):
 def test_a_model_split_over_two_gpus_equals_the_cpu(folder):
     from transformers import AutoModelForCausalLM
 
-    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0, "model.layers.1": 1, "model.layers.2": 1, "model.norm": 1, "lm_head": 1}
+    places = {
+        "model.embed_tokens": 0,
+        "model.rotary_emb": 0,
+        "model.layers.0": 0,
+        "model.layers.1": 1,
+        "model.layers.2": 1,
+        "model.norm": 1,
+        "lm_head": 1,
+    }
     split = rr.load_model(AutoModelForCausalLM.from_pretrained(folder, device_map=places))
     assert len({weight.device for weight in split.lens.parameters()}) == 2
     assert_same(numbers(split), numbers(rr.load_model(folder, device="cpu")))

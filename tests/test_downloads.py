@@ -25,7 +25,11 @@ def upstream(cache, monkeypatch):
             self.wfile.write(served[self.path[1:]])
 
     monkeypatch.delenv("RELRECALL_DATA_DIR", raising=False)
-    monkeypatch.setattr(download, "checksums", lambda: {f"fewrel/{k}": hashlib.sha256(v).hexdigest() for k, v in CONTENT.items()})
+    monkeypatch.setattr(
+        download,
+        "checksums",
+        lambda: {f"fewrel/{k}": hashlib.sha256(v).hexdigest() for k, v in CONTENT.items()},
+    )
     with serving(Handler) as address:
         monkeypatch.setitem(download.UPSTREAM, "fewrel", address)
         yield served, asked

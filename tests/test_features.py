@@ -23,7 +23,10 @@ def examples():
 def inputs_of(hf, ids):
     """What enters every submodule at the last token, and the attention patterns."""
     seen = {}
-    handles = [m.register_forward_pre_hook(lambda m, args: seen.update({m: args[0]} if args else {})) for m in hf.modules()]
+    handles = [
+        m.register_forward_pre_hook(lambda m, args: seen.update({m: args[0]} if args else {}))
+        for m in hf.modules()
+    ]
     with torch.no_grad():
         patterns = hf(torch.tensor([ids]), output_attentions=True).attentions
     for handle in handles:
@@ -55,7 +58,10 @@ def test_features_equal_plain_hooks(architecture, style, bos):
 @pytest.mark.parametrize("name", ["gpt2", "smol"])
 def test_att_h_equals_plain_hooks_on_real_models(name, request):
     model = request.getfixturevalue(name)
-    hf, recall = AutoModelForCausalLM.from_pretrained(model.name, dtype=torch.float32, attn_implementation="eager"), rr.extract(model, examples()[:3])
+    hf, recall = (
+        AutoModelForCausalLM.from_pretrained(model.name, dtype=torch.float32, attn_implementation="eager"),
+        rr.extract(model, examples()[:3]),
+    )
     seen, _ = inputs_of(hf, recall.prompts[1].token_ids)
     projections = [hf_part(block, *PROJECTION) for block in hf_blocks(hf)]
     expected = torch.stack([by_head(each, seen[each][0, -1], model.n_heads) for each in projections])
@@ -80,7 +86,11 @@ def frozen(norm, x):
     if isinstance(norm, torch.nn.LayerNorm):
         return lambda y: (y - y.mean()) / (x.var(correction=0) + norm.eps).sqrt() * norm.weight + norm.bias
     gain = norm.weight + ("Gemma" in type(norm).__name__)
-    return lambda y: y * gain / (x.square().mean() + getattr(norm, "eps", None or getattr(norm, "variance_epsilon", 0))).sqrt()
+    return lambda y: (
+        y
+        * gain
+        / (x.square().mean() + getattr(norm, "eps", None or getattr(norm, "variance_epsilon", 0))).sqrt()
+    )
 
 
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - {"gpt_neox"}))
@@ -123,9 +133,14 @@ def test_chunks_and_columns_equal_the_whole(name, model, monkeypatch):
     assert_close(projection.columns(recall._rows(projection), some), whole[:, some], **CLOSE)
 
 
-@pytest.mark.parametrize(("architecture", "changes"), [("llama", {}), ("mistral", {"sliding_window": 5}), ("gemma2", {"sliding_window": 5})])
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("llama", {}), ("mistral", {"sliding_window": 5}), ("gemma2", {"sliding_window": 5})],
+)
 def test_a_batch_equals_one_at_a_time_under_left_padding(architecture, changes):
-    model = rr.load_model(make_hf(architecture, **changes), tokenizer=make_tokenizer(padding_side="left", pad_token="</s>"))
+    model = rr.load_model(
+        make_hf(architecture, **changes), tokenizer=make_tokenizer(padding_side="left", pad_token="</s>")
+    )
     together = rr.extract(model, examples())
     assert len({len(prompt.token_ids) for prompt in together.prompts}) > 1
     for name in ("att_h", "mlp_e1_h"):

@@ -41,7 +41,10 @@ def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp
     before = rr.few_shot(plant(recall, z, tmp_path / "a"), probe=probe, episodes=1, n_features=20)
     z[before.queries["example"][0]] *= -50
     after = rr.few_shot(plant(recall, z, tmp_path / "b"), probe=probe, episodes=1, n_features=20)
-    assert all(torch.equal(*(getattr(each, name) for each in fitted)) for name in ("index", "weight", "bias", "centre"))
+    assert all(
+        torch.equal(*(getattr(each, name) for each in fitted))
+        for name in ("index", "weight", "bias", "centre")
+    )
     assert_frame_equal(before.queries[1:], after.queries[1:])
     assert before.queries["probability"][0] != after.queries["probability"][0]
 
@@ -49,7 +52,10 @@ def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp
 @pytest.mark.parametrize("feature", ["att_h", "attention", "mlp_h", "mlp"])
 @pytest.mark.parametrize("probe", PROBES)
 def test_logits_equal_the_plain_product_whole_or_chunked(recall, feature, probe, monkeypatch):
-    episode, bench = next(iter(Sampler(recall, 4, 3, 5, 1, 0))), Bench(recall._projection(feature), recall._store)
+    episode, bench = (
+        next(iter(Sampler(recall, 4, 3, 5, 1, 0))),
+        Bench(recall._projection(feature), recall._store),
+    )
     queries = recall[episode.query.ravel()].features(feature).flatten(1)
     whole = bench.support(episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
     monkeypatch.setattr(classifier, "CHUNK_VALUES", 0)
@@ -61,7 +67,9 @@ def test_logits_equal_the_plain_product_whole_or_chunked(recall, feature, probe,
 
 
 def test_each_grid_cell_equals_few_shot(recall):
-    axes = dict(n_way=[3, 5], k_shot=[1, 4], feature=["att_h", "mlp"], n_features=[5, 20], ties=["effect", "index"])
+    axes = dict(
+        n_way=[3, 5], k_shot=[1, 4], feature=["att_h", "mlp"], n_features=[5, 20], ties=["effect", "index"]
+    )
     grid = rr.few_shot_grid(recall, episodes=2, probe=["ridge", "adam"], **axes)
     assert len(grid.cells) == 64
     for cell in grid.cells.to_dict("records"):
@@ -77,7 +85,18 @@ def test_duplicates_are_drawn_once_and_short_relations_are_named(model, recall):
         rr.few_shot(recall[10:], **SMALL)
 
 
-@pytest.mark.parametrize("bad", [{"n_way": 9}, {"n_way": 1}, {"k_shot": 0}, {"probe": "svm"}, {"feature": "z"}, {"episodes": 2.5}, {"seed": -1}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"n_way": 9},
+        {"n_way": 1},
+        {"k_shot": 0},
+        {"probe": "svm"},
+        {"feature": "z"},
+        {"episodes": 2.5},
+        {"seed": -1},
+    ],
+)
 def test_bad_settings_are_named(recall, bad):
     with pytest.raises(rr.RelrecallError, match=next(iter(bad))):
         rr.few_shot(recall, **bad)
@@ -94,7 +113,9 @@ def test_an_error_is_explained_by_its_own_episodes_probe(model, recall, probe, t
 
 
 def test_controls_layers_and_held_out_relations_on_a_planted_signal(signal):
-    result = rr.few_shot(signal, probe="ridge", episodes=20, n_features=20, controls=True, per_layer=True, held_out=True)
+    result = rr.few_shot(
+        signal, probe="ridge", episodes=20, n_features=20, controls=True, per_layer=True, held_out=True
+    )
     assert result.accuracy > 0.99 and result.auroc > 0.8
     assert result.shuffled_accuracy == pytest.approx(0.2, abs=0.1)
     assert list(result.layers["accuracy"]) == pytest.approx([0.2, 1, 0.2], abs=0.06)
@@ -102,10 +123,16 @@ def test_controls_layers_and_held_out_relations_on_a_planted_signal(signal):
 
 def test_the_tfidf_control_reads_the_sentence_but_not_its_object(model):
     def accuracy(text, object_):
-        rows = [{"text": text.format(n=n, r=r), "subject": "Ann", "object": object_.format(r=r), "relation": r} for r in ("aa", "bb") for n in range(8)]
+        rows = [
+            {"text": text.format(n=n, r=r), "subject": "Ann", "object": object_.format(r=r), "relation": r}
+            for r in ("aa", "bb")
+            for n in range(8)
+        ]
         for number, row in enumerate(rows):
             row["text"] += "!" * number
-        return rr.few_shot(rr.extract(model, rows), n_way=2, k_shot=2, n_query=4, controls=True, **SMALL).tfidf_accuracy
+        return rr.few_shot(
+            rr.extract(model, rows), n_way=2, k_shot=2, n_query=4, controls=True, **SMALL
+        ).tfidf_accuracy
 
     assert accuracy("Ann {r} Bo", "Bo") == 1
     assert accuracy("Ann likes {r}", "{r}") == 0.5

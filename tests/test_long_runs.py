@@ -85,7 +85,10 @@ def test_a_full_disk_keeps_finished_work(model, cache, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         write(path, data)
 
-    with monkeypatch.context() as patch, pytest.raises(rr.RelrecallError, match="No space left.*finished work is kept"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(rr.RelrecallError, match=r"No space left.*finished work is kept"),
+    ):
         patch.setattr(Path, "write_bytes", filling)
         features(model)
     assert rr.cache_info()["files"].sum() == 5
@@ -107,7 +110,9 @@ def test_a_killed_run_resumes_and_two_processes_share_a_cache(folder, cache):
     finished = {path: path.stat().st_mtime_ns for path in shards(cache)}
     assert 2 <= len(finished) < 13
     assert [process.wait() for process in [start(0.1), start(0.1)]] == [0, 0]
-    assert len(shards(cache)) == 13 and all(path.stat().st_mtime_ns == when for path, when in finished.items())
+    assert len(shards(cache)) == 13 and all(
+        path.stat().st_mtime_ns == when for path, when in finished.items()
+    )
     torch.testing.assert_close(features(folder), features(folder, cache=False))
 
 

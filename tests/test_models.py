@@ -84,7 +84,10 @@ def test_processed_weights_are_flagged(folder):
 def test_resuming_really_skips_the_lower_blocks(model):
     states, calls = {}, []
     expected = model._run(IDS, record(states, [("resid", 1)]))
-    watched = [block.mlp.register_forward_hook(lambda *_, n=n: calls.append(n)) for n, block in enumerate(model.lens.blocks)]
+    watched = [
+        block.mlp.register_forward_hook(lambda *_, n=n: calls.append(n))
+        for n, block in enumerate(model.lens.blocks)
+    ]
     assert not model._blocks_return_tuples
     calls.clear()
     found = model._run([[0] * 6], resume=(2, states["resid", 1]))
@@ -97,7 +100,9 @@ def test_resuming_really_skips_the_lower_blocks(model):
 @pytest.mark.parametrize("weight", [torch.randn(40, 24), torch.randn(24, 40).T, torch.randn(40, 48)[:, ::2]])
 def test_the_fast_product_equals_float64(weight):
     x, bias = torch.randn(3, 7, 24), torch.randn(40)
-    assert_close(linear(x, weight, bias).double(), x.double() @ weight.double().T + bias, atol=1e-5, rtol=1e-5)
+    assert_close(
+        linear(x, weight, bias).double(), x.double() @ weight.double().T + bias, atol=1e-5, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("kind", ["bert", "t5"])
@@ -131,7 +136,9 @@ def test_a_gated_model_names_the_fix(monkeypatch):
 
 
 def test_remote_code_is_not_run_unasked(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}})
+    )
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(rr.RelrecallError, match="trust_remote_code=True"):
         rr.load_model(tmp_path)

@@ -21,7 +21,9 @@ def planted(counts, n_features, seed=0, dtype=torch.float32):
     return (0.4 * means[labels] + torch.randn(len(labels), n_features, generator=generator)).to(dtype), labels
 
 
-@given(st.lists(st.integers(1, 7), min_size=2, max_size=4), st.integers(0, 99), st.sampled_from([0.1, 1, 1000]))
+@given(
+    st.lists(st.integers(1, 7), min_size=2, max_size=4), st.integers(0, 99), st.sampled_from([0.1, 1, 1000])
+)
 def test_ap_equals_scikit_learns_ties_included(counts, seed, grain):
     x, labels = planted(counts, 4, seed)
     x = (x * grain).round()
@@ -41,7 +43,9 @@ def test_ranking_follows_ap_then_the_tie_rule_in_any_chunks(ties, shots):
     values = x.double().numpy()
     for label in range(4):
         own = labels.numpy() == label
-        effect = (values[own].mean(0) - values.mean(0)) / np.maximum(values.std(0), 1e-30) * (ties == "effect")
+        effect = (
+            (values[own].mean(0) - values.mean(0)) / np.maximum(values.std(0), 1e-30) * (ties == "effect")
+        )
         ap = [round(average_precision_score(own, column), 9) for column in values.T]
         assert whole[label].tolist() == sorted(range(700), key=lambda f: (-ap[f], -effect[f], f))[:250]
 
@@ -56,7 +60,9 @@ def test_fused_adam_equals_autograd(counts):
 def test_fused_adam_in_float32_predicts_as_autograd_does():
     (x, labels), (queries, _) = planted([5] * 5, 1100), planted([40] * 5, 1100, seed=1)
     state = torch.get_rng_state()
-    fused, plain = (queries @ w.T + b for w, b in (fit_adam(x, labels, 3, plain=plain) for plain in (False, True)))
+    fused, plain = (
+        queries @ w.T + b for w, b in (fit_adam(x, labels, 3, plain=plain) for plain in (False, True))
+    )
     assert torch.equal(fused.argmax(1), plain.argmax(1))
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -67,7 +73,12 @@ def test_ridge_equals_scikit_learns_up_to_its_scale(counts):
     weight, bias, centre = fit_ridge(x, labels)
     standard = [((each - x.mean(0)) / x.std(0, correction=0)).double() for each in (x, queries)]
     expected = Ridge(alpha=0.1 * 200).fit(standard[0], np.eye(len(counts))[labels]).predict(standard[1])
-    assert_close(((queries - centre) @ weight.T + bias) / bias.sum(), torch.tensor(expected).float(), atol=1e-5, rtol=1e-4)
+    assert_close(
+        ((queries - centre) @ weight.T + bias) / bias.sum(),
+        torch.tensor(expected).float(),
+        atol=1e-5,
+        rtol=1e-4,
+    )
 
 
 def test_ridge_probabilities_are_calibrated_and_ignore_constant_features():
@@ -86,5 +97,7 @@ def test_head_emphasis_equals_the_alignment_of_explicit_gram_matrices():
     x, labels = planted([4, 4, 4], 45)
     x, heads, off = x - x.mean(0), torch.tensor([0] * 5 + [3] * 40), ~torch.eye(12, dtype=torch.bool)
     ideal = (labels[:, None] == labels).float() - 1 / 3
-    cosines = torch.stack([torch.cosine_similarity((own @ own.T)[off], ideal[off], 0) for own in x.split([5, 40], 1)])
+    cosines = torch.stack(
+        [torch.cosine_similarity((own @ own.T)[off], ideal[off], 0) for own in x.split([5, 40], 1)]
+    )
     assert_close(head_emphasis(x, labels, heads)[[0, 5]], (cosines.clamp(min=0) / cosines.max()) ** 2)

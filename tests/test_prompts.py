@@ -21,28 +21,40 @@ def prompt_text(source, *example):
 
 
 def test_the_prompts_of_both_orders(smol):
-    chat = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}"
+    chat = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    chat += "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}"
     text, source = "Ann loves Bo , and Bo loves Ann .", smol.tokenizer.source
-    assert prompt_text(source, text, "Ann", "Bo") == chat.format(USER.format("[_] loves [_] , and [_] loves [_] ."), "Ann loves")
-    assert prompt_text(source, text, "Bo", "Ann") == chat.format(USER.format("[_] loves Bo , and Bo loves [_] ."), "")
+    assert prompt_text(source, text, "Ann", "Bo") == chat.format(
+        USER.format("[_] loves [_] , and [_] loves [_] ."), "Ann loves"
+    )
+    assert prompt_text(source, text, "Bo", "Ann") == chat.format(
+        USER.format("[_] loves Bo , and Bo loves [_] ."), ""
+    )
 
 
 def test_a_model_without_a_template_gets_the_plain_layout():
     found = prompt_text(make_tokenizer(chat=None), "Oslo is in Norway.", "Oslo", "Norway")
-    assert found == f"System: You are a helpful assistant.\n\nUser: {USER.format('[_] is in [_].')}\n\nAssistant: Oslo is in"
+    assert (
+        found
+        == f"System: You are a helpful assistant.\n\nUser: {USER.format('[_] is in [_].')}\n\nAssistant: Oslo is in"
+    )
 
 
 def test_dates_and_thinking_are_pinned_and_a_system_turn_is_optional():
     drifting = "{{ strftime_now('%Y') }} {{ date_string }} {{ enable_thinking }}" + CHAT
     assert prompt_text(make_tokenizer(chat=drifting), "A is B", "A", "B").startswith("2024 26 Jul 2024 False")
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + CHAT
-    assert "user\nYou are a helpful assistant.\n\nFill" in prompt_text(make_tokenizer(chat=strict), "A is B", "A", "B")
+    assert "user\nYou are a helpful assistant.\n\nFill" in prompt_text(
+        make_tokenizer(chat=strict), "A is B", "A", "B"
+    )
 
 
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
 @pytest.mark.parametrize("chat", [CHAT, CHAT.replace("{{ bos_token }}", ""), None])
 def test_there_is_one_bos(style, chat):
-    prompt = Prompter(Tokenizer(make_tokenizer(style, True, chat), 256)).prompt(make_example("A is B", "A", "B"))
+    prompt = Prompter(Tokenizer(make_tokenizer(style, True, chat), 256)).prompt(
+        make_example("A is B", "A", "B")
+    )
     assert prompt.token_ids[0] == 0 and prompt.token_ids.count(0) == 1
 
 
@@ -50,7 +62,9 @@ def test_there_is_one_bos(style, chat):
 def test_markup_in_a_sentence_is_plain_text(style, bos):
     source, text = make_tokenizer(style, bos), "Ann wrote [_] {} <|end|> <s> {0} to Bo."
     prompter = Prompter(Tokenizer(source, 256))
-    typed, clean = (prompter.prompt(make_example(each, "Ann", "Bo")).token_ids for each in (text, "Ann to Bo."))
+    typed, clean = (
+        prompter.prompt(make_example(each, "Ann", "Bo")).token_ids for each in (text, "Ann to Bo.")
+    )
     assert [token for token in typed if token < 4] == [token for token in clean if token < 4]
     assert source.decode(typed).endswith("assistant\nAnn wrote [_] {} <|end|> <s> {0} to")
     assert "[_] wrote [_] {} <|end|> <s> {0} to [_]." in source.decode(typed)
@@ -67,17 +81,26 @@ names = st.text("abcÉłźř東京😀", min_size=1, max_size=6)
 
 
 @pytest.mark.parametrize(("style", "bos"), STYLES)
-@given(subject=names, object_=names, gap=st.sampled_from([" ", "  ", ", ", " (", "\n", " is in "]), flip=st.booleans())
+@given(
+    subject=names,
+    object_=names,
+    gap=st.sampled_from([" ", "  ", ", ", " (", "\n", " is in "]),
+    flip=st.booleans(),
+)
 def test_positions_follow_the_characters(style, bos, subject, object_, gap, flip):
     subject, object_ = f"X{subject}", f"{object_}Q"
-    text = (f"So {object_}{gap}{subject}." if flip else f"So {subject}{gap}{object_}.")
+    text = f"So {object_}{gap}{subject}." if flip else f"So {subject}{gap}{object_}."
     tokenizer = tiny_model("llama", style, bos).tokenizer
     example, decode = make_example(text, subject, object_), tokenizer.source.decode
     prompt = Prompter(tokenizer).prompt(example)
     assert decode(prompt.token_ids).rstrip().endswith(text[: text.index(object_)].rstrip())
     assert decode(prompt.token_ids + prompt.object_ids).endswith(text[: text.index(object_)] + object_)
     assert "Q" not in decode(prompt.token_ids)
-    assert prompt.subject_position is None if flip else decode(prompt.token_ids[: prompt.subject_position + 1]).endswith(subject)
+    assert (
+        prompt.subject_position is None
+        if flip
+        else decode(prompt.token_ids[: prompt.subject_position + 1]).endswith(subject)
+    )
     tokens, _ = Prompter(tokenizer).describe(example)
     assert len(tokens) == len(prompt.token_ids) and not set("".join(tokens)) & set("Ġ▁\ufffd")
 

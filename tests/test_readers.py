@@ -55,7 +55,14 @@ def test_files_as_people_save_them(tmp_path, content):
 def test_tables_in_memory_and_workbooks(tmp_path):
     labelled = datasets.Dataset.from_pandas(FRAME).class_encode_column("relation")
     book = openpyxl.Workbook()
-    for row in [["A title"], [], list(FRAME), list(FRAME.iloc[0]), [], ["NA is 007 to None.", "NA", 7, "None"]]:
+    for row in [
+        ["A title"],
+        [],
+        list(FRAME),
+        list(FRAME.iloc[0]),
+        [],
+        ["NA is 007 to None.", "NA", 7, "None"],
+    ]:
         book.active.append(row)
     book.active["C6"].number_format = "000"
     book.save(tmp_path / "data.xlsx")
@@ -81,11 +88,20 @@ def test_each_example_file_gives_the_same_examples(path):
 words = st.text("ab,;\"'é東|\\{}=", min_size=1, max_size=5)
 
 
-@given(st.lists(st.tuples(words, words, words, words), min_size=1, max_size=4), st.sampled_from(",;\t"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@given(
+    st.lists(st.tuples(words, words, words, words), min_size=1, max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
 def test_any_table_survives_a_round_trip(tmp_path_factory, rows, delimiter, encoding):
-    frame = pd.DataFrame([(f"{c} S{s} \n O{o}", f"S{s}", f"O{o}", r) for s, o, c, r in rows], columns=list(FRAME))
+    frame = pd.DataFrame(
+        [(f"{c} S{s} \n O{o}", f"S{s}", f"O{o}", r) for s, o, c, r in rows], columns=list(FRAME)
+    )
     folder = tmp_path_factory.mktemp("table")
-    for content in (frame.to_csv(index=False, sep=delimiter), frame.to_json(orient="records", force_ascii=False)):
+    for content in (
+        frame.to_csv(index=False, sep=delimiter),
+        frame.to_json(orient="records", force_ascii=False),
+    ):
         found = load(folder, content.encode(encoding))
         assert found.to_frame().drop(columns="order").to_numpy().tolist() == frame.to_numpy().tolist()
 
@@ -100,7 +116,11 @@ def test_any_bytes_get_a_message_not_a_crash(tmp_path_factory, content, opening)
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        (CLEAN + "Annapolis is in Maryland.,Ann,Maryland,in\n", "a.csv", "a.csv, line 4: the subject 'Ann' is not in"),
+        (
+            CLEAN + "Annapolis is in Maryland.,Ann,Maryland,in\n",
+            "a.csv",
+            "a.csv, line 4: the subject 'Ann' is not in",
+        ),
         (CLEAN + "A is B,A,B,\n", "a.csv", "line 4: the relation is missing"),
         (CLEAN + "A is B,A,B\n", "a.csv", "line 4: the relation is missing"),
         (CLEAN + "A, B,A,B,r\n", "a.csv", "line 4: it has more cells"),
@@ -111,12 +131,20 @@ def test_any_bytes_get_a_message_not_a_crash(tmp_path_factory, content, opening)
         (HEADER, "a.csv", "no usable rows"),
         (CLEAN.encode() + "Zoë B,Zoë,B,r".encode("cp1252"), "a.csv", "line 4: .*Save it as UTF-8"),
         ((HEADER + "Москва B,Москва,B,r").encode("cp1251"), "a.csv", "Save it as UTF-8"),
-        ('[\n{"text": "A B", "subject": "A", "object": "B"},\n{"text": "A"}]', "a.json", "line 3: the subject is missing"),
+        (
+            '[\n{"text": "A B", "subject": "A", "object": "B"},\n{"text": "A"}]',
+            "a.json",
+            "line 3: the subject is missing",
+        ),
         ('{"text": "A B", "subject": "A", "object": "B"}\n\n{"text"', "a.jsonl", "line 3: not valid JSON"),
         ('[{"text": "A", "text": "B"}]', "a.json", "appears twice"),
         ("[" * 100_000, "a.json", "nested over 32"),
         (HEADER + "A" + " x" * 11_000 + " B,A,B,r", "a.csv", "over 20,000 characters"),
-        ("text,subject,object,subject_start,subject_end\nAnn is B,Ann,B,0,2\n", "a.csv", "are 'An', not the subject"),
+        (
+            "text,subject,object,subject_start,subject_end\nAnn is B,Ann,B,0,2\n",
+            "a.csv",
+            "are 'An', not the subject",
+        ),
     ],
     ids=lambda value: str(value)[-30:],
 )
@@ -140,7 +168,9 @@ def test_skipping_is_opt_in_and_counted(tmp_path):
 
 def test_mentions():
     assert make_example("Ann of Annapolis saw Ann's Bo", "Ann", "Bo").subject_spans == ((0, 3), (21, 24))
-    assert make_example("New York City is in New York", "New York City", "New York").object_spans == ((20, 28),)
+    assert make_example("New York City is in New York", "New York City", "New York").object_spans == (
+        (20, 28),
+    )
     assert make_example("東京は日本の首都", "東京", "日本").object_spans == ((3, 5),)
     row = dict(text=" e\u0301 Ann Bo Ann", subject="Ann", object="Bo", subject_start=11, subject_end=14)
     assert rr.load_examples([row])[0].subject_spans == ((9, 12),)
@@ -150,7 +180,9 @@ def test_the_sample_and_drawing_from_it():
     sample = rr.load_examples("sample")
     assert list(Counter(e.relation for e in sample).values()) == [25] * 8
     assert len({(e.relation, e.order) for e in sample}) == 16
-    few, more, other = (set(rr.load_examples("sample", per_relation=n, seed=s)) for n, s in ((3, 0), (6, 0), (3, 1)))
+    few, more, other = (
+        set(rr.load_examples("sample", per_relation=n, seed=s)) for n, s in ((3, 0), (6, 0), (3, 1))
+    )
     assert len(few) == 24 and few < more and few != other
     with pytest.raises(rr.RelrecallError, match="Choose from: crosses"):
         rr.load_examples("sample", relations=["father"])
@@ -178,17 +210,24 @@ def test_pararel_reproduces_the_papers_table_1():
 
 def test_fact_layouts():
     folder = ROOT / "data/facts"
-    joined, apart = rr.load_facts(folder / "facts.csv"), rr.load_facts(folder / "triples.csv", templates=folder / "templates.csv")
+    joined, apart = (
+        rr.load_facts(folder / "facts.csv"),
+        rr.load_facts(folder / "triples.csv", templates=folder / "templates.csv"),
+    )
     assert list(joined) == list(apart) and joined[2] == rr.Fact("Bogotá", "Colombia", "capital of")
     expected = {"capital of": ("[X] is the capital of", "[X] is the capital city of", "[X], the capital of")}
     assert joined.templates == apart.templates == expected
     for name in ("known.json", "counterfact.json"):
-        assert rr.load_facts(folder / name)[1] == rr.Fact("Nairobi", "Kenya", "P1376", "Nairobi is the capital of")
+        assert rr.load_facts(folder / name)[1] == rr.Fact(
+            "Nairobi", "Kenya", "P1376", "Nairobi is the capital of"
+        )
     with pytest.raises(rr.RelrecallError, match="No template"):
         rr.load_facts(folder / "triples.csv")
 
 
-@pytest.mark.parametrize("template", ["[Y] is home to [X].", "[X] is a [Y] citizen.", "is in [Y]", "[X] and [X]", "{} {} {}"])
+@pytest.mark.parametrize(
+    "template", ["[Y] is home to [X].", "[X] is a [Y] citizen.", "is in [Y]", "[X] and [X]", "{} {} {}"]
+)
 def test_templates_must_end_at_the_object(template):
     with pytest.raises(rr.RelrecallError, match="end at the object"):
         parse_template(template)

@@ -11,7 +11,11 @@ from every_result import LABEL, SENTENCE, SUBJECT
 import relrecall as rr
 from relrecall.runs.results import Result
 
-KINDS = [name for name in rr.__all__ if isinstance(getattr(rr, name), type) and issubclass(getattr(rr, name), Result)]
+KINDS = [
+    name
+    for name in rr.__all__
+    if isinstance(getattr(rr, name), type) and issubclass(getattr(rr, name), Result)
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -47,17 +51,26 @@ def test_files_of_format_1_still_open(kind):
 
 
 def test_a_probe_of_format_1_still_gives_its_answer(model):
-    probe, then = rr.load(ROOT / "tests/formats/1/Probe.zip", model=model), rr.load(ROOT / "tests/formats/1/Explanation.zip")
+    probe, then = (
+        rr.load(ROOT / "tests/formats/1/Probe.zip", model=model),
+        rr.load(ROOT / "tests/formats/1/Explanation.zip"),
+    )
     now = probe.explain(SENTENCE, subject=SUBJECT, object="Bo")
     torch.testing.assert_close(now.token_scores, then.token_scores, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("document", "message"),
-    [({"format": 99}, "Upgrade relrecall"), ({"format": 1, "result": {"class": "clear_cache", "fields": {}}}, "not a result")],
+    [
+        ({"format": 99}, "Upgrade relrecall"),
+        ({"format": 1, "result": {"class": "clear_cache", "fields": {}}}, "not a result"),
+    ],
 )
 def test_foreign_files_are_refused(results, tmp_path, document, message):
-    with zipfile.ZipFile(results["Trace"].save(tmp_path)) as sound, zipfile.ZipFile(tmp_path / "x", "w") as archive:
+    with (
+        zipfile.ZipFile(results["Trace"].save(tmp_path)) as sound,
+        zipfile.ZipFile(tmp_path / "x", "w") as archive,
+    ):
         archive.writestr("result.json", json.dumps(document))
         archive.writestr("arrays.safetensors", sound.read("arrays.safetensors"))
     with pytest.raises(rr.RelrecallError, match=message):

@@ -34,11 +34,19 @@ def test_known_values(metric, a, b, expected):
 
 
 def test_traces_are_compared_on_their_subjects(model):
-    whole, own, other = (rr.trace(model, "In May Lisbon is", subject=s, subject_only=only) for s, only in (("Lisbon", False), ("Lisbon", True), ("is", True)))
+    whole, own, other = (
+        rr.trace(model, "In May Lisbon is", subject=s, subject_only=only)
+        for s, only in (("Lisbon", False), ("Lisbon", True), ("is", True))
+    )
     assert rr.similarity(whole, own, metric="nrmse") < 1e-4
     raw = rr.similarity(whole, np.ones(own.p_restored.shape), values="p_restored")
-    assert raw == pytest.approx(float(own.p_restored.sum() / own.p_restored.norm()) / own.p_restored.numel() ** 0.5, rel=1e-4)
+    assert raw == pytest.approx(
+        float(own.p_restored.sum() / own.p_restored.norm()) / own.p_restored.numel() ** 0.5, rel=1e-4
+    )
     assert rr.compare([whole, own, other]).similarities.isna().to_numpy().sum() == 4
     with pytest.raises(rr.RelrecallError, match="equally many tokens"):
         rr.similarity(whole, other)
-    assert all(math.isnan(rr.similarity([[0, 0]], [[1, 2]], metric=m)) for m in ("cosine", "kl", "wasserstein", "nrmse"))
+    assert all(
+        math.isnan(rr.similarity([[0, 0]], [[1, 2]], metric=m))
+        for m in ("cosine", "kl", "wasserstein", "nrmse")
+    )

@@ -19,19 +19,36 @@ CLOSE = dict(atol=0, rtol=1e-4)  # relative, as a random model's probabilities a
 
 @needs_data
 @pytest.mark.parametrize("case", range(7))
-@pytest.mark.parametrize("is_fast", [pytest.param(True, id="fast", marks=needs_packing), pytest.param(False, id="plain", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "is_fast",
+    [
+        pytest.param(True, id="fast", marks=needs_packing),
+        pytest.param(False, id="plain", marks=pytest.mark.slow),
+    ],
+)
 def test_both_paths_match_romes_own_code(gpt2, case, is_fast):
     cases = json.loads((DATA.parent / "expected/rome_gpt2.json").read_text())["cases"]
     assert len(cases) == 7
     rome = cases[case]
-    found = rr.trace(gpt2, **{key: rome[key] for key in ("prompt", "subject", "kind", "window")}, noise_std=0.4, fast=is_fast)
-    assert [list(found.tokens), list(found.subject_range), found.target] == [rome[k] for k in ("tokens", "subject_range", "target")]
-    assert (found.p_clean, found.p_corrupted) == pytest.approx((rome["p_clean"], rome["p_corrupted"]), abs=1e-4)
+    found = rr.trace(
+        gpt2,
+        **{key: rome[key] for key in ("prompt", "subject", "kind", "window")},
+        noise_std=0.4,
+        fast=is_fast,
+    )
+    assert [list(found.tokens), list(found.subject_range), found.target] == [
+        rome[k] for k in ("tokens", "subject_range", "target")
+    ]
+    assert (found.p_clean, found.p_corrupted) == pytest.approx(
+        (rome["p_clean"], rome["p_corrupted"]), abs=1e-4
+    )
     assert_close(found.p_restored, torch.tensor(rome["p_restored"]), atol=1e-4, rtol=0)
 
 
 def test_gpt2s_defaults(gpt2):
-    found = rr.trace(gpt2, "Honolulu is the capital of", subject="Honolulu", kind="mlp", subject_only=True, samples=2)
+    found = rr.trace(
+        gpt2, "Honolulu is the capital of", subject="Honolulu", kind="mlp", subject_only=True, samples=2
+    )
     assert (found.window, round(found.settings["noise_std"], 2), found.target) == (3, 0.43, " Hawaii")
     assert found.recalled and found.p_restored.shape == (2, 12)
 
@@ -41,7 +58,11 @@ def test_gpt2s_defaults(gpt2):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_fast_equals_plain(architecture, style, bos, monkeypatch):
     model = tiny_model(architecture, style, bos)
-    cases = [dict(PROMPT, kind="resid"), dict(PROMPT, kind="mlp", window=2, target="capital of"), dict(prompt="Oslo is", subject="Oslo", kind="attn", window=3)]
+    cases = [
+        dict(PROMPT, kind="resid"),
+        dict(PROMPT, kind="mlp", window=2, target="capital of"),
+        dict(prompt="Oslo is", subject="Oslo", kind="attn", window=3),
+    ]
     expected = [rr.trace(model, **case, samples=2, fast=False) for case in cases]
     monkeypatch.delattr(engine, "trace_plainly")
     for case, slow in zip(cases, expected, strict=True):
@@ -60,15 +81,23 @@ def test_a_cell_equals_plain_hugging_face_hooks(architecture):
     ids = torch.tensor([model.tokenizer.source(PROMPT["prompt"] + " capital of").input_ids] * 4)
     inputs = embed(ids).detach()
     inputs[1:, start:end] += std * torch.from_numpy(np.random.RandomState(1).randn(3, end - start, 32))
-    hf_blocks(hf)[1].mlp.register_forward_hook(lambda m, args, out: out.index_copy(1, torch.tensor(start), out[:1, start : start + 1].expand(4, -1, -1)))
-    joint = hf(inputs_embeds=inputs).logits[:, n - 1 : -1].softmax(-1).gather(2, ids[:, n:, None]).prod(1)[:, 0]
+    hf_blocks(hf)[1].mlp.register_forward_hook(
+        lambda m, args, out: out.index_copy(
+            1, torch.tensor(start), out[:1, start : start + 1].expand(4, -1, -1)
+        )
+    )
+    joint = (
+        hf(inputs_embeds=inputs).logits[:, n - 1 : -1].softmax(-1).gather(2, ids[:, n:, None]).prod(1)[:, 0]
+    )
     assert_close(found.restored_samples[:, start, 1], joint[1:], atol=0, rtol=1e-3)
     assert found.p_clean == pytest.approx(joint[0].item(), rel=1e-4)
 
 
 def test_a_sliding_window_shorter_than_the_prompt_is_respected():
     model = rr.load_model(make_hf("mistral", sliding_window=3), tokenizer=make_tokenizer())
-    assert_close(*(rr.trace(model, **PROMPT, samples=2, fast=each).p_restored for each in (True, False)), **CLOSE)
+    assert_close(
+        *(rr.trace(model, **PROMPT, samples=2, fast=each).p_restored for each in (True, False)), **CLOSE
+    )
 
 
 @pytest.mark.parametrize("is_fast", [True, False])
@@ -86,7 +115,10 @@ def test_zero_noise_has_no_effect_and_the_last_state_restores_all(model, is_fast
 @pytest.mark.parametrize("is_fast", [True, False])
 def test_no_hook_or_patch_outlives_an_exception(model, is_fast, monkeypatch):
     def state():
-        return [(len(m._forward_hooks), len(getattr(m, "fwd_hooks", ())), vars(m).get("forward")) for m in model._module.modules()]
+        return [
+            (len(m._forward_hooks), len(getattr(m, "fwd_hooks", ())), vars(m).get("forward"))
+            for m in model._module.modules()
+        ]
 
     def failing(tokens, clean):
         def hook(activation):
@@ -125,7 +157,9 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
         return run(self, tokens, *args, **kwargs)
 
     monkeypatch.setattr(Model, "_run", cramped)
-    assert_close((rr.trace(model, **PROMPT).p_restored, rr.extract(model, examples, cache=False).features()), expected)
+    assert_close(
+        (rr.trace(model, **PROMPT).p_restored, rr.extract(model, examples, cache=False).features()), expected
+    )
 
 
 @pytest.mark.parametrize("subject", ["Łódź", "Antonín Dvořák", "東京"])
@@ -134,7 +168,10 @@ def test_subjects_in_any_script_get_their_tokens(gpt2, subject, before):
     from relrecall.tracing.query import locate, make_query
 
     for model in (gpt2, tiny_model("llama", "pieces", True)):
-        query, decode = make_query(model, *locate(f"{before}{subject} is in", subject, None)), model.tokenizer.source.decode
+        query, decode = (
+            make_query(model, *locate(f"{before}{subject} is in", subject, None)),
+            model.tokenizer.source.decode,
+        )
         assert decode(query.ids[slice(*query.subject)]).strip() == subject
         assert decode(query.ids[query.subject[1] :]).strip() == "is in"
 
@@ -143,7 +180,12 @@ def test_repeated_missing_and_partial_subjects(model):
     prompt = "Ann of Annapolis met Ann in"
     second = rr.trace(model, prompt, subject="Ann", occurrence=2, subject_only=True)
     assert "".join(second.tokens[: second.subject_range[0]]).strip() == "Ann of Annapolis met"
-    for options, message in (({"subject": "Ann"}, "occurs 2"), ({"subject": "Ann", "occurrence": 3}, "occurs 2"), ({"subject": "Anna"}, "is not in"), ({"subject": " "}, "empty")):
+    for options, message in (
+        ({"subject": "Ann"}, "occurs 2"),
+        ({"subject": "Ann", "occurrence": 3}, "occurs 2"),
+        ({"subject": "Anna"}, "is not in"),
+        ({"subject": " "}, "empty"),
+    ):
         with pytest.raises(rr.RelrecallError, match=message):
             rr.trace(model, prompt, **options)
 
@@ -160,14 +202,25 @@ def test_targets_are_tokenised_in_context_and_trailing_space_is_flagged():
 
 def test_a_swap_equals_running_the_other_subject(model):
     found = rr.trace(model, "It is the capital in", subject="the capital", swap=["a capital", "his son"])
-    others = [rr.trace(model, f"It is {s} in", subject=s, target=found.target_ids).p_clean for s in found.settings["swap"]]
+    others = [
+        rr.trace(model, f"It is {s} in", subject=s, target=found.target_ids).p_clean
+        for s in found.settings["swap"]
+    ]
     assert found.corrupted_samples.tolist() == pytest.approx(others, rel=1e-4)
-    assert found.noise_agreement == rr.similarity(found, rr.trace(model, "It is the capital in", subject="the capital"))
+    assert found.noise_agreement == rr.similarity(
+        found, rr.trace(model, "It is the capital in", subject="the capital")
+    )
     with pytest.raises(rr.RelrecallError, match="one for one"):
         rr.trace(model, "It is the capital in", subject="the capital", swap="Reykjavik")
 
 
 def test_drawn_swaps_have_the_relation_and_length_but_not_the_object(model):
-    rows = [("the", "A", "r"), ("his", "B", "r"), ("her", "A", "r"), ("Reykjavik", "C", "r"), ("in", "D", "other")]
+    rows = [
+        ("the", "A", "r"),
+        ("his", "B", "r"),
+        ("her", "A", "r"),
+        ("Reykjavik", "C", "r"),
+        ("in", "D", "other"),
+    ]
     facts = rr.load_facts([dict(subject=s, object=o, relation=r, template="Of {} is") for s, o, r in rows])
     assert rr.trace(model, "Of the is", subject="the", swap=facts).settings["swap"] == ["his"]

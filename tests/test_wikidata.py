@@ -64,7 +64,14 @@ def test_retry_after_is_honoured(service):
     assert service.waits == [7, pytest.approx(120, abs=30)]
 
 
-@pytest.mark.parametrize("fault", [(500, {}, lambda _: b"java.util.concurrent.TimeoutException"), (200, {}, lambda body: body[:-9]), (200, {"Content-Length": "9999"}, bytes)])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        (500, {}, lambda _: b"java.util.concurrent.TimeoutException"),
+        (200, {}, lambda body: body[:-9]),
+        (200, {"Content-Length": "9999"}, bytes),
+    ],
+)
 def test_time_outs_shrink_the_batch_or_leave_a_gap_that_is_not_cached(service, fault):
     service.faults = [fault, None, fault]
     with pytest.warns(UserWarning, match="output_range of P9 ran into"):
@@ -77,7 +84,11 @@ def test_refusals(service):
     with pytest.raises(rr.RelrecallError, match="not a Wikidata property"):
         property_figures("P9> ?o } #", service.address)
     service.faults = [(429, {"Retry-After": "86400"}, bytes), (200, {}, lambda _: b"<html>")]
-    for address, message in ((service.address, "answered 429"), (service.address, "SPARQL JSON"), (closed_port(), "Cannot reach")):
+    for address, message in (
+        (service.address, "answered 429"),
+        (service.address, "SPARQL JSON"),
+        (closed_port(), "Cannot reach"),
+    ):
         with pytest.raises(rr.RelrecallError, match=message):
             property_figures("P9", address)
     assert not service.waits

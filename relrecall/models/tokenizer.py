@@ -119,8 +119,14 @@ class Tokenizer:
         if not self.source.chat_template:
             return None
         today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-        template = re.sub(today, lambda call: repr(PINNED_DATE.strftime(call[2])), self.source.get_chat_template())
-        pinned = {"chat_template": template, "enable_thinking": False, "date_string": f"{PINNED_DATE:%d %b %Y}"}
+        template = re.sub(
+            today, lambda call: repr(PINNED_DATE.strftime(call[2])), self.source.get_chat_template()
+        )
+        pinned = {
+            "chat_template": template,
+            "enable_thinking": False,
+            "date_string": f"{PINNED_DATE:%d %b %Y}",
+        }
         # Some templates, such as Gemma's, refuse or drop a system turn.
         for turns in ({"system": system, "user": user}, {"user": f"{system}\n\n{user}"}):
             messages = [{"role": k, "content": v} for k, v in (turns | {"assistant": assistant}).items()]
@@ -155,13 +161,17 @@ class Tokenizer:
                 plain = self._without_controls.encode(lead + text[start:end], add_special_tokens=False)
                 shift = start - len(lead)
                 stretch = [
-                    (self._backend.token_to_id(piece), (a + shift, b + shift))
+                    (self._ids[piece], (a + shift, b + shift))
                     for piece, (a, b) in list(zip(plain.tokens, plain.offsets, strict=True))[bool(lead) :]
                 ]
             result += stretch
         if any(a[1][1] > b[1][1] for a, b in pairwise(result)):
             raise RelrecallError("The tokenizer's offsets run backwards. Give load_model another tokenizer=.")
         return result
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return self._backend.get_vocab()
 
     @functools.cached_property
     def _without_controls(self) -> Any:

@@ -5,9 +5,9 @@ prefix runs once, and nothing is unembedded.
 """
 
 import functools
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -60,7 +60,8 @@ class Prefix:
     """The tokens that all prompts open with, run once; none if the model cannot reuse them."""
 
     def __init__(self, model: Model, prompts: Sequence[Prompt]) -> None:
-        shared = os.path.commonprefix([prompt.token_ids[:-1] for prompt in prompts])  # type: ignore[type-var]
+        columns = zip(*(prompt.token_ids[:-1] for prompt in prompts), strict=False)
+        shared = list(takewhile(lambda column: len(set(column)) == 1, columns))
         subjects = [prompt.subject_position for prompt in prompts if prompt.subject_position is not None]
         reusable = len(prompts) > 1 and model._abilities.holds("prefix")
         blocked = [token for prompt in prompts for token in prompt.blocked]

@@ -118,22 +118,13 @@ def _update(weight: Any, gradient: Any, mean: Any, square: Any, step: float, cor
 @njit(fastmath=True)
 def _gradient(x: Any, error: Any, gradient: Any) -> None:
     gradient[:] = 0
-    paired = len(error) // 2 * 2
     for n in range(0, len(x), TILE):
         x0, x1, x2, x3 = x[n], x[n + 1], x[n + 2], x[n + 3]
-        for c in range(0, paired, 2):
+        for c in range(len(error)):
             a0, a1, a2, a3 = error[c, n], error[c, n + 1], error[c, n + 2], error[c, n + 3]
-            b0, b1, b2, b3 = error[c + 1, n], error[c + 1, n + 1], error[c + 1, n + 2], error[c + 1, n + 3]
-            first, second = gradient[c], gradient[c + 1]
+            own = gradient[c]
             for f in range(ADAM_BLOCK):
-                p, q, r, s = x0[f], x1[f], x2[f], x3[f]
-                first[f] += a0 * p + a1 * q + a2 * r + a3 * s
-                second[f] += b0 * p + b1 * q + b2 * r + b3 * s
-        for c in range(paired, len(error)):
-            a0, a1, a2, a3 = error[c, n], error[c, n + 1], error[c, n + 2], error[c, n + 3]
-            first = gradient[c]
-            for f in range(ADAM_BLOCK):
-                first[f] += a0 * x0[f] + a1 * x1[f] + a2 * x2[f] + a3 * x3[f]
+                own[f] += a0 * x0[f] + a1 * x1[f] + a2 * x2[f] + a3 * x3[f]
 
 
 @njit(fastmath=True)

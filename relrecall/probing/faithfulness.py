@@ -37,7 +37,8 @@ class Faithfulness(Result):
     def __repr__(self) -> str:
         last = self.curves[self.curves["blocked"] == self.curves["blocked"].max()]
         margins = ", ".join(f"{row.method} {row.margin:.2f}" for row in last.itertuples())
-        return f"Faithfulness(margin {self.curves['margin'].iloc[0]:.2f}; with {last['blocked'].iloc[0]} tokens blocked: {margins})"
+        before, blocked = self.curves["margin"].iloc[0], last["blocked"].iloc[0]
+        return f"Faithfulness(margin {before:.2f}; with {blocked} tokens blocked: {margins})"
 
 
 def faithfulness(

@@ -70,17 +70,10 @@ def few_shot(
         log.add(episode, chances, **extras)
         by_layer.append(layers)
     fields = log.fields(feature, method)
-    spread = pd.DataFrame(by_layer).agg(["mean", "sem"]).T if per_layer else None
-    return FewShot(
-        **fields,
-        **{
-            name: float(fields["episodes"][name].mean()) if name in fields["episodes"] else None
-            for name in EXTRAS
-        },
-        layers=spread
-        if spread is None
-        else spread.reset_index().set_axis(["layer", "accuracy", "standard_error"], axis=1),
-    )
+    fields |= dict.fromkeys(EXTRAS) | fields["episodes"].filter(EXTRAS).mean().to_dict()
+    each = pd.DataFrame(by_layer)
+    table = pd.DataFrame({"layer": each.columns, "accuracy": each.mean(), "standard_error": each.sem()})
+    return FewShot(**fields, layers=table if per_layer else None)
 
 
 def _episode(

@@ -20,7 +20,9 @@ FOCUS = 2  # chosen on FewRel's val_nyt
 
 
 def fit_ridge(
-    x: Float[Tensor, "example feature"], labels: Int[Tensor, " example"], heads: Int[Tensor, " feature"] | None = None
+    x: Float[Tensor, "example feature"],
+    labels: Int[Tensor, " example"],
+    heads: Int[Tensor, " feature"] | None = None,
 ) -> tuple[Float[Tensor, "class feature"], Float[Tensor, " class"], Float[Tensor, " feature"]]:
     """The weight, bias and centre of `logits = weight @ (x - centre) + bias`.
 
@@ -48,7 +50,9 @@ def fit_ridge(
 
 
 def head_emphasis(
-    standard: Float[Tensor, "example feature"], labels: Int[Tensor, " example"], heads: Int[Tensor, " feature"]
+    standard: Float[Tensor, "example feature"],
+    labels: Int[Tensor, " example"],
+    heads: Int[Tensor, " feature"],
 ) -> Float[Tensor, " feature"]:
     """Each feature's scale: its head's kernel-target alignment over the best head's, to the FOCUS power.
 
@@ -70,11 +74,10 @@ def head_emphasis(
 def _sharpness(inverse: Tensor, dual: Tensor, targets: Tensor) -> float:
     """The logit scale that best fits the leave-one-out predictions, which ridge gives in closed form."""
     n_examples, n_classes = targets.shape
+    scores = targets  # leaving a class's only example out would say nothing
     if targets.sum(0).min() > 1:
         # The subtracted term accounts for the intercept, which is refitted too.
         scores = targets - dual / (inverse.diagonal() - inverse.mean(1))[:, None]
-    else:
-        scores = targets  # leaving a class's only example out says nothing
     # Laplace's rule, as in Platt scaling: a support set classified perfectly is still a small one.
     soft = (targets * (n_examples + 1) + (1 - targets) / (n_classes - 1)) / (n_examples + 2)
     soft_array, score_array = soft.cpu().numpy(), scores.cpu().numpy()

@@ -23,10 +23,9 @@ from relrecall.tracing.study import Study
 from relrecall.tracing.trace import THRESHOLD, Trace, make_trace, require_threshold
 
 # The predictions that the consistency paper's Table 5 drops, with its "tradgedy" in both spellings.
-NON_FACTUAL = frozenset(
-    'a the collaboration response public " order partnership honor AD open H age creating disgrace her his '
-    "in left not providing tradgedy tragedy which whom".split()
-)
+_TABLE_5 = """a the collaboration response public " order partnership honor AD open H age creating disgrace
+her his in left not providing tradgedy tragedy which whom"""
+NON_FACTUAL = frozenset(_TABLE_5.split())
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -71,7 +71,7 @@ def draw_subjects(
     pool = sorted(
         {f.subject for f in facts if f.relation == own[0].relation and f.object != own[0].object} - {subject}
     )
-    drawn = []
+    drawn: list[str] = []
     for place in np.random.default_rng(seed).permutation(len(pool)):
         if len(drawn) < count and _in_place(model, query, pool[place]) is not None:
             drawn.append(pool[place])

@@ -43,7 +43,8 @@ class KnownFacts(Result):
         swaps = self.facts.filter(like="agreement").mean()
         agreement = "".join(f", mean {name} {value:.3f}" for name, value in swaps.items())
         effect = self.facts["total_effect"].mean()
-        return f"KnownFacts({len(self.facts)} facts, mean total effect {effect:.3f}, {self.facts['traced'].sum()} traced{agreement})"
+        sizes = f"{len(self.facts)} facts, {self.facts['traced'].sum()} traced"
+        return f"KnownFacts({sizes}, mean total effect {effect:.3f}{agreement})"
 
 
 def trace_facts(
@@ -68,9 +69,7 @@ def trace_facts(
     """
     model, facts = load_model(model), as_facts(facts)
     require_threshold(threshold)
-    restorations = [
-        Restoration.of(model, kind, window, False) for kind in ([kinds] if isinstance(kinds, str) else kinds)
-    ]  # type: ignore[list-item]
+    restorations = [Restoration.of(model, kind, window, False) for kind in np.atleast_1d(kinds).tolist()]
     study = Study(
         model, Noise(noise_level(model, noise_std, facts), samples, seed), memory_budget, cache, client
     )

@@ -51,7 +51,7 @@ def choose_metric(study: Consistency, judgements: Any = None) -> MetricChoice:
         judged = np.array([row for row in read if row[2]], dtype=int).reshape(-1, 3)
     rows = []
     for name, metric in METRICS.items():
-        score = Scorer(study.traces, name, study.settings["values"])  # type: ignore[arg-type]
+        score = Scorer(study.traces, name, study.settings["values"])
         sign = 1 if metric.higher_is_alike else -1
         scored = compared.assign(alike=sign * score(compared[["first", "second"]].to_numpy())).dropna(
             subset="alike"

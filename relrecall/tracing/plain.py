@@ -16,7 +16,7 @@ from relrecall.tracing.corruption import Corruption
 from relrecall.tracing.query import Query
 
 Kind = Literal["resid", "mlp", "attn"]
-KINDS = ("resid", "mlp", "attn")
+KINDS: tuple[Kind, ...] = ("resid", "mlp", "attn")
 
 
 @dataclass(frozen=True)

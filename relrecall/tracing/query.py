@@ -79,8 +79,6 @@ def target_ids(model: Model, prompt: str, target: str | Sequence[int]) -> Target
     else:
         ids = tuple(map(operator.index, target))
         if not ids or not all(0 <= token < len(model.lens.W_E) for token in ids):
-            raise RelrecallError(
-                f"Target ids must lie from 0 to {len(model.lens.W_E) - 1}, not {list(ids)}."
-            )
+            raise RelrecallError(f"Target ids must lie from 0 to {len(model.lens.W_E) - 1}, not {list(ids)}.")
     model.tokenizer.require_fit(len(model.tokenizer.encode(prompt).ids) + len(ids) - 1, prompt)
     return ids

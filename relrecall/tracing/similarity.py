@@ -67,7 +67,7 @@ def _nmi(a: np.ndarray, b: np.ndarray) -> float:
     return float(metrics.normalized_mutual_information(a, b, bins=max(2, round(a.size**0.5))))
 
 
-METRICS = {
+METRICS: dict[MetricName, Metric] = {
     "cosine": Metric(_cosine, higher_is_alike=True),
     "wasserstein": Metric(_wasserstein, higher_is_alike=False),
     "kl": Metric(_kl, higher_is_alike=False),

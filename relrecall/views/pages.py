@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import plotly.graph_objects as go
 
@@ -9,7 +10,7 @@ from relrecall.runs.results import Result
 from relrecall.views.blocks import heading, table
 from relrecall.views.tokens import TokenView
 
-Block = str | go.Figure | TokenView
+Block: TypeAlias = str | go.Figure | TokenView
 Page = Iterator[Block]
 
 

@@ -213,7 +213,8 @@ def _lexical(result: LexicalCues) -> Page:
 @page.register
 def _ablation(result: Ablation) -> Page:
     yield note(
-        "Each relation's top HeadScore heads are mean-ablated at the recall position, against random heads from the same layers."
+        "Each relation's top HeadScore heads are mean-ablated at the recall position, "
+        "against random heads from the same layers."
     )
     figure = curves(
         result.curves,

@@ -96,7 +96,7 @@ def _markup(blocks: Sequence[Block]) -> str:
     bundles = []
     if any(isinstance(block, TokenView) for block in blocks):
         # Found by path: importing circuitsvis is slow, and its own renderer uses the network.
-        path = distribution("circuitsvis").locate_file("circuitsvis/dist/cdn/iife.js")
+        path = Path(str(distribution("circuitsvis").locate_file("circuitsvis/dist/cdn/iife.js")))
         bundles.append(
             ("CircuitsVis", f"{path.read_text(encoding='utf-8')}\nwindow.CircuitsVis = CircuitsVis;")
         )

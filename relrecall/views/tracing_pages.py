@@ -1,6 +1,7 @@
 """How tracing results are shown."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -41,8 +42,9 @@ def _maps(traces: Sequence[Trace]) -> go.Figure:
     )
 
 
-def _metric(settings: dict[str, str]) -> str:
-    return f"{settings['metric']} ({'higher' if METRICS[settings['metric']].higher_is_alike else 'lower'} is more alike)"
+def _metric(settings: dict[str, Any]) -> str:
+    direction = "higher" if METRICS[settings["metric"]].higher_is_alike else "lower"
+    return f"{settings['metric']} ({direction} is more alike)"
 
 
 def _effects(result: Trace) -> Page:

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV := .venv
+HOOKED := .venv-hooked
+HOOKED_TESTS := $(addprefix tests/test_,$(addsuffix .py,models prompts features attribution few_shot analyses trace consistency))
+
+.PHONY: setup demo test test-slow test-hooked lint notebooks wheel benchmarks
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(HOOKED)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(HOOKED)
+	grep -v '^transformer-lens' constraints.txt > $(HOOKED)/constraints.txt
+	$(HOOKED)/bin/pip install --quiet -c $(HOOKED)/constraints.txt -e ".[hooked,test]"
+	touch $@
+
+demo: setup
+	$(VENV)/bin/relrecall demo
+
+test: setup
+	$(VENV)/bin/pytest -q -m "not slow"
+
+test-slow: setup
+	$(VENV)/bin/pytest -q -m slow
+
+test-hooked: $(HOOKED)/.installed
+	$(HOOKED)/bin/pytest -q -m "not slow" $(HOOKED_TESTS)
+
+lint: setup
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+notebooks: setup
+	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" jupyter execute notebooks/*.ipynb
+
+wheel: setup
+	bash .ci/check-wheel
+
+benchmarks: setup
+	$(VENV)/bin/python benchmarks/run.py

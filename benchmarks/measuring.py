@@ -1,0 +1,93 @@
+"""Clocks, memory gauges and the table's rows."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import torch
+
+from relrecall.models import kernels
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+
+
+def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
+    """The median seconds, and the last result."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+    return sorted(seconds)[repeats // 2], result
+
+
+@functools.cache
+def matmul_throughput() -> tuple[float, float]:
+    """Float32 operations per second on 2048-square matrices: torch's default product, and the best one."""
+    a, b = torch.randn(2, 2048, 2048)
+    rates = [
+        2 * 2048**3 / timed(functools.partial(product, a, b), 15)[0]
+        for product in (torch.matmul, kernels.linear)
+    ]
+    return rates[0], max(rates)
+
+
+@contextmanager
+def products() -> Iterator[dict[str, float]]:
+    """Count the operations and seconds of the model's weight products."""
+    totals, linear = {"operations": 0.0, "seconds": 0.0}, kernels.linear
+
+    def counted(x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+        seconds, result = timed(lambda: linear(x, weight, bias))
+        totals["operations"] += 2 * x.numel() * len(weight)
+        totals["seconds"] += seconds
+        return result
+
+    kernels.linear = counted
+    try:
+        yield totals
+    finally:
+        kernels.linear = linear
+
+
+def compare(work: str, plain: float, fast: float, totals: dict[str, float], agreement: str) -> None:
+    default, best = (totals["operations"] / fast / rate for rate in matmul_throughput())
+    inside = f", {totals['seconds'] / fast:.0%} of the time in weight products" if "seconds" in totals else ""
+    print(
+        f"{work}: plain {plain:.3g} s, fast {fast:.3g} s, {plain / fast:.1f}x; {best:.0%} of the best matmul rate "
+        f"({default:.0%} of torch's default){inside}; {agreement}",
+        flush=True,
+    )
+
+
+def agree(found: torch.Tensor, expected: torch.Tensor, limit: float) -> str:
+    gap = float((found - expected).abs().max())
+    if not gap <= limit:
+        raise SystemExit(f"The results differ by {gap:.1e}, over {limit:.1e}.")
+    return f"largest difference {gap:.0e}"
+
+
+def resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def peak_growth(work: Callable[[], Any]) -> tuple[float, float, Any]:
+    """Seconds, the most megabytes of resident memory above the start, and the result."""
+    samples, done = [resident()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            samples.append(resident())
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        seconds, result = timed(work)
+    finally:
+        done.set()
+        watcher.join()
+    return seconds, (max(*samples, resident()) - samples[0]) / 1e6, result

@@ -1,0 +1,21 @@
+"""Run every benchmark, or the named ones, each in a fresh process. Keep the machine otherwise idle."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from measuring import matmul_throughput
+
+default, best = (rate / 1e9 for rate in matmul_throughput())
+print(
+    f"{torch.get_num_threads()} threads; matmul at {default:.0f} GFLOP/s by default, {best:.0f} at best",
+    flush=True,
+)
+for name in sys.argv[1:] or ("extraction", "episodes", "tracing", "study", "memory"):
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name(f"{name}.py")],
+        check=True,
+        env=os.environ | {"TQDM_DISABLE": "1"},
+    )
