@@ -145,7 +145,7 @@ def test_findings_on_planted_maps(study):
     ]
     metrics = rr.choose_metric(planted, judged).metrics
     assert set(metrics["auroc"]) == {1} and set(metrics["agreement"]) == {0.75}
-    with pytest.raises(rr.RelrecallError, match="item 0: '9' is not"):
+    with pytest.raises(rr.RelrecallError, match="item 0: 9 is not"):
         rr.choose_metric(planted, [{"first": 9, "second": 1, "more_alike": "tie"}])
 
 

@@ -59,6 +59,8 @@ def test_the_key_covers_weights_dtype_configuration_and_prompts(cache, passes):
     model.lens.add_hook("blocks.0.hook_resid_pre", lambda x, hook: 2 * x)
     with pytest.raises(rr.RelrecallError, match="hooks of its own"):
         new_shards(model)
+    with pytest.raises(rr.RelrecallError, match="hooks of its own"):
+        rr.trace(model, "Oslo is", subject="Oslo")
 
 
 def test_damage_is_found_and_only_it_is_recomputed(model, cache, passes):

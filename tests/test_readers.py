@@ -43,6 +43,7 @@ def load(folder, content, name="data.csv", **options):
         CLEAN.replace(HEADER, " Sentence , HEAD,Tail ,Label\n"),
         "My data, v2\n\n" + CLEAN.replace("knows\n", "knows\n\n,,,\n"),
         unicodedata.normalize("NFD", CLEAN),
+        CLEAN.replace(" ", "\xa0"),
         FRAME.to_json(orient="records"),
         FRAME.to_json(orient="records", lines=True),
         json.dumps({"data": FRAME.to_dict("records")}),
@@ -125,6 +126,7 @@ def test_any_bytes_get_a_message_not_a_crash(tmp_path_factory, content, opening)
         (CLEAN + "A is B,A,B\n", "a.csv", "line 4: the relation is missing"),
         (CLEAN + "A, B,A,B,r\n", "a.csv", "line 4: it has more cells"),
         (CLEAN + '"A is B,A,B,r\n', "a.csv", "line 4: .*Close each quote"),
+        (CLEAN + "\x1b[32m A is B,A,B,r\n", "a.csv", "line 4: .*control character"),
         (CLEAN + "A is A,A,A,r\n", "a.csv", "line 4: .*overlap"),
         ("text,head,subj,object\nA B,A,A,B\n", "a.csv", "both 'head' and 'subj'"),
         ("a,b\n1,2\n", "a.csv", "no header with the columns text, subject, object"),
@@ -164,6 +166,11 @@ def test_skipping_is_opt_in_and_counted(tmp_path):
     with pytest.warns(UserWarning, match="Skipped 1 bad row"):
         found = load(tmp_path, CLEAN + "A is B,C,B,r\n", skip_bad_rows=True)
     assert list(found) == EXPECTED and found.settings["skipped_rows"] == 1 and "line 4" in found.skipped[0]
+
+
+def test_labels_that_nearly_match_are_flagged(tmp_path):
+    with pytest.warns(UserWarning, match="'knows' and 'Knows.' count as two"):
+        load(tmp_path, CLEAN + "A is B,A,B,Knows.\n")
 
 
 def test_mentions():

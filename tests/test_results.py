@@ -50,7 +50,8 @@ def test_files_of_format_1_still_open(kind):
     assert "Settings and versions" in result._repr_html_()
 
 
-def test_a_probe_of_format_1_still_gives_its_answer(model):
+def test_a_probe_of_format_1_still_gives_its_answer():
+    model = rr.load_model(ROOT / "tests/formats/1/model")
     probe, then = (
         rr.load(ROOT / "tests/formats/1/Probe.zip", model=model),
         rr.load(ROOT / "tests/formats/1/Explanation.zip"),

@@ -21,6 +21,7 @@ from relrecall.models.identities import TOLERANCES
 from relrecall.models.model import Model
 from relrecall.models.tokenizer import Tokenizer
 
+IS_LENS_3 = version("transformer-lens").startswith("3.")
 DECODERS_ONLY = "relrecall needs a decoder-only language model, such as openai-community/gpt2."
 
 
@@ -55,8 +56,8 @@ def load_model(
             _require_decoder(model.config, name)
             if model.get_output_embeddings() is None:
                 raise RelrecallError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
-            loaded = _twin(model).to(None if device == "auto" else _device(device))
-            loaded = loaded.to(getattr(torch, precision)) if precision else loaded
+            loaded = _twin(model, precision)
+            loaded = loaded if device == "auto" else loaded.to(_device(device))
         elif hasattr(model, "hook_dict") and (device, dtype) == ("auto", None):
             name, loaded = model.cfg.model_name, None
         else:
@@ -114,8 +115,8 @@ class Recipe:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Hide the libraries' loading bars and notices; what matters in them is raised as an error here."""
-    bars, disabled = transformers_logging.is_progress_bar_enabled(), logging.root.manager.disable
-    hook = transformers_logging.set_tqdm_hook(lambda make, args, kw: make(*args, **kw | {"disable": bars}))
+    disabled = logging.root.manager.disable
+    hook = transformers_logging.set_tqdm_hook(lambda make, args, kw: make(*args, **kw | {"disable": True}))
     logging.disable(logging.WARNING)
     try:
         yield
@@ -193,11 +194,10 @@ def _tokenizer(location: str, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def _twin(model: Any) -> Any:
+def _twin(model: Any, precision: str | None) -> Any:
     """A copy that shares the weights' memory: TransformerLens rewires the model it is given."""
-    shared = {
-        id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in model.parameters()
-    }
+    dtype = getattr(torch, precision) if precision else None
+    shared = {id(w): torch.nn.Parameter(w.data.to(dtype), requires_grad=False) for w in model.parameters()}
     return copy.deepcopy(model, shared)
 
 
@@ -209,22 +209,18 @@ def _wrap(loaded: Any, name: str, tokenizer: Any) -> Any:
     own_tokenizer = copy.deepcopy(tokenizer)
     own_tokenizer.init_kwargs["add_bos_token"] = True  # or TransformerLens downloads it again
     try:
-        if version("transformer-lens").startswith("3.") and (listed := _hooked_name(name)):
+        if IS_LENS_3 and (listed := _hooked_name(name)):
             return transformer_lens.HookedTransformer.from_pretrained_no_processing(
                 listed, hf_model=loaded, tokenizer=own_tokenizer, dtype=loaded.dtype, device=loaded.device
             ).requires_grad_(False)
         lens = TransformerBridge.boot_transformers(
-            name, hf_model=loaded, tokenizer=own_tokenizer, dtype=None if _is_four() else loaded.dtype
+            name, hf_model=loaded, tokenizer=own_tokenizer, dtype=loaded.dtype if IS_LENS_3 else None
         )
     except (ValueError, NotImplementedError) as error:
         raise RelrecallError(
             f"TransformerLens cannot run {name}: {error} Upgrade it, or use an architecture that it supports."
         ) from error
     return lens.requires_grad_(False)
-
-
-def _is_four() -> bool:
-    return not version("transformer-lens").startswith("3.")
 
 
 def _hooked_name(name: str) -> str | None:

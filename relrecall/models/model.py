@@ -107,11 +107,7 @@ class Model:
 
     def _fingerprint(self) -> str:
         """A hash of the configuration and every weight, which follows edits made in place."""
-        if any(point.fwd_hooks for point in self._points.values()):
-            raise RelrecallError(
-                "The model has hooks of its own, which cached results would not reflect. "
-                "Call reset_hooks(including_permanent=True) on it first."
-            )
+        self._require_no_hooks()
         weights = [weight.detach() for weight in self._module.parameters()]
         # Sums are taken on the device, which spares a GPU the copy while nothing has changed.
         state = str([(w._version, w.data_ptr(), w.sum(dtype=torch.float32).item()) for w in weights])
@@ -142,6 +138,7 @@ class Model:
         `past`, `positions`, `visible` and `resume` (a layer and the residual that enters it) need
         `_abilities.packing`. `plain` leaves every module its own arithmetic.
         """
+        self._require_no_hooks()
         ids = torch.as_tensor(tokens, device=self.device)
         options: dict[str, Any] = {}
         if past is not None:
@@ -182,6 +179,13 @@ class Model:
         hooks = {("position", 0): added.append} if self._has("position") else {}
         embedded = self._run(torch.tensor(ids)[:, None], hooks, stop=0)[:, 0]
         return embedded - added[0].reshape(-1, self.d_model)[0].to(embedded) if added else embedded
+
+    def _require_no_hooks(self) -> None:
+        if any(point.fwd_hooks for point in self._points.values()):
+            raise RelrecallError(
+                "The model has hooks of its own, which packed batches and cached results would not respect. "
+                "Call reset_hooks(including_permanent=True) on it first."
+            )
 
     def _finite(self, values: Tensor) -> Tensor:
         if not all(map(torch.isfinite, torch.aminmax(values.detach()))):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import softmax
+import torch
 from sklearn.metrics import roc_auc_score
 
 from relrecall.probing.classifier import Method, ProbeName
@@ -88,8 +88,11 @@ def _episode(
             shuffled_predictions(bench, episode, method, queries) == episode.gold
         )
     if len(episode.unseen):
-        both = np.concatenate([logits, classifier.logits(bench.rows(episode.unseen)).cpu()], dtype=float)
-        extras["auroc"] = roc_auc_score(np.arange(len(both)) < len(logits), softmax(both, axis=1).max(1))
+        both = torch.cat([logits, classifier.logits(bench.rows(episode.unseen)).cpu()]).sort().values
+        log_odds = both[:, -1] - both[:, :-1].logsumexp(
+            1
+        )  # ranks as the probability does, but never saturates
+        extras["auroc"] = roc_auc_score(np.arange(len(both)) < len(logits), log_odds)
     for layer in range(bench.projection.model.n_layers if per_layer else 0):
         predicted = support.fit(method, episode.probe_seed, layer=layer).logits(queries).argmax(1)
         layers.append(float(np.mean(predicted.cpu().numpy() == episode.gold)))

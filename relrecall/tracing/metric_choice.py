@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from relrecall.datasets.tables import Row, Schema, convert_rows, read_rows, source_name
+from relrecall.datasets.tables import Row, Schema, convert_rows, read_rows, source_name, whole_number
 from relrecall.errors import RelrecallError
 from relrecall.runs.results import Result
 from relrecall.tracing.consistency import Consistency
@@ -71,10 +71,11 @@ def choose_metric(study: Consistency, judgements: Any = None) -> MetricChoice:
 
 
 def _judgement(study: Consistency, row: Row) -> tuple[int, int, int]:
-    first, second, choice = (row.text(field) for field in SCHEMA.required)
+    first, second = (whole_number(row.text(field), field) for field in ("first", "second"))
     for number in (first, second):
-        if not (number.isdecimal() and study.pairs["traced"].get(int(number), False)):
-            raise RelrecallError(f"{number!r} is not the row number of a traced pair in this study.")
+        if not study.pairs["traced"].get(number, False):
+            raise RelrecallError(f"{number} is not the row number of a traced pair in this study.")
+    choice = row.text("more_alike")
     if choice.lower() not in _SIGNS:
         raise RelrecallError(f"more_alike is {choice!r}. Write first, second or tie.")
-    return int(first), int(second), _SIGNS[choice.lower()]
+    return first, second, _SIGNS[choice.lower()]
