@@ -8,8 +8,9 @@ from measuring import GPT2, agree, compare, products, timed
 
 import relrecall as rr
 from relrecall.datasets.facts import fill
-from relrecall.tracing.consistency import NON_FACTUAL, _candidates
+from relrecall.tracing.consistency import _candidates
 from relrecall.tracing.query import make_query
+from relrecall.tracing.trace import NON_FACTUAL
 
 model, facts = rr.load_model(GPT2, device="cpu"), rr.load_facts("pararel", per_relation=2)
 

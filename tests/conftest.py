@@ -21,7 +21,6 @@ ROOT = Path(__file__).parent.parent
 DATA = os.environ.get("RELRECALL_DATA_DIR") and Path(os.environ["RELRECALL_DATA_DIR"]).resolve()
 HOOKED = version("transformer-lens").startswith("3.")
 needs_data = pytest.mark.skipif(not DATA, reason="RELRECALL_DATA_DIR is not set")
-needs_packing = pytest.mark.skipif(HOOKED, reason="TransformerLens 3.9 takes the plain paths")
 
 
 @pytest.fixture(scope="session", autouse=True)

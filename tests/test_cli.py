@@ -12,7 +12,7 @@ from relrecall.cli.parser import COMMANDS
 EXAMPLES = str(ROOT / "data/examples/examples.csv")
 FEW = ["--episodes", "2", "--n-features", "5"]
 CASES = {
-    "demo": ([], "explanation"),
+    "demo": ([], "ridge_probe"),
     "probe": ([*FEW, "--controls", "--per-layer", "--held-out", "--seed", "1", "2"], "tfidf_accuracy"),
     "grid": ([*FEW, "--k-shot", "1", "2", "--feature", "mlp", "att_h"], "cells"),
     "relations": ([*FEW, "--offline"], "correlates"),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import needs_packing
+from conftest import HOOKED
 from tiny import ARCHITECTURES, hf_blocks, hf_part, make_hf, make_tokenizer, tiny_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -13,6 +13,7 @@ from relrecall.probing.features import FEATURES
 
 CLOSE = dict(atol=5e-5, rtol=1e-4)
 PROJECTION = ("attn.c_proj", "self_attn.o_proj", "attention.dense")
+UNPROPAGATED = {"gpt_neox", "olmo2"} if HOOKED else {"gpt_neox"}
 DOWN = ("mlp.c_proj", "mlp.down_proj", "mlp.dense_4h_to_h")
 
 
@@ -93,7 +94,7 @@ def frozen(norm, x):
     )
 
 
-@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - {"gpt_neox"}))
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPROPAGATED))
 def test_propagation_is_autograds_jacobian_vector_product(architecture):
     hf, recall = make_hf(architecture), rr.extract(tiny_model(architecture), examples())
     seen, _ = inputs_of(hf, recall.prompts[0].token_ids)
@@ -148,7 +149,6 @@ def test_a_batch_equals_one_at_a_time_under_left_padding(architecture, changes):
         assert_close(together.features(name), alone, **CLOSE)
 
 
-@needs_packing
 def test_the_prefix_runs_once_and_nothing_after_the_recall_position(model, passes):
     recall = rr.extract(model, examples(), cache=False)
     (prefix,), batch = passes
@@ -156,8 +156,9 @@ def test_the_prefix_runs_once_and_nothing_after_the_recall_position(model, passe
 
 
 def test_what_is_not_exact_or_not_kept_is_refused(model, recall):
-    with pytest.raises(rr.RelrecallError, match="parallel blocks"):
-        rr.extract(tiny_model("gpt_neox"), examples()).features("mlp_h")
+    for architecture in UNPROPAGATED:
+        with pytest.raises(rr.RelrecallError, match="parallel blocks"):
+            rr.extract(tiny_model(architecture), examples()).features("mlp_h")
     with pytest.raises(rr.RelrecallError, match="subject-first"):
         recall.features("att_e1")
     with pytest.raises(rr.RelrecallError, match="not extracted"):

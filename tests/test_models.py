@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from conftest import HOOKED, needs_packing
+from conftest import HOOKED
 from huggingface_hub.errors import GatedRepoError
 from tiny import ARCHITECTURES, make_hf, make_tokenizer, save_tiny, tiny_model
 from torch.testing import assert_close
@@ -72,7 +72,6 @@ def test_a_users_hooked_transformer_is_accepted_and_processing_is_flagged():
         rr.load_model(folded, tokenizer=make_tokenizer())
 
 
-@needs_packing
 def test_processed_weights_are_flagged(folder):
     lens = rr.load_model(folder).lens
     lens.enable_compatibility_mode(disable_warnings=True)
@@ -80,7 +79,6 @@ def test_processed_weights_are_flagged(folder):
         rr.load_model(lens)
 
 
-@needs_packing
 def test_resuming_really_skips_the_lower_blocks(model):
     states, calls = {}, []
     expected = model._run(IDS, record(states, [("resid", 1)]))

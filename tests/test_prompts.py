@@ -96,11 +96,11 @@ def test_positions_follow_the_characters(style, bos, subject, object_, gap, flip
     assert decode(prompt.token_ids).rstrip().endswith(text[: text.index(object_)].rstrip())
     assert decode(prompt.token_ids + prompt.object_ids).endswith(text[: text.index(object_)] + object_)
     assert "Q" not in decode(prompt.token_ids)
-    assert (
-        prompt.subject_position is None
-        if flip
-        else decode(prompt.token_ids[: prompt.subject_position + 1]).endswith(subject)
-    )
+    if flip:
+        assert prompt.subject_position is None
+    else:
+        assert subject in decode(prompt.token_ids[: prompt.subject_position + 1])
+        assert subject not in decode(prompt.token_ids[: prompt.subject_position])
     tokens, _ = Prompter(tokenizer).describe(example)
     assert len(tokens) == len(prompt.token_ids) and not set("".join(tokens)) & set("Ġ▁\ufffd")
 

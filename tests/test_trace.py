@@ -4,7 +4,7 @@ import statistics
 import numpy as np
 import pytest
 import torch
-from conftest import DATA, needs_data, needs_packing
+from conftest import DATA, HOOKED, needs_data
 from tiny import ARCHITECTURES, hf_blocks, make_hf, make_tokenizer, tiny_model
 from torch.testing import assert_close
 
@@ -18,13 +18,11 @@ CLOSE = dict(atol=0, rtol=1e-4)  # relative, as a random model's probabilities a
 
 
 @needs_data
-@pytest.mark.parametrize("case", range(7))
 @pytest.mark.parametrize(
-    "is_fast",
-    [
-        pytest.param(True, id="fast", marks=needs_packing),
-        pytest.param(False, id="plain", marks=pytest.mark.slow),
-    ],
+    ("case", "is_fast"),
+    # A HookedTransformer always takes the plain path, so one case stands for the rest.
+    [(case, True) for case in ([5] if HOOKED else range(7))]
+    + [pytest.param(case, False, marks=pytest.mark.slow) for case in range(7)],
 )
 def test_both_paths_match_romes_own_code(gpt2, case, is_fast):
     cases = json.loads((DATA.parent / "expected/rome_gpt2.json").read_text())["cases"]
@@ -53,7 +51,6 @@ def test_gpt2s_defaults(gpt2):
     assert found.recalled and found.p_restored.shape == (2, 12)
 
 
-@needs_packing
 @pytest.mark.parametrize(("style", "bos"), [("bytes", False), ("pieces", True)])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_fast_equals_plain(architecture, style, bos, monkeypatch):
@@ -135,7 +132,6 @@ def test_no_hook_or_patch_outlives_an_exception(model, is_fast, monkeypatch):
     assert torch.equal(rr.trace(model, **PROMPT, kind="attn").p_restored, expected.p_restored)
 
 
-@needs_packing
 def test_a_small_budget_runs_smaller_batches_to_the_same_result(model, passes):
     long = dict(prompt="Lisbon is" + " the" * 30, subject="Lisbon", kind="attn")
     expected, largest = rr.trace(model, **long), max(torch.as_tensor(each).numel() for each in passes)
@@ -146,7 +142,6 @@ def test_a_small_budget_runs_smaller_batches_to_the_same_result(model, passes):
         rr.trace(model, **long, memory_budget=1e3)
 
 
-@needs_packing
 def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
     examples, run = rr.load_examples("sample", per_relation=1), Model._run
     expected = rr.trace(model, **PROMPT).p_restored, rr.extract(model, examples).features()

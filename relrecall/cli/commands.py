@@ -37,12 +37,12 @@ def demo(options: Options) -> Results:
     model = _model(options, PROBING_MODEL)
     recall = rr.extract(model, rr.load_examples("sample"), features=["att_h"])
     probe = rr.fit_probe(recall, probe="ridge")
-    sentence = "The Menai Bridge carries the road over the Menai Strait."
+    sentence = "The Margaret Bridge carries trams over the Danube."
     return {
+        "Explanation": probe.explain(sentence, subject="Margaret Bridge", object="Danube"),
+        "Causal trace": rr.trace(model, "Nairobi is the capital of", subject="Nairobi", target="Kenya"),
         "Adam probe": rr.few_shot(recall, probe="adam", episodes=20),
         "Ridge probe": rr.few_shot(recall, probe="ridge", episodes=20),
-        "Explanation": probe.explain(sentence, subject="Menai Bridge", object="Menai Strait"),
-        "Trace": rr.trace(model, "Nairobi is the capital of", subject="Nairobi"),
     }
 
 

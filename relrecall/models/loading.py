@@ -207,7 +207,7 @@ def _wrap(loaded: Any, name: str, tokenizer: Any) -> Any:
 
     loaded.config.architectures = [type(loaded).__name__]
     own_tokenizer = copy.deepcopy(tokenizer)
-    own_tokenizer.init_kwargs["add_bos_token"] = True  # or TransformerLens downloads it again
+    own_tokenizer.init_kwargs |= {"add_bos_token": True, "name_or_path": name}  # or it is downloaded again
     try:
         if IS_LENS_3 and (listed := _hooked_name(name)):
             return transformer_lens.HookedTransformer.from_pretrained_no_processing(

@@ -41,6 +41,14 @@ Hook = Callable[[Tensor], Tensor | None]
 Hooks = Mapping[Place, Hook]
 
 
+class _Stopped(Exception):
+    """Carries an activation out of a forward pass that need go no further."""
+
+
+def _stop(activation: Tensor) -> None:
+    raise _Stopped(activation)
+
+
 class Past(DynamicCache):
     """Keys and values that one pass records and later passes, of any batch size, read but never extend."""
 
@@ -129,11 +137,12 @@ class Model:
         positions: Int[Tensor, " token"] | None = None,
         visible: Bool[Tensor, "token key"] | None = None,
         resume: tuple[int, Float[Tensor, "batch token d_model"]] | None = None,
-        stop: int | None = None,
+        until: Place | None = None,
         plain: bool = False,
         gradient: bool = False,
     ) -> Float[Tensor, "batch kept vocab"]:
-        """One forward pass, which unembeds only `logits_at`; with none, it returns the last residual.
+        """One forward pass, which unembeds only `logits_at`; with none, it stops at `until`,
+        by default the last residual, and returns that.
 
         `past`, `positions`, `visible` and `resume` (a layer and the residual that enters it) need
         `_abilities.packing`. `plain` leaves every module its own arithmetic.
@@ -153,9 +162,7 @@ class Model:
             options["attention_mask"] = mask.to(self.device).expand(len(ids), 1, -1, -1)
         kept = torch.tensor([place % ids.shape[1] for place in logits_at], dtype=torch.long)
         trims_itself = self._is_bridge and not plain
-        if not logits_at:
-            options["stop_at_layer"] = self.n_layers if stop is None else stop
-        elif trims_itself:
+        if logits_at and trims_itself:
             options["logits_to_keep"] = kept
 
         if self.lens.training:
@@ -166,7 +173,12 @@ class Model:
             if resume is not None:
                 stack.enter_context(replaced(self._skipping(*resume)))
             stack.enter_context(self._hooked(hooks or {}))
-            output = self.lens(ids, **options)
+            if not logits_at:  # the 3.9 bridge's stop_at_layer would still unembed
+                stack.enter_context(self._hooked({until or ("resid", self.n_layers - 1): _stop}))
+            try:
+                output = self.lens(ids, **options)
+            except _Stopped as stopped:
+                (output,) = stopped.args
         if past is not None:
             past.recorded = True
         if logits_at and not (trims_itself and output.shape[1] == len(kept)):
@@ -177,7 +189,7 @@ class Model:
         """Embeddings as the first block receives them (Gemma scales its own), less any learnt position."""
         added: list[Tensor] = []
         hooks = {("position", 0): added.append} if self._has("position") else {}
-        embedded = self._run(torch.tensor(ids)[:, None], hooks, stop=0)[:, 0]
+        embedded = self._run(torch.tensor(ids)[:, None], hooks, until=("resid_pre", 0))[:, 0]
         return embedded - added[0].reshape(-1, self.d_model)[0].to(embedded) if added else embedded
 
     def _require_no_hooks(self) -> None:
@@ -243,7 +255,7 @@ class Model:
     def _blocks_return_tuples(self) -> bool:
         outputs = []
         with self.lens.blocks[0].register_forward_hook(lambda block, args, output: outputs.append(output)):
-            self._run([[0]], stop=1)
+            self._run([[0]], logits_at=[0])
         return isinstance(outputs[0], tuple)
 
     @functools.cached_property

@@ -20,12 +20,7 @@ from relrecall.tracing.plain import Kind, Restoration
 from relrecall.tracing.query import Query, make_query
 from relrecall.tracing.similarity import MetricName, Values, require_metric
 from relrecall.tracing.study import Study
-from relrecall.tracing.trace import THRESHOLD, Trace, make_trace, require_threshold
-
-# The predictions that the consistency paper's Table 5 drops, with its "tradgedy" in both spellings.
-_TABLE_5 = """a the collaboration response public " order partnership honor AD open H age creating disgrace
-her his in left not providing tradgedy tragedy which whom"""
-NON_FACTUAL = frozenset(_TABLE_5.split())
+from relrecall.tracing.trace import NON_FACTUAL, THRESHOLD, Trace, make_trace, require_threshold
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -22,6 +22,10 @@ from relrecall.tracing.query import Query, locate, make_query, target_ids
 from relrecall.tracing.similarity import similarity
 
 THRESHOLD = 0.1
+# The predictions that the consistency paper's Table 5 drops, with its "tradgedy" in both spellings.
+_TABLE_5 = """a the collaboration response public " order partnership honor AD open H age creating disgrace
+her his in left not providing tradgedy tragedy which whom"""
+NON_FACTUAL = frozenset(_TABLE_5.split())
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -88,10 +92,12 @@ class Trace(Result):
 
     @property
     def verdict(self) -> str:
-        effect = f"Total effect {self.total_effect:.3f}"
-        if self.recalled:
-            return f"{effect} reaches the threshold {self.settings['threshold']}: the answer depends on the subject."
-        return f"{effect} is under the threshold {self.settings['threshold']}: this map is no evidence of recall."
+        effect, threshold = f"Total effect {self.total_effect:.3f}", self.settings["threshold"]
+        if not self.recalled:
+            return f"{effect} is under the threshold {threshold}: this map is no evidence of recall."
+        if self.target.strip() in NON_FACTUAL:
+            return f"{effect} reaches the threshold {threshold}, but the target is no fact. Choose one with target=."
+        return f"{effect} reaches the threshold {threshold}: the answer depends on the subject."
 
     def summary(self) -> dict[str, Any]:
         names = "prompt subject target kind window tokens subject_range p_clean p_corrupted total_effect"

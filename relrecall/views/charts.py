@@ -131,7 +131,8 @@ def histograms(
         for column, each in enumerate(panels.values(), 1)
         for name, own in each.items()
     ]
-    edges = np.histogram_bin_edges(np.concatenate([[], *(own for _, _, own in groups)]), 30)
+    values = np.concatenate([[], *(own for _, _, own in groups)])
+    edges = np.histogram_bin_edges(values, int(np.clip(2 * len(values) ** 0.5, 5, 40)))
     colours: dict[str, str] = {}
     for column, name, own in groups:
         is_new = name not in colours

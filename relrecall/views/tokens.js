@@ -9,10 +9,10 @@
     root.querySelectorAll(".rr-panels > div").forEach((panel, method) => {
       const byToken = view.values[method][layer.selectedIndex];
       const values = shown.map(token => +token.parts.reduce((sum, part) => sum + byToken[part], 0).toPrecision(4));
-      // The first token soaks up attention, and would leave every other one blank.
-      const scaled = values.filter((_, place) => !shown[place].parts.includes(0));
+      // The first token soaks up attention, and a fold adds up many: either would leave the rest blank.
+      const scaled = values.filter((_, place) => place > 0 && !shown[place].fold);
       const limit = Math.max(1e-12, ...scaled.map(Math.abs));
-      panel.querySelector("small").textContent = "full colour at " + limit.toPrecision(2);
+      panel.querySelector("small").textContent = "full colour at " + +limit.toPrecision(2);
       const holder = document.createElement("div");
       holder.id = id + "-" + drawn++;
       panel.lastElementChild.replaceWith(holder);

@@ -65,6 +65,7 @@ def _without_scaffold(tokens: list[dict[str, Any]]) -> list[dict[str, Any]]:
                 | {
                     "markup": " \N{MIDLINE HORIZONTAL ELLIPSIS} " + "\n" * bool(shown),
                     "parts": list(token["parts"]),
+                    "fold": True,
                 }
             )
     return shown
