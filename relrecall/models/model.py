@@ -79,6 +79,7 @@ class Model:
         self.d_model: int = lens.cfg.d_model
         self._trust_remote_code = trust_remote_code
         self._is_bridge = hasattr(lens, "original_model")
+        self._embeddings: Tensor = lens.W_E
         self._points = dict(lens.hook_dict)
         self._fingerprints: dict[str, str] = {}
 
@@ -89,11 +90,11 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return torch.device(self.lens.W_E.device)
+        return self._embeddings.device
 
     @property
     def dtype(self) -> str:
-        return str(self.lens.W_E.dtype).removeprefix("torch.")
+        return str(self._embeddings.dtype).removeprefix("torch.")
 
     @property
     def _settings(self) -> dict[str, Any]:
@@ -157,7 +158,7 @@ class Model:
         if positions is not None:
             options["position_ids"] = positions.to(self.device).expand(ids.shape)
         if visible is not None:
-            dtype = self.lens.W_E.dtype
+            dtype = self._embeddings.dtype
             mask = torch.zeros(visible.shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)
             options["attention_mask"] = mask.to(self.device).expand(len(ids), 1, -1, -1)
         kept = torch.tensor([place % ids.shape[1] for place in logits_at], dtype=torch.long)

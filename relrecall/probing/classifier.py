@@ -54,6 +54,8 @@ class Classifier:
     @functools.cached_property
     def directions(self) -> Float[Tensor, "class layer head d_head"]:
         """What each class's logit reads from `z`. Only for features outside the MLP."""
+        if self.projection.per_head:
+            return self.projection.fold(self.index, self.weight)
         return torch.stack([self.projection.pull_back({}, *each) for each in enumerate(self.layers())], dim=1)
 
     def layers(self) -> Iterator[Float[Tensor, "class head unit"]]:

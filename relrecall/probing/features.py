@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
-from einops import einsum
+from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -114,6 +114,19 @@ class Projection:
         direction = direction.to(W_O.device).expand(-1, len(W_O), -1)
         back = einsum(direction, W_O, "example head d_model, head d_head d_model -> example head d_head")
         return back.to(self.model.device)
+
+    def fold(
+        self, index: Int[Tensor, " selected"], weight: Float[Tensor, "class selected"]
+    ) -> Float[Tensor, "class layer head d_head"]:
+        """`pull_back` for `att_h` and `att_e1_h`, reading only the selected columns of `W_O`."""
+        layers, heads, units = torch.unravel_index(index, self.shape)
+        sizes = layers.bincount(minlength=self.shape[0]).tolist()
+        by_head = weight[:, None] * (heads == torch.arange(self.shape[1], device=heads.device)[:, None])
+        columns, folded = (units * self.shape[1] + heads).split(sizes), []
+        for weights, own, chosen in zip(self._layers, by_head.split(sizes, 2), columns, strict=True):
+            W_O = rearrange(weights.W_O, "head d_head d_model -> (d_model head) d_head")
+            folded.append(own @ W_O.index_select(0, chosen.to(W_O.device)).to(own.device))
+        return torch.stack(folded, dim=1)
 
     def chunks(self, rows: Rows, only_layer: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """[example, feature] values with their flat indices, in pieces of bounded size."""

@@ -58,9 +58,11 @@ class Consistency(Result):
 
     def __repr__(self) -> str:
         top = self.pairs[self.pairs["target_type"] == "top"]
+        factual = top[top["factual"]]
         return (
-            f"Consistency({len(top)} pairs, {top['consistent'].mean():.1%} consistent, {top['traced'].sum()} "
-            f"traced for the top prediction, mean {self.settings['metric']} {top['similarity'].mean():.3f})"
+            f"Consistency({len(top)} pairs; {len(factual)} have a factual top prediction, "
+            f"{factual['consistent'].mean():.1%} of them consistent; {top['traced'].sum()} traced, "
+            f"mean {self.settings['metric']} {top['similarity'].mean():.3f})"
         )
 
 

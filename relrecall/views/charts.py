@@ -92,7 +92,13 @@ def heat_maps(
         template = f"%{{customdata}}<br>{unit} %{{z:.4g}}<extra></extra>"
         cells = {"texttemplate": f"%{{z:{digits}}}"} if digits else {}
         figure.add_heatmap(
-            z=values, customdata=hover, hovertemplate=template, coloraxis="coloraxis", **cells, **place
+            z=values,
+            customdata=hover,
+            hovertemplate=template,
+            coloraxis="coloraxis",
+            hoverongaps=False,
+            **cells,
+            **place,
         )
         figure.update_xaxes(
             title=x * (number >= len(maps) - n_columns), **_ticks(each.columns, values.shape[1]), **place
@@ -104,7 +110,11 @@ def heat_maps(
     bar = {"title": {"text": unit, "side": "right"}, "thickness": 12}
     figure.update_layout(coloraxis=scale | {"colorbar": bar}).update_xaxes(showgrid=False, zeroline=False)
     figure.update_yaxes(showgrid=False, zeroline=False)
-    return finish(figure, title, n_rows * (body + gap) + 50 + 110 * any(each.columns for each in maps))
+    return finish(
+        figure,
+        title,
+        n_rows * (body + gap) + 50 + 110 * any(len(name) > 4 for each in maps for name in each.columns or ()),
+    )
 
 
 def curves(

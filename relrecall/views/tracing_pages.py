@@ -120,7 +120,8 @@ def _consistency(result: Consistency) -> Page:
     figures = {
         "subjects": top["fact"].nunique(),
         "pairs": len(top),
-        "consistent": f"{top['consistent'].mean():.1%}",
+        "with a factual target": top["factual"].sum(),
+        "of those, consistent": f"{top['consistent'][top['factual']].mean():.1%}",
     }
     yield headline(
         figures
@@ -159,13 +160,9 @@ def _consistency(result: Consistency) -> Page:
             metric,
         ).update_xaxes(dtick=1)
         peaks = tables["peak_tokens"].pivot_table("traces", "subject_tokens", "peak_token")
-        groups = {f"token {token}": peaks[token] for token in peaks}
-        yield bars(
-            [f"{size}-token subject" for size in peaks.index],
-            groups,
-            "The subject token with the largest summed effect",
-            "traces",
-        )
+        counts = Map(peaks, rows=list(map(str, peaks.index)), columns=list(map(str, peaks.columns)))
+        title = "The subject token with the largest summed effect"
+        yield heat_maps([counts], title, "peak token", "subject tokens", "traces", signed=False, digits=".0f")
     else:
         yield note("No pair passed the total-effect threshold, so nothing was traced.", warning=True)
     yield heading("Pairs left by each filter")
