@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 
 from relrecall.datasets.examples import make_example
-from relrecall.errors import RelrecallError
 from relrecall.models.identities import relative_error
 from relrecall.models.loading import load_model
 from relrecall.models.model import Model
@@ -90,8 +89,6 @@ def _tracing_error(model: Model, kind: Kind) -> float:
         fast, plain = (
             trace(model, "Paris is", subject="Paris", kind=kind, samples=1, fast=f) for f in (True, False)
         )
-    except RelrecallError:
-        raise
     except RuntimeError:
         return float("inf")
     return relative_error(fast.p_restored, plain.p_restored)

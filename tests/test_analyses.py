@@ -38,6 +38,12 @@ def test_mean_head_scores_find_the_planted_head(signal):
     assert scores.relations["k95"].max() < 3
 
 
+def test_the_mlp_feature_is_scored_without_head_scores(recall):
+    scores = rr.score_relations(recall, feature="mlp", episodes=1, n_features=5)
+    assert scores.relations["f1"].notna().all() and scores.relations["k95"].isna().all()
+    assert len(scores.figures()) == 1
+
+
 def test_correlations():
     found = correlation([1, 2, 3, 4, np.nan], [1, 3, 2, 10, 5])
     assert (found["relations"], found["spearman"]) == (4, pytest.approx(0.8))

@@ -113,6 +113,20 @@ def test_predictions_equal_explanations_and_can_abstain(model):
     assert probe.predict(support).accuracy == 1
 
 
+def test_abstaining_is_right_only_on_unknown_relations(model):
+    _, probe = fitted(model, probe="ridge")
+    rows = [SENTENCE | {"relation": name} for name in ("sport", "new", "new", "other")]
+    with pytest.warns(UserWarning, match="not fitted on .'new', 'other'"):
+        assert probe.predict(rows, abstain=1).accuracy == 0.75
+
+
+def test_inference_mode_changes_nothing(folder):
+    expected = fitted(rr.load_model(folder), feature="mlp_h")[1].explain(**SENTENCE)
+    with torch.inference_mode():
+        found = fitted(rr.load_model(folder), feature="mlp_h")[1].explain(**SENTENCE)
+    assert_close((found.token_scores, found.gxa), (expected.token_scores, expected.gxa))
+
+
 @needs_data
 def test_a_real_model_tells_fewrel_relations_apart(smol):
     examples = rr.load_examples("fewrel-nyt", relations=["P413", "P40", "P509"], per_relation=10)

@@ -86,6 +86,9 @@ def test_a_saved_probe_is_applied_to_a_file(folder, tmp_path, capsys):
         (["probe", "--data", "missing.csv"], "Cannot read missing.csv"),
         (["probe", "--n-way", "99"], "Lower n_way"),
         (["explain", "--text", "Oslo"], "together"),
+        (["probe", "--data", "here/episodes.csv", "--out", "here"], "could write over"),
+        (["probe", "--feature", "att_e1"], "--order subject-first"),
+        (["ablate", "--load", "probe.zip"], "Give --data"),
         (["predict"], "--input FILE"),
         (["trace", "--prompt", "Oslo is", "--subject", "Lima"], "'Lima' is not in"),
         (["check", "--out", EXAMPLES], "Cannot write"),
@@ -95,6 +98,15 @@ def test_a_mistake_exits_2_with_its_cause(arguments, message, folder, capsys):
     assert main([*arguments, "--model", folder]) == 2
     printed = capsys.readouterr()
     assert message in printed.err and not printed.out
+
+
+def test_repeated_rows_stay_out_of_the_unseen_half(folder, tmp_path):
+    from relrecall.cli.commands import _probe_and_unseen
+
+    frame = rr.load_examples("sample", per_relation=2).to_frame()
+    frame.loc[frame.index.repeat(2)].to_csv(tmp_path / "twice.csv")
+    probe, unseen = _probe_and_unseen({"model": folder, "data": str(tmp_path / "twice.csv")})
+    assert probe.settings["examples"] == 8 and [e.text for e in unseen.examples] == list(frame["text"][1::2])
 
 
 def test_the_cache_command(model, cache, capsys):

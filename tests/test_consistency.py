@@ -185,8 +185,10 @@ def test_repair_finds_the_only_head_that_carries_the_subject():
                 8 * (torch.arange(4) == 2)[:, None] * (layer == 1)
             )
     model = rr.load_model(hf, tokenizer=make_tokenizer())
-    base, other = "Lisbon is the capital of", "Oslo was a son of"
+    base = "Lisbon is the capital of"
     target = rr.trace(model, base, subject="Lisbon")
+    others = (f"{fact.subject} of" for fact in rr.load_facts("sample"))
+    other = next(text for text in others if rr.trace(model, text, subject="of").target != target.target)
     result = rr.repair(model, [(base, other, target.target_ids)])
     gap = target.p_clean - result.pairs["p_paraphrase"][0]
     assert gap > 1e-3 and result.pairs["first_layer"][0] == 1

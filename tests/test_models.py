@@ -53,6 +53,16 @@ def test_a_loaded_model_is_left_as_it_was_and_shares_its_weights():
     assert hf.dtype == torch.float32
 
 
+def test_torch_hooks_are_refused_before_and_after_loading():
+    hf = make_hf("llama")
+    model = rr.load_model(hf, tokenizer=make_tokenizer())
+    for own in (hf, model._module):
+        own.model.norm.register_forward_hook(lambda module, args, output: 0 * output)
+    for use in (lambda: rr.load_model(hf, tokenizer=make_tokenizer()), lambda: rr.extract(model, "sample")):
+        with pytest.raises(rr.RelrecallError, match="hooks of its own"):
+            use()
+
+
 def test_a_folder_and_a_lens_model_load_alike(folder):
     model = rr.load_model(folder)
     again = rr.load_model(model.lens)
@@ -82,15 +92,13 @@ def test_processed_weights_are_flagged(folder):
 def test_resuming_really_skips_the_lower_blocks(model):
     states, calls = {}, []
     expected = model._run(IDS, record(states, [("resid", 1)]))
-    watched = [
-        block.mlp.register_forward_hook(lambda *_, n=n: calls.append(n))
-        for n, block in enumerate(model.lens.blocks)
-    ]
     assert not model._blocks_return_tuples
-    calls.clear()
-    found = model._run([[0] * 6], resume=(2, states["resid", 1]))
-    for handle in watched:
-        handle.remove()
+    with pytest.MonkeyPatch.context() as patch:
+        mlps, forward = [block.mlp for block in model.lens.blocks], type(model.lens.blocks[0].mlp).forward
+        patch.setattr(
+            type(mlps[0]), "forward", lambda mlp, x: calls.append(mlps.index(mlp)) or forward(mlp, x)
+        )
+        found = model._run([[0] * 6], resume=(2, states["resid", 1]))
     assert calls == [2]
     assert_close(found, expected)
 

@@ -173,6 +173,21 @@ def test_labels_that_nearly_match_are_flagged(tmp_path):
         load(tmp_path, CLEAN + "A is B,A,B,Knows.\n")
 
 
+def test_stray_quotes_do_not_merge_rows_of_a_tsv(tmp_path):
+    rows = ['"Ann was in Oslo.\tAnn\tOslo\tin', 'Bo is in Rome."\tBo\tRome\tin']
+    found = load(tmp_path, "\n".join([HEADER.replace(",", "\t"), *rows]))
+    assert [example.text for example in found] == ['"Ann was in Oslo.', 'Bo is in Rome."']
+
+
+def test_an_empty_relation_column_means_unlabelled(tmp_path):
+    assert load(tmp_path, HEADER + "A is B,A,B,\n")[0].relation == ""
+
+
+@pytest.mark.parametrize("template", ["[X] is in {}.", "[X] is in [MASK] .", "{} is in {}", "{} is in"])
+def test_spellings_of_a_template(template):
+    assert parse_template(template) == "[X] is in"
+
+
 def test_mentions():
     assert make_example("Ann of Annapolis saw Ann's Bo", "Ann", "Bo").subject_spans == ((0, 3), (21, 24))
     assert make_example("New York City is in New York", "New York City", "New York").object_spans == (
@@ -233,7 +248,17 @@ def test_fact_layouts():
 
 
 @pytest.mark.parametrize(
-    "template", ["[Y] is home to [X].", "[X] is a [Y] citizen.", "is in [Y]", "[X] and [X]", "{} {} {}"]
+    "template",
+    [
+        "[Y] is home to [X].",
+        "[X] is a [Y] citizen.",
+        "is in [Y]",
+        "[X] and [X]",
+        "{} {} {}",
+        "[X] is in.",
+        "[X] is {object}",
+        "[X] is [y].",
+    ],
 )
 def test_templates_must_end_at_the_object(template):
     with pytest.raises(rr.RelrecallError, match="end at the object"):

@@ -90,6 +90,13 @@ def test_a_cell_equals_plain_hugging_face_hooks(architecture):
     assert found.p_clean == pytest.approx(joint[0].item(), rel=1e-4)
 
 
+def test_the_default_noise_follows_edited_embeddings():
+    model = rr.load_model(make_hf("llama"), tokenizer=make_tokenizer())
+    before = rr.trace(model, **PROMPT).settings["noise_std"]
+    model.lens.W_E.data *= 3
+    assert rr.trace(model, **PROMPT).settings["noise_std"] == pytest.approx(3 * before, rel=1e-4)
+
+
 def test_a_sliding_window_shorter_than_the_prompt_is_respected():
     model = rr.load_model(make_hf("mistral", sliding_window=3), tokenizer=make_tokenizer())
     assert_close(
@@ -191,6 +198,8 @@ def test_targets_are_tokenised_in_context_and_trailing_space_is_flagged():
         found = rr.trace(model, "Lisbon is the ", subject="Lisbon", target="capital")
     assert model.tokenizer.source.convert_ids_to_tokens(list(found.target_ids)) == ["▁capital"]
     assert (found.prompt, found.target) == ("Lisbon is the", " capital")
+    for typed, traced in {"Kenya ": " Kenya", "$5": " $5", ".NET": " .NET", "?": "?"}.items():
+        assert rr.trace(model, "Lisbon is in", subject="Lisbon", target=typed, samples=1).target == traced
     assert rr.trace(model, "Lisbon (", subject="Lisbon", target="Q").target == "Q"
     assert rr.trace(model, "<s>Lisbon is", subject="Lisbon").tokens.count("<s>") == 1
 

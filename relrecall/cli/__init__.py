@@ -12,6 +12,7 @@ from typing import Any
 
 from relrecall.cli.parser import build_parser
 from relrecall.errors import RelrecallError
+from relrecall.runs.cache import replacing
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,16 +37,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: dict[str, Any]) -> int:
     from relrecall.cli import commands
-    from relrecall.runs.cache import replacing
 
     if options["command"] == "cache":
         table = commands.cache(options)
         print(json.dumps({"cache": _plain(table)}) if options.get("json") else table.to_string(index=False))
         return 0
     if out := options.get("out"):
-        with replacing(Path(out).expanduser() / ".writable") as scratch:  # fail now, not after the run
-            scratch.touch()
-        (Path(out).expanduser() / ".writable").unlink(missing_ok=True)
+        _check_out(Path(out).expanduser(), options)
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # stdout is for the results alone
         if "scheduler" in options:
@@ -65,6 +63,17 @@ def _run(options: dict[str, Any]) -> int:
 
         print(f"Wrote {write_report(Path(out), results)}", file=sys.stderr)
     return int(not getattr(first, "passed", True))
+
+
+def _check_out(folder: Path, options: dict[str, Any]) -> None:
+    """Fail now, not after the run, and never write over an input."""
+    for flag in ("data", "input", "templates", "judgements", "swap_from", "load"):
+        path = Path(options.get(flag, "")).expanduser().resolve()
+        if path.parent == folder.resolve() and path.name.lower().endswith((".csv", "result.zip")):
+            raise RelrecallError(f"--out could write over {options[flag]}. Choose another folder.")
+    with replacing(folder / ".writable") as scratch:
+        scratch.touch()
+    (folder / ".writable").unlink(missing_ok=True)
 
 
 def _connect(address: str) -> Any:

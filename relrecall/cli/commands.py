@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -171,11 +171,17 @@ def _data(load: Callable[..., Any], options: Options) -> Any:
 def _recall(options: Options) -> rr.Recall:
     examples, feature = _data(rr.load_examples, options), options.get("feature", "att_h")
     features = feature if isinstance(feature, list) else [feature]
+    if any("e1" in name for name in features) and any(each.order != "subject-first" for each in examples):
+        raise RelrecallError("The e1 features read the subject before the object. Add --order subject-first.")
     return _call(rr.extract, options, _model(options, PROBING_MODEL), examples, features=features)
 
 
 def _input(options: Options, flags: str) -> rr.Examples:
-    if "input" in options:
+    if "input" in options and "load" in options:
+        if "data" in options:
+            raise RelrecallError("With --load, give --data or --input, not both.")
+        return _data(rr.load_examples, options | {"data": options["input"]})
+    if "input" in options:  # the other data flags choose what the probe is fitted on
         return rr.load_examples(options["input"], skip_bad_rows=options.get("skip_bad_rows", False))
     if "load" not in options or "data" not in options:
         raise RelrecallError(f"There is nothing to apply the probe to. Give {flags}.")
@@ -209,15 +215,18 @@ def _saved_probe(options: Options) -> tuple[rr.Probe, rr.Model]:
 def _probe_and_unseen(options: Options) -> tuple[rr.Probe, rr.Recall]:
     """A saved probe and the data; or a probe fitted on half of each relation, and the other half."""
     if "load" in options:
+        if "data" not in options:
+            raise RelrecallError(
+                "There is nothing to test the probe on. Give --data, with sentences it has not seen."
+            )
         saved, model = _saved_probe(options)
         features = [saved.settings["feature"], "att_h"]
         return saved, _call(rr.extract, options, model, _data(rr.load_examples, options), features=features)
-    recall, seen, fits = (
-        _recall(options | {"feature": [options.get("feature", "att_h"), "att_h"]}),
-        Counter[str](),
-        [],
+    recall = _recall(options | {"feature": [options.get("feature", "att_h"), "att_h"]})
+    by_relation = defaultdict(list)
+    for row in recall._distinct_rows():  # a repeated prompt must not land in both halves
+        by_relation[recall.examples[row].relation].append(row)
+    fitted, unseen = (
+        recall[[row for rows in by_relation.values() for row in rows[half::2]]] for half in (0, 1)
     )
-    for example in recall.examples:
-        fits.append(seen[example.relation] % 2 == 0)
-        seen[example.relation] += 1
-    return _call(rr.fit_probe, options, recall[fits]), recall[[not own for own in fits]]
+    return _call(rr.fit_probe, options, fitted), unseen

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.models.model import Model, Past, Place
+from relrecall.runs.resources import shrinking
 
 BATCH_TOKENS = 1024
 Patches = Mapping[Place, tuple[Tensor, Tensor]]  # where, [variant] or [variant, head]; and the new state
@@ -30,11 +31,12 @@ def score_patches(
         )
         return state
 
-    scores, wins = [], []
-    n_variants = len(next(iter(patches.values()))[0])
-    for rows in torch.arange(n_variants).split(max(1, min(256, BATCH_TOKENS // len(ids)))):
-        hooks = {place: functools.partial(patch, where[rows], new) for place, (where, new) in patches.items()}
+    def run(rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+        hooks = {at: functools.partial(patch, where[list(rows)], new) for at, (where, new) in patches.items()}
         logits = model._run([ids] * len(rows), hooks, past=past, logits_at=range(-len(target), 0))
-        scores.append(logits.log_softmax(-1)[:, range(len(target)), target].sum(1).cpu())
-        wins.append((logits.argmax(-1).cpu() == torch.tensor(target)).all(1))
-    return torch.cat(scores), torch.cat(wins)
+        wins = (logits.argmax(-1).cpu() == torch.tensor(target)).all(1)
+        return logits.log_softmax(-1)[:, range(len(target)), target].sum(1).cpu(), wins
+
+    variants, step = range(len(next(iter(patches.values()))[0])), max(1, min(256, BATCH_TOKENS // len(ids)))
+    parts = [part for start in variants[::step] for part in shrinking(run, variants[start : start + step])]
+    return torch.cat([scores for scores, _ in parts]), torch.cat([wins for _, wins in parts])

@@ -25,6 +25,7 @@ IS_LENS_3 = version("transformer-lens").startswith("3.")
 DECODERS_ONLY = "relrecall needs a decoder-only language model, such as openai-community/gpt2."
 
 
+@torch.inference_mode(False)  # GxA needs gradients through these weights
 def load_model(
     model: Any,
     *,
@@ -42,7 +43,9 @@ def load_model(
     precision = None if dtype is None else str(dtype).removeprefix("torch.")
     if precision is not None:
         require_choice("dtype", precision, TOLERANCES)
-    if isinstance(model, Model) and (device, dtype, tokenizer) == ("auto", None, None):
+    if isinstance(model, Model):
+        if (device, dtype, tokenizer) != ("auto", None, None):
+            raise RelrecallError("This model is already loaded. Load it again by name to change its options.")
         return model
 
     with _quietly():

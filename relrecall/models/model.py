@@ -36,6 +36,7 @@ SITES = {
     "ln1_post": "ln1_post.hook_scale",
     "ln2": "ln2.hook_scale",
 }
+_TRUSTED_HOOK_OWNERS = {"transformers", "transformer_lens", "accelerate", "relrecall"}
 Place = tuple[str, int]  # a key of SITES, and a layer
 Hook = Callable[[Tensor], Tensor | None]
 Hooks = Mapping[Place, Hook]
@@ -81,6 +82,9 @@ class Model:
         self._is_bridge = hasattr(lens, "original_model")
         self._embeddings: Tensor = lens.W_E
         self._points = dict(lens.hook_dict)
+        self._torch_hooks = [
+            h for m in self._module.modules() for h in (m._forward_hooks, m._forward_pre_hooks)
+        ]
         self._fingerprints: dict[str, str] = {}
 
     def __repr__(self) -> str:
@@ -194,10 +198,14 @@ class Model:
         return embedded - added[0].reshape(-1, self.d_model)[0].to(embedded) if added else embedded
 
     def _require_no_hooks(self) -> None:
-        if any(point.fwd_hooks for point in self._points.values()):
+        attached = [hook for hooks in self._torch_hooks if hooks for hook in hooks.values()]
+        owners = {
+            str(getattr(getattr(hook, "func", hook), "__module__", "")).split(".")[0] for hook in attached
+        }
+        if owners - _TRUSTED_HOOK_OWNERS or any(point.fwd_hooks for point in self._points.values()):
             raise RelrecallError(
                 "The model has hooks of its own, which packed batches and cached results would not respect. "
-                "Call reset_hooks(including_permanent=True) on it first."
+                "Remove them first: reset_hooks(including_permanent=True), or remove() on a torch hook's handle."
             )
 
     def _finite(self, values: Tensor) -> Tensor:

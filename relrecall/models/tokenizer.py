@@ -12,9 +12,8 @@ from typing import Any
 import jinja2
 from tokenizers import Tokenizer as Backend
 
+from relrecall.datasets.mentions import Span
 from relrecall.errors import RelrecallError
-
-Span = tuple[int, int]
 
 MAX_PROMPT_TOKENS = 4096
 MAX_PROMPT_CHARACTERS = 100_000

@@ -61,7 +61,8 @@ def ablate_heads(
     same layers, drawn afresh for each example; it may include top ones.
     """
     model = require_recall(recall).model
-    counts = sorted(set(counts))
+    counts = np.unique(counts).tolist()
+    require_count(0, seed=seed)
     require_count(random_sets=random_sets, counts=min(counts, default=0))
     if counts[-1] > model.n_layers * model.n_heads:
         raise RelrecallError(f"The model has {model.n_layers * model.n_heads} heads. Lower counts.")

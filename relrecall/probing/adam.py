@@ -34,8 +34,11 @@ def fit_adam(
 
 
 def _by_autograd(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    optimiser = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], lr=LEARNING_RATE)
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
+        x, labels, weight, bias = (
+            each.clone() if each.is_inference() else each for each in (x, labels, weight, bias)
+        )
+        optimiser = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], lr=LEARNING_RATE)
         for _ in range(EPOCHS):
             optimiser.zero_grad()
             cross_entropy(linear(x, weight, bias), labels).backward()

@@ -83,7 +83,7 @@ def gradient_times_activation(model: Model, prompt: Prompt) -> Float[Tensor, "la
     residuals: dict[Place, Tensor] = {}
     hooks: dict[Place, Hook] = {("resid_pre", 0): lambda residual: residual.detach().requires_grad_()}
     hooks |= record(residuals, (("resid", layer) for layer in range(model.n_layers)))
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         logits = model._run([prompt.token_ids], hooks, logits_at=[-1], gradient=True)
         gradients = torch.autograd.grad(logits[0, 0, prompt.object_ids[0]], list(residuals.values()))
     pairs = zip(gradients, residuals.values(), strict=True)

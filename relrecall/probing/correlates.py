@@ -11,6 +11,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from relrecall.datasets.examples import Example, choose_relations
 from relrecall.datasets.wikidata import ENDPOINT, is_property, property_figures
+from relrecall.errors import RelrecallError
 from relrecall.probing.relations import RelationScores
 from relrecall.runs.results import Result
 
@@ -40,6 +41,8 @@ def correlates(
     A relation named like "P26", or mapped to such an id in `properties`, gets the Wikidata figures: the
     paper's for its 16, and otherwise from the SPARQL `endpoint`. `endpoint=None` never uses the network.
     """
+    if not isinstance(scores, RelationScores):
+        raise RelrecallError("correlates takes what score_relations(recall) returns. Call that first.")
     table = scores.relations[["relation", "name", "precision", "k95"]].copy()
     if properties:
         choose_relations(table["relation"], list(properties))

@@ -4,7 +4,6 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,7 +64,7 @@ class Sampler:
         self.relations = tuple(sorted(require_labels(require_recall(recall).examples)))
         self.n_way = len(self.relations) if n_way is None else n_way
         self.k_shot, self.n_query, self.episodes, self.held_out = k_shot, n_query, episodes, held_out
-        self.seeds = list(dict.fromkeys([seed] if isinstance(seed, Integral | int) else seed))
+        self.seeds = list(dict.fromkeys(np.atleast_1d(seed).tolist()))
         require_count(2, n_way=self.n_way)
         require_count(k_shot=k_shot, n_query=n_query, episodes=episodes, seeds=len(self.seeds))
         for each in self.seeds:
@@ -77,14 +76,14 @@ class Sampler:
             )
 
         # Of identical prompts only the first is drawn, so none is in both the support and the queries.
-        first = {prompt.token_ids: row for row, prompt in reversed(list(enumerate(recall.prompts)))}
+        first = recall._distinct_rows()
         self.duplicates = len(recall) - len(first)
         if self.duplicates:
             warnings.warn(
                 f"{self.duplicates} example(s) repeat an earlier prompt and are not drawn.", stacklevel=3
             )
         pools: dict[str, list[int]] = {relation: [] for relation in self.relations}
-        for row in sorted(first.values()):
+        for row in first:
             pools[recall.examples[row].relation].append(row)
         if short := [f"{name} ({len(rows)})" for name, rows in pools.items() if len(rows) < k_shot + n_query]:
             raise RelrecallError(

@@ -87,9 +87,12 @@ class Episodic(Result):
     def _attached(self, model: Any) -> Self:
         return replace(self, _model=load_model(model))
 
+    @property
+    def _task(self) -> str:
+        return "{n_way}-way {k_shot}-shot, {probe} on {feature}".format_map(self.settings)
+
     def _headline(self) -> str:
-        task = "{n_way}-way {k_shot}-shot, {probe} on {feature}".format_map(self.settings)
-        return f"{task}: {self.accuracy:.1%} ± {self.standard_error:.1%} over {len(self.episodes)} episodes"
+        return f"{self._task}: {self.accuracy:.1%} ± {self.standard_error:.1%} over {len(self.episodes)} episodes"
 
 
 class EpisodeLog:

@@ -97,9 +97,13 @@ class Predictions(Result):
 
     @property
     def accuracy(self) -> float:
-        """Over the sentences that came with a relation; NaN if none did."""
+        """Over the sentences that came with a relation; NaN if none did.
+
+        Where the probe was not fitted on that relation, the right answer is to abstain.
+        """
         labelled = self.predictions[self.predictions["relation"] != ""]
-        return float((labelled["relation"] == labelled["prediction"]).mean())
+        declined = labelled["prediction"].isna() & ~labelled["relation"].isin(self.probabilities.columns)
+        return float(((labelled["relation"] == labelled["prediction"]) | declined).mean())
 
     def summary(self) -> dict[str, Any]:
         return {"accuracy": self.accuracy, "predictions": self.predictions}

@@ -49,9 +49,12 @@ def faithfulness(
     Only the sentence's own tokens are blocked, in both turns: not the scaffolding, whose first token is the
     attention sink, and not the recall position. A sentence with fewer than a count loses them all.
     """
-    counts = sorted(set(counts))
+    counts = np.unique(counts).tolist()
     require_count(counts=min(counts, default=0))
-    examples = examples.examples if isinstance(examples, Recall) else as_examples(examples)
+    require_count(0, seed=seed)
+    if isinstance(examples, Recall):
+        probe, examples = probe._attached(examples.model), examples.examples
+    examples = as_examples(examples)
     classifier = probe._classifier()
     model, factors = classifier.projection.model, classifier.projection.factors
     prompter, generator, rows = Prompter(model.tokenizer), np.random.default_rng(seed), []

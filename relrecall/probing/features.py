@@ -167,8 +167,8 @@ class Projection:
 
     def _slopes(self, factors: Factors, layer: int, units: slice | Tensor) -> dict[str, Tensor]:
         """How the MLP's activation moves with each of its pre-activations, over the norm's scale."""
-        with torch.enable_grad():
-            gate = factors["gate"][:, units].detach().requires_grad_()
+        with torch.inference_mode(False), torch.enable_grad():
+            gate = factors["gate"][:, units].clone().requires_grad_()
             active = self._layers[layer].activation(gate)
             (derivative,) = torch.autograd.grad(active.sum(), gate)
         slopes = {"gate": derivative}

@@ -23,7 +23,7 @@ from relrecall.probing.capture import each_example
 from relrecall.probing.classifier import Method, ProbeName
 from relrecall.probing.episodes import Bench, Episode, Sampler, Seeds, run_episodes
 from relrecall.probing.episodic import EpisodeLog, Episodic
-from relrecall.probing.recall import Recall
+from relrecall.probing.recall import Recall, require_recall
 from relrecall.probing.selection import Ties
 from relrecall.runs.jobs import progress
 from relrecall.runs.resources import announce
@@ -82,7 +82,7 @@ def lexical_cues(
     client: Any = None,
 ) -> LexicalCues:
     """Compare `att_h`'s TokenScore with each episode's TF-IDF profile of the predicted relation."""
-    method, model = Method(probe, n_features, ties), recall.model
+    method, model = Method(probe, n_features, ties), require_recall(recall).model
     sampler = Sampler(recall, n_way, k_shot, n_query, episodes, seed)
     attribution.require_attributable(recall._projection("att_h"), tokens=True)
     log, shape = EpisodeLog(recall, sampler), (sampler.n_way, model.n_layers, model.n_heads, model.d_head + 1)

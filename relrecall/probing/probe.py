@@ -1,5 +1,6 @@
 """A probe fitted on all of a `Recall`, to predict and explain new sentences."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -57,7 +58,13 @@ class Probe(Result):
         return next(self._explanations([example], gxa))
 
     def predict(
-        self, examples: Any, *, abstain: float | None = None, explain: bool = False, client: Any = None
+        self,
+        examples: Any,
+        *,
+        abstain: float | None = None,
+        explain: bool = False,
+        cache: bool = True,
+        client: Any = None,
     ) -> Predictions:
         """Classify many sentences. Below the probability `abstain`, the answer is "none of these"."""
         if abstain is not None and not 0 <= abstain <= 1:
@@ -68,7 +75,14 @@ class Probe(Result):
             recall, classifier = examples, self._attached(examples.model)._classifier()
         else:
             features: Any = [projection.name]
-            recall = extract(projection.model, as_examples(examples), features=features, client=client)
+            recall = extract(
+                projection.model, as_examples(examples), features=features, cache=cache, client=client
+            )
+        if unknown := sorted({example.relation for example in recall.examples} - {"", *self.relations}):
+            warnings.warn(
+                f"The probe was not fitted on {unknown[:10]}: only abstaining is right for those.",
+                stacklevel=2,
+            )
         bench = Bench(recall._projection(projection.name), recall._store)
         parts = np.array_split(np.arange(len(recall)), -(-len(recall) // 256))
         chances = torch.cat([classifier.logits(bench.rows(part)) for part in parts]).softmax(1).cpu().numpy()

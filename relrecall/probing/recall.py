@@ -32,7 +32,8 @@ class Recall:
         return len(self.prompts)
 
     def __getitem__(self, rows: Any) -> "Recall":
-        chosen = np.atleast_1d(np.arange(len(self))[rows if isinstance(rows, slice) else np.asarray(rows)])
+        index = np.arange(len(self))[rows] if isinstance(rows, slice) else np.atleast_1d(rows)
+        chosen = np.arange(len(self))[index] if index.size else index
         if not chosen.size:
             raise RelrecallError("That selects no examples. Choose at least one row.")
         examples = replace(
@@ -74,6 +75,12 @@ class Recall:
         if self.model._fingerprint() != self._fingerprint:
             raise RelrecallError("The model's weights have changed since extract(). Call it again.")
         return projection
+
+    def _distinct_rows(self) -> list[int]:
+        """The first row of each distinct prompt."""
+        return sorted(
+            {prompt.token_ids: row for row, prompt in reversed(list(enumerate(self.prompts)))}.values()
+        )
 
     def _rows(self, projection: Projection) -> Rows:
         return Rows(self._store, projection.factors, self.model.device)

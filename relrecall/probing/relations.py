@@ -65,7 +65,6 @@ def score_relations(
     """Few-shot episodes, by default over all relations at once, scored per relation."""
     method = Method(probe, n_features, ties)
     sampler = Sampler(recall, n_way, k_shot, n_query, episodes, seed)
-    attribution.require_attributable(recall._projection(feature), tokens=False)
     log, widths, names = EpisodeLog(recall, sampler), [], list(sampler.relations)
     totals = torch.zeros(len(names), recall.model.n_layers, recall.model.n_heads)
     work = functools.partial(_episode, method)
@@ -100,6 +99,8 @@ def _episode(method: Method, bench: Bench, episode: Episode) -> tuple[np.ndarray
     support, queries = bench.support(episode.support, episode.labels), bench.rows(episode.query)
     classifier = support.fit(method, episode.probe_seed)
     logits = classifier.logits(queries)
+    if bench.projection.source is None:  # mlp has no HeadScore
+        return logits.softmax(1).cpu().numpy(), np.full(len(logits), np.nan), torch.tensor(torch.nan)
     offsets = classifier.head_offsets(support.rows)
     read = attribution.reading(classifier, offsets, queries, attribution.contrast_mix(logits))
     scores = attribution.head_scores(read, queries.whole(str(bench.projection.source))).cpu()

@@ -139,7 +139,7 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
 
 def _file(path: str | os.PathLike[str]) -> Path:
     place = Path(path).expanduser()
-    return place / FILE_NAME if place.is_dir() else place
+    return place / FILE_NAME if place.is_dir() or os.fspath(path).endswith(("/", os.sep)) else place
 
 
 def _encode(value: Any, arrays: dict[str, torch.Tensor], frames: list[pd.DataFrame]) -> Any:

@@ -130,7 +130,7 @@ def consistency(
     )
     return Consistency(
         settings=settings | facts.settings | {"metric": metric, "values": values, "non_factual": extra},
-        pairs=pairs,
+        pairs=pairs.rename_axis("pair"),
         counts=findings.counts(pairs, threshold),
         fact_similarity=findings.fact_similarity(list(places), score, seed),
         two_objects=findings.two_objects(list(places), score),
@@ -187,12 +187,10 @@ def _trace_passing(
     needed: dict[int, dict[tuple[int, int], Query]] = {}
     for fact, paraphrase, target in passing[["fact", "paraphrase", "target_id"]].to_numpy().tolist():
         for template in (0, paraphrase):
-            needed.setdefault(fact, {})[template, target] = replace(
-                queries[fact][template], targets=((target,),)
-            )
+            needed.setdefault(fact, {})[template, target] = replace(queries[fact][template], target=(target,))
     found = study.traces([list(own.values()) for own in needed.values()], restoration)
     traces = {
-        (fact, *key): make_trace(study.model, query, 0, result, settings)
+        (fact, *key): make_trace(study.model, query, result, settings)
         for (fact, own), results in zip(needed.items(), found, strict=True)
         for (key, query), result in zip(own.items(), results, strict=True)
     }

@@ -17,7 +17,7 @@ from relrecall.tracing.query import Query, make_query
 
 Corruption = Float[Tensor, "sample subject_token d_model"]
 NOISE_FACTOR = 3
-_defaults: "weakref.WeakKeyDictionary[Model, float]" = weakref.WeakKeyDictionary()
+_defaults: "weakref.WeakKeyDictionary[Model, tuple[float, float]]" = weakref.WeakKeyDictionary()
 
 
 def noise(model: Model, n_subject: int, std: float, samples: int, seed: int) -> Corruption:
@@ -29,9 +29,10 @@ def noise(model: Model, n_subject: int, std: float, samples: int, seed: int) -> 
 def noise_level(model: Model, noise_std: float | str | None, facts: Facts | None = None) -> float:
     """Three standard deviations of the vocabulary's embeddings, or of the `"subjects"`' (ROME's way)."""
     if noise_std is None:
-        if model not in _defaults:
-            _defaults[model] = _spread(model, range(min(len(model.tokenizer), len(model.lens.W_E))))
-        return _defaults[model]
+        size = float(model._embeddings.detach().norm())  # notices edits made in place
+        if model not in _defaults or _defaults[model][0] != size:
+            _defaults[model] = size, _spread(model, range(min(len(model.tokenizer), len(model.lens.W_E))))
+        return _defaults[model][1]
     if noise_std == "subjects" and facts is not None:
         skip = len(model.tokenizer.bos)
         encoded = (model.tokenizer.encode(fact.subject, [(0, len(fact.subject))]) for fact in facts)

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.errors import require_count
+from relrecall.errors import RelrecallError, require_count
 from relrecall.models.model import Model
 from relrecall.runs.resources import shrinking
 from relrecall.tracing.corruption import Corruption, noise
@@ -30,6 +30,8 @@ class Noise:
     def __post_init__(self) -> None:
         require_count(samples=self.samples)
         require_count(0, seed=self.seed)
+        if self.seed >= 2**32:
+            raise RelrecallError(f"seed must be under 2**32, not {self.seed}.")
 
     def draw(self, model: Model, query: Query) -> Corruption:
         return noise(model, query.n_subject, self.noise_std, self.samples, self.seed)
@@ -91,5 +93,5 @@ def sharing_groups(queries: Sequence[Query]) -> Iterator[list[int]]:
 
 
 def can_pack(model: Model, queries: Sequence[Query]) -> bool:
-    longest = max(len(query.ids) + max(map(len, query.targets), default=1) - 1 for query in queries)
+    longest = max(len(query.ids + query.target[:-1]) for query in queries)
     return model._abilities.holds("packing") and longest <= model._abilities.window

@@ -50,12 +50,9 @@ def trace_fast(
 
     cells = {None: 0} | {root: number for number, root in enumerate(roots, 1)}
     results = []
-    for nodes, targets in zip(traced, tree.factors, strict=True):
-        joint = torch.stack([scores[:, own].sum(1) for own in targets]).exp()
-        p_clean = torch.stack([clean_scores[own].sum() for own in targets]).exp()
-        results.append(
-            Probabilities(p_clean, joint[:, :, 0, 0], joint[:, :, [cells[node] for node in nodes]])
-        )
+    for nodes, own in zip(traced, tree.factors, strict=True):
+        joint, p_clean = scores[:, own].sum(1).exp(), clean_scores[own].sum().exp()
+        results.append(Probabilities(p_clean, joint[:, 0, 0], joint[:, [cells[node] for node in nodes]]))
     return results
 
 
@@ -171,7 +168,7 @@ def _plan(model: Model, tree: Tree, samples: int, budget: float) -> tuple[int, i
         passing = attention + width * (12 * d_model + 4 * d_mlp) + logits
         return 4 * (states + 2 * width * keys + group * (4 * states + passing))
 
-    if needed(1, tree.size) > budget:
+    if not needed(1, tree.size) <= budget:
         raise RelrecallError(
             f"Tracing these {tree.size} tokens takes {readable_size(needed(1, tree.size))} even one sample at "
             "a time. Raise memory_budget, or shorten the prompt."

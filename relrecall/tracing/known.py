@@ -91,7 +91,7 @@ def trace_facts(
         found = study.traces([[queries[n]] for n in numbers], restoration, others)
         own = settings | vars(restoration)
         return {
-            n: make_trace(model, queries[n], 0, each, own) for n, (each,) in zip(numbers, found, strict=True)
+            n: make_trace(model, queries[n], each, own) for n, (each,) in zip(numbers, found, strict=True)
         }
 
     rows = []
@@ -134,4 +134,4 @@ def _query(model: Model, facts: Facts, fact: Fact) -> Query:
         query = make_query(model, *fill(facts.templates[fact.relation][0], fact.subject))
     else:
         query = make_query(model, *locate(fact.prompt, fact.subject, occurrence=1))  # the first, as in ROME
-    return replace(query, targets=(target_ids(model, query.text, fact.object),))
+    return replace(query, target=target_ids(model, query.text, fact.object))

@@ -38,7 +38,7 @@ def choose_metric(study: Consistency, judgements: Any = None) -> MetricChoice:
     """Score all six metrics on a study's traces.
 
     `judgements` is a table whose `first` and `second` are row numbers of `study.pairs`, and whose
-    `more_alike` is "first", "second" or "tie". Ties are not scored.
+    `more_alike` is "first", "second" or "tie". Ties, and pairs without a similarity, are not scored.
     """
     compared = study.fact_similarity
     if compared["same_fact"].nunique() < 2 and judgements is None:
@@ -63,8 +63,8 @@ def choose_metric(study: Consistency, judgements: Any = None) -> MetricChoice:
             first, second = (
                 score(study.pairs.loc[own, ["base_trace", "trace"]].to_numpy()) for own in judged.T[:2]
             )
-            agrees = pd.Series(np.sign(sign * (first - second)) == judged[:, 2])
-            row |= {"judgements": len(judged), "agreement": agrees.mean()}
+            agrees = pd.Series(np.sign(sign * (first - second)) == judged[:, 2])[~np.isnan(first - second)]
+            row |= {"judgements": len(agrees), "agreement": agrees.mean()}
         rows.append(row)
     source = None if judgements is None else source_name(judgements)
     return MetricChoice(settings=study.settings | {"judgements": source}, metrics=pd.DataFrame(rows))

@@ -40,9 +40,9 @@ class Restoration:
 
 
 class Probabilities(NamedTuple):
-    clean: Float[Tensor, " target"]
-    corrupted: Float[Tensor, "target sample"]
-    restored: Float[Tensor, "target sample token layer"]
+    clean: Float[Tensor, ""]
+    corrupted: Float[Tensor, " sample"]
+    restored: Float[Tensor, "sample token layer"]
 
 
 def corrupting(tokens: Sequence[int], corruption: Tensor) -> dict[Place, Hook]:
@@ -69,21 +69,18 @@ def trace_plainly(
     kind, n_layers, samples = restoration.kind, model.n_layers, len(corruption)
     corrupt = corrupting(range(*query.subject), corruption)
 
-    def probabilities(hooks: Hooks, batch: int) -> Float[Tensor, "target sample"]:
-        joint = []
-        for target in query.targets:
-            ids = [query.ids + target[:-1]] * batch
-            scores = model._run(ids, hooks, logits_at=range(-len(target), 0), plain=True).log_softmax(-1)
-            joint.append(scores[:, range(len(target)), target].sum(1).exp().cpu())
-        return torch.stack(joint)
+    def probability(hooks: Hooks, batch: int) -> Float[Tensor, " sample"]:
+        ids, target = [query.ids + query.target[:-1]] * batch, query.target
+        scores = model._run(ids, hooks, logits_at=range(-len(target), 0), plain=True).log_softmax(-1)
+        return scores[:, range(len(target)), target].sum(1).exp().cpu()
 
     clean: dict[Place, Tensor] = {}
-    p_clean = probabilities(record(clean, ((kind, layer) for layer in range(n_layers))), 1)[:, 0]
+    p_clean = probability(record(clean, ((kind, layer) for layer in range(n_layers))), 1)[0]
     tokens = query.rows(restoration.subject_only)
-    p_restored = torch.empty(len(query.targets), samples, len(tokens), n_layers)
+    p_restored = torch.empty(samples, len(tokens), n_layers)
     for row, token in enumerate(tokens):
         for layer in range(n_layers):
             places = [(kind, each) for each in restoration.layers(layer, n_layers)]
             restore = {place: restoring([token], clean[place][:, [token]]) for place in places}
-            p_restored[:, :, row, layer] = probabilities(corrupt | restore, samples)
-    return Probabilities(p_clean, probabilities(corrupt, samples), p_restored)
+            p_restored[:, row, layer] = probability(corrupt | restore, samples)
+    return Probabilities(p_clean, probability(corrupt, samples), p_restored)

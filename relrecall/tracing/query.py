@@ -3,7 +3,7 @@
 import operator
 import unicodedata
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import regex
@@ -22,7 +22,7 @@ class Query:
     span: Span  # the subject's characters
     ids: tuple[int, ...]
     subject: Span  # the subject's tokens
-    targets: tuple[Target, ...] = ()
+    target: Target = ()
 
     @property
     def n_subject(self) -> int:
@@ -34,6 +34,10 @@ class Query:
 
 
 def clean_prompt(prompt: str) -> str:
+    if not isinstance(prompt, str):
+        raise RelrecallError(
+            f"A prompt is one string, not a {type(prompt).__name__}. Trace several one by one."
+        )
     text = unicodedata.normalize("NFC", prompt)
     if (trimmed := regex.sub(r"(?r)[\p{Zs}\t]+\Z", "", text)) != text:
         warnings.warn(
@@ -71,12 +75,16 @@ def target_ids(model: Model, prompt: str, target: str | Sequence[int]) -> Target
             raise RelrecallError(
                 "The target is empty. Give its text, or leave it out for the top prediction."
             )
-        opens_word = regex.match(rf"(?![{_UNSPACED}])\w", target)
+        target = target.rstrip()
+        # "$5" and ".NET" are words too, but not "'s" or "-based".
+        opens_word = regex.match(rf"(?!['\u2019]s(\s|$)|-\p{{L}})[^\w\s]*(?![{_UNSPACED}])\w", target)
         wants_space = regex.search(rf"""(?<![\s\p{{Ps}}\p{{Pi}}$/>\-{_UNSPACED}]|\s["'])\Z""", prompt)
         ids = model.tokenizer.continuation(
             prompt, " " * bool(opens_word and wants_space) + unicodedata.normalize("NFC", target)
         )
     else:
+        if not isinstance(target, Iterable):
+            raise RelrecallError(f"The target must be text or a list of token ids, not {target!r}.")
         ids = tuple(map(operator.index, target))
         if not ids or not all(0 <= token < len(model.lens.W_E) for token in ids):
             raise RelrecallError(f"Target ids must lie from 0 to {len(model.lens.W_E) - 1}, not {list(ids)}.")

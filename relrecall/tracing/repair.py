@@ -62,13 +62,21 @@ def repair(model: Any, pairs: Any, *, limit: int | None = None, seed: int = 0, c
         np.stack, zip(*run_jobs(_patch_pair, model, jobs, "Patching pairs", client), strict=True)
     )
 
+    origin = {}
+    if isinstance(pairs, Consistency):
+        origin = {"study": pairs.settings}
+        if not np.allclose(p_base, pairs.pairs["base_p_clean"][table.index], atol=model._abilities.tolerance):
+            raise RelrecallError(
+                f"{model.name} no longer gives the study's probabilities. Run the study again."
+            )
+
     variants = pd.DataFrame(_variants(model), columns=["kind", "layer", "head"])
     cells = pd.concat([variants] * len(table), ignore_index=True)
     cells = cells.assign(gain=(chances[:, 1:] - chances[:, :1]).ravel(), restored=wins[:, 1:].ravel())
     means = mean_intervals(cells, list(variants), "gain").assign(restored=wins[:, 1:].mean(0))
-    back = wins[:, 1 : 1 + model.n_layers]
+    back = wins[:, 1 : 1 + model.n_layers] & ~wins[:, :1]  # an answer that never left does not come back
     return Repair(
-        settings=model._settings | {"pairs": len(table), "limit": limit, "seed": seed},
+        settings=model._settings | origin | {"pairs": len(table), "limit": limit, "seed": seed},
         layers=means[means["kind"] != "z"].drop(columns="head"),
         heads=means[means["kind"] == "z"].drop(columns="kind").reset_index(drop=True),
         pairs=table.drop(columns="ids").assign(
@@ -95,7 +103,11 @@ def _failing(model: Model, study: Consistency) -> pd.DataFrame:
 
 
 def _listed(model: Model, pairs: Any) -> pd.DataFrame:
-    if not pairs or any(isinstance(pair, str) or len(pair) != 3 for pair in pairs):
+    if (
+        not isinstance(pairs, list | tuple)
+        or not pairs
+        or any(isinstance(pair, str) or len(pair) != 3 for pair in pairs)
+    ):
         raise RelrecallError("pairs must be a study, or a list of (base prompt, paraphrase, target).")
     rows = []
     for base, other, target in pairs:

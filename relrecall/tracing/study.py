@@ -71,9 +71,7 @@ class Study:
             for place, queries in enumerate(subjects)
             if (missing := [query for query in queries if _key(query) not in stored[place]])
         }
-        cells = sum(
-            len(q.targets) * len(q.rows(restoration.subject_only)) for own, _ in jobs.values() for q in own
-        )
+        cells = sum(len(q.rows(restoration.subject_only)) for own, _ in jobs.values() for q in own)
         disk = 24 * cells * self.noise.samples * self.model.n_layers
         work = functools.partial(_traces, self.noise, restoration, self.memory_budget)
         self._complete(work, jobs, paths, stored, f"Tracing {restoration.kind}", disk)
@@ -120,7 +118,7 @@ class Study:
 
 
 def _identity(query: Query) -> tuple[Any, ...]:
-    return query.ids, query.subject, query.targets
+    return query.ids, query.subject, query.target
 
 
 def _key(query: Query) -> str:
@@ -145,9 +143,9 @@ def _effects(noise: Noise, model: Model, job: tuple[list[Query], list[int]]) -> 
 
 
 def _total_effect(noise: Noise, model: Model, query: Query) -> Stored:
-    (target,) = query.targets
+    target = query.target
     # Each of the target's tokens is the next token of a longer prompt, and the tree runs them as one.
-    steps = [replace(query, ids=query.ids + target[:done], targets=()) for done in range(len(target))]
+    steps = [replace(query, ids=query.ids + target[:done], target=()) for done in range(len(target))]
     chances = next_token_probabilities(model, steps, noise.draw(model, query))
     joint = chances[:, range(len(target)), target].prod(1)
     return {"clean": float(joint[0]), "corrupted": float(joint[1:].mean())}

@@ -160,12 +160,12 @@ def trace(
         ids: tuple[int, ...] = (int(model._run([query.ids], logits_at=[-1]).argmax()),)
     else:
         ids = target_ids(model, query.text, target)
-    query = replace(query, targets=(ids,))
+    query = replace(query, target=ids)
     settings = model._settings | vars(restoration) | vars(noise) | {"threshold": threshold}
 
     def run(corruption: Tensor, **extra: Any) -> Trace:
         (found,) = run_traces(model, [query], corruption, restoration, memory_budget, fast)
-        return make_trace(model, query, 0, found, settings | extra)
+        return make_trace(model, query, found, settings | extra)
 
     if swap is None:
         return run(noise.draw(model, query))
@@ -182,19 +182,17 @@ def require_threshold(threshold: float) -> None:
         raise RelrecallError(f"threshold is a difference of probabilities, from -1 to 1, not {threshold}.")
 
 
-def make_trace(
-    model: Model, query: Query, target: int, found: Probabilities, settings: dict[str, Any]
-) -> Trace:
+def make_trace(model: Model, query: Query, found: Probabilities, settings: dict[str, Any]) -> Trace:
     tokenizer = model.tokenizer
     return Trace(
         settings=settings,
         prompt=query.text,
         subject=query.text[slice(*query.span)],
-        target=tokenizer.decode(query.targets[target]),
-        target_ids=query.targets[target],
+        target=tokenizer.decode(query.target),
+        target_ids=query.target,
         tokens=tokenizer.pieces(tokenizer.encode(query.text, [query.span])),
         subject_range=query.subject,
-        p_clean=float(found.clean[target]),
-        corrupted_samples=found.corrupted[target].clone(),
-        restored_samples=found.restored[target].clone(),
+        p_clean=float(found.clean),
+        corrupted_samples=found.corrupted.clone(),
+        restored_samples=found.restored.clone(),
     )

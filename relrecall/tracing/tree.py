@@ -14,7 +14,7 @@ from relrecall.tracing.query import Query
 class Tree:
     """Nodes are tokens. Run as one sequence with `positions` and `sees`, each computes what it would alone.
 
-    `scored` numbers each (node, next token) whose probability a target needs; `factors[query][target]`
+    `scored` numbers each (node, next token) whose probability a target needs; `factors[query]`
     lists the numbers to multiply.
     """
 
@@ -23,8 +23,7 @@ class Tree:
         self.scored: dict[tuple[int, int], int] = {}
         self.paths = [self._walk(-1, query.ids, range(*query.subject)) for query in queries]
         self.factors = [
-            [self._score(path[-1], target) for target in query.targets]
-            for query, path in zip(queries, self.paths, strict=True)
+            self._score(path[-1], query.target) for query, path in zip(queries, self.paths, strict=True)
         ]
         self.size = len(self._nodes)
         self.ids = torch.tensor([token for _, token, _ in self._nodes])
@@ -53,5 +52,5 @@ class Tree:
         return path
 
     def _score(self, last: int, target: Sequence[int]) -> list[int]:
-        nodes = [last, *self._walk(last, target[:-1])]
+        nodes = [last, *self._walk(last, target[:-1])][: len(target)]
         return [self.scored.setdefault(pair, len(self.scored)) for pair in zip(nodes, target, strict=True)]

@@ -70,12 +70,11 @@ def _probe(probe: Probe) -> Page:
 
 
 def _accuracy(result: Episodic, more: dict[str, object]) -> str:
-    task = "{n_way}-way {k_shot}-shot, {probe} on {feature}".format_map(result.settings)
     accuracy = f"{result.accuracy:.1%} ± {result.standard_error:.1%}"
     chance = f"{1 / result.settings['n_way']:.1%}"
     return headline(
         {
-            "task": task,
+            "task": result._task,
             "accuracy ± standard error": accuracy,
             "chance": chance,
             "episodes": len(result.episodes),
@@ -151,14 +150,15 @@ def _relations(result: RelationScores) -> Page:
     )
     scores = result.head_scores / result.head_scores.abs().amax((1, 2), keepdim=True)
     maps = [Map(own.T, name) for name, own in zip(names[:32], scores, strict=False)]
-    yield heat_maps(
-        maps,
-        "Mean HeadScore of correct answers",
-        "layer",
-        "head",
-        "share of the relation's largest",
-        per_row=4,
-    )
+    if not scores.isnan().all():
+        yield heat_maps(
+            maps,
+            "Mean HeadScore of correct answers",
+            "layer",
+            "head",
+            "share of the relation's largest",
+            per_row=4,
+        )
     yield from _wrong(result, "The most confident errors", result.errors())
 
 
