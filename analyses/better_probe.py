@@ -5,11 +5,11 @@ from common import folder, probing_flags, recall_of, show, subject_first
 import relrecall as rr
 
 flags = probing_flags(__doc__, episodes=100, seeds=[42])
-recall = recall_of(flags)
-counts = recall.to_frame().query("order == 'subject-first'")["relation"].value_counts()
-enough = subject_first(recall[[counts.get(example.relation, 0) >= 20 for example in recall.examples]])
+first, both = subject_first(flags), recall_of(flags)
+counts = first.to_frame()["relation"].value_counts()
 print("Too few subject-first examples for the 5-way task:", list(counts.index[counts < 20]) or "none")
-for name, rows, n_way in (("5-way", enough, 5), ("all-way", recall, len(counts))):
+enough = first[[counts[example.relation] >= 20 for example in first.examples]]
+for name, rows, n_way in (("5-way", enough, 5), ("all-way", both, both.to_frame()["relation"].nunique())):
     grid = rr.few_shot_grid(
         rows, n_way=n_way, probe=["adam", "ridge", "focus"], episodes=flags.episodes, seed=flags.seed
     )

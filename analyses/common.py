@@ -52,7 +52,11 @@ def recall_of(flags: argparse.Namespace, features: Any = ("att_h",)) -> rr.Recal
     return rr.extract(model_of(flags), examples, features=features)
 
 
-def subject_first(recall: rr.Recall) -> rr.Recall:
+def subject_first(flags: argparse.Namespace, features: Any = ("att_h",)) -> rr.Recall:
+    if flags.per_relation:  # drawn after the filter, or some relations would be left with too few
+        examples = rr.load_examples(flags.data, order="subject-first", per_relation=flags.per_relation)
+        return rr.extract(model_of(flags), examples, features=features)
+    recall = recall_of(flags, features)
     return recall[[example.order == "subject-first" for example in recall.examples]]
 
 

@@ -1,11 +1,11 @@
 """Beyond the paper: shuffled labels, a TF-IDF probe, each layer alone, and held-out relations."""
 
-from common import folder, probing_flags, recall_of, show, subject_first
+from common import folder, probing_flags, show, subject_first
 
 import relrecall as rr
 
 flags = probing_flags(__doc__, episodes=100, seeds=[42])
-recall = subject_first(recall_of(flags))
+recall = subject_first(flags)
 for probe in ("adam", "focus"):
     options = {"controls": True, "held_out": True, "per_layer": probe == "focus"}
     result = rr.few_shot(recall, probe=probe, episodes=flags.episodes, seed=flags.seed, **options)

@@ -1,12 +1,12 @@
 """Probing paper, Table 8: accuracy by the number of selected features, under both tie rules."""
 
-from common import folder, probing_flags, published, recall_of, show, subject_first
+from common import folder, probing_flags, published, show, subject_first
 
 import relrecall as rr
 
 flags = probing_flags(__doc__, episodes=500, seeds=[42, 43, 44, 45, 46])
 grid = rr.few_shot_grid(
-    subject_first(recall_of(flags)),
+    subject_first(flags),
     n_way=[5, 10],
     k_shot=[1, 5],
     n_features=[200, 1000, 3000, 5000],

@@ -57,7 +57,11 @@ def choose_metric(study: Consistency, judgements: Any = None) -> MetricChoice:
             subset="alike"
         )
         separable = scored["same_fact"].nunique() == 2
-        row = {"metric": name, "higher_is_alike": metric.higher_is_alike, "comparisons": len(scored)}
+        row: dict[str, Any] = {
+            "metric": name,
+            "higher_is_alike": metric.higher_is_alike,
+            "comparisons": len(scored),
+        }
         row["auroc"] = roc_auc_score(scored["same_fact"], scored["alike"]) if separable else np.nan
         if judgements is not None:
             first, second = (

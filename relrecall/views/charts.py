@@ -182,7 +182,7 @@ def bars(
 
 def _ticks(names: Sequence[str] | None, size: int) -> dict[str, Any]:
     if names is None:
-        return {"dtick": math.ceil(size / 12)}
+        return {"dtick": math.ceil(size / 10), "tickangle": 0}
     # Positions, not categories: plotly would merge a repeated token's rows.
     shown = range(0, size, math.ceil(size / 48))
     short = [name if len(name) <= 42 else name[:39] + "..." for name in names]

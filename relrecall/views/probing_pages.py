@@ -134,7 +134,8 @@ def _grid(result: Grid) -> Page:
         {name: own[key] for name, own in groups.items()} for key in ("accuracy", "standard_error")
     )
     names = list(cells[varying[0]].unique())
-    yield bars(names, accuracy, f"Few-shot accuracy by {varying[0]}", "accuracy ± standard error", errors)
+    figure = bars(names, accuracy, "Few-shot accuracy", "accuracy ± standard error", errors)
+    yield figure.update_xaxes(title=varying[0])
     yield table(result.cells.dropna(axis=1, how="all"), rows=64)
 
 

@@ -101,7 +101,7 @@ def _comparison(result: Comparison) -> Page:
         cells = [Map(matrix, rows=list(matrix.index), columns=numbers)]
         title = f"Similarity over the subject's tokens: {_metric(result.settings)}"
         yield heat_maps(
-            cells, title, "trace", "trace", "similarity", signed=False, digits=".2f" * (len(traces) <= 16)
+            cells, title, "trace", "trace", "similarity", signed=False, digits=".3f" * (len(traces) <= 12)
         )
 
 
