@@ -1,6 +1,9 @@
 """Clocks, memory gauges and the table's rows."""
 
+import ctypes
 import functools
+import gc
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -75,9 +78,17 @@ def resident() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def settled() -> int:
+    """Resident memory once glibc has handed back what is free, so that reusing it shows as growth."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+    return resident()
+
+
 def peak_growth(work: Callable[[], Any]) -> tuple[float, float, Any]:
     """Seconds, the most megabytes of resident memory above the start, and the result."""
-    samples, done = [resident()], threading.Event()
+    samples, done = [settled()], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.005):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from measuring import GPT2, SMOL, peak_growth, resident
+from measuring import GPT2, SMOL, peak_growth, resident, settled
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import relrecall as rr
@@ -38,9 +38,9 @@ def episodes(folder: str) -> None:
     recall = synthetic(rr.load_model(SMOL), rr.load_examples("fewrel"), "att_h", folder)
     print(f"att_h of all {len(recall)} examples would take {len(recall) * 30 * 9 * 576 * 4 / 1e6:.0f} MB")
     rr.few_shot(recall[::30], probe="ridge", episodes=1)
-    start = resident()
+    start = settled()
     for count in (10, 100):
-        above = (resident() - start) / 1e6
+        above = (settled() - start) / 1e6
         _, peak, _ = peak_growth(
             lambda count=count: rr.score_relations(recall, n_way=5, probe="ridge", episodes=count)
         )
@@ -49,12 +49,12 @@ def episodes(folder: str) -> None:
 
 def rows(folder: str) -> None:
     model = random_gpt2(2, 64)
-    frame = rr.load_examples("fewrel").to_frame().head(10_000).sample(frac=1, random_state=0)
+    frame = rr.load_examples("fewrel").to_frame().sample(frac=1, random_state=0)
     rr.few_shot(rr.extract(model, "sample", cache=False), probe="ridge", episodes=1)
-    start = resident()
+    start = settled()
     for count in (1000, 10_000):
         frame.head(count).to_csv(path := f"{folder}/{count}.csv")
-        above = (resident() - start) / 1e6
+        above = (settled() - start) / 1e6
 
         def work(path: str = path) -> rr.FewShot:
             return rr.few_shot(
@@ -68,7 +68,7 @@ def rows(folder: str) -> None:
 def calls(folder: str) -> None:
     model = random_gpt2(2, 64)
     recall = rr.extract(model, "sample", cache=False)
-    probe, start = rr.fit_probe(recall, probe="ridge"), resident()
+    probe, start = rr.fit_probe(recall, probe="ridge"), settled()
     for number in range(1, 601):
         example = recall.examples[number % 200]
         probe.explain(example)
@@ -93,9 +93,9 @@ def llama_8b(folder: str) -> None:
     weights, model.n_layers = model._weights(0), 32
     model._weights = lambda layer: weights
     examples = rr.load_examples("fewrel", per_relation=20)
-    recall, start = synthetic(model, replace(examples, items=examples[:100]), "mlp_h", folder), resident()
+    recall, start = synthetic(model, replace(examples, items=examples[:100]), "mlp_h", folder), settled()
     for feature in ("att_h", "mlp_h"):
-        above = (resident() - start) / 1e6
+        above = (settled() - start) / 1e6
         seconds, peak, _ = peak_growth(
             lambda feature=feature: rr.few_shot(recall, feature=feature, episodes=1)
         )
