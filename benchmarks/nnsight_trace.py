@@ -6,10 +6,10 @@ import time
 
 import numpy as np
 import torch
-from nnsight import LanguageModel
+from nnsight import TransformersModel
 
 prompt, n_subject, n_tokens, target = json.loads(sys.argv[1])
-model = LanguageModel("openai-community/gpt2", device_map="cpu", dispatch=True)
+model = TransformersModel("openai-community/gpt2", task="text-generation", dispatch=True)
 noise = torch.from_numpy(0.4 * np.random.RandomState(1).randn(10, n_subject, 768)).float()
 torch.set_grad_enabled(False)
 with model.trace(prompt):  # warms up

@@ -12,7 +12,7 @@ from relrecall.tracing.consistency import _candidates
 from relrecall.tracing.query import make_query
 from relrecall.tracing.trace import NON_FACTUAL
 
-model, facts = rr.load_model(GPT2, device="cpu"), rr.load_facts("pararel", per_relation=2)
+model, facts = rr.load_model(GPT2, device="cpu"), rr.load_facts("pararel", per_relation=4)
 
 
 def plain() -> dict[tuple[str, int], torch.Tensor]:
