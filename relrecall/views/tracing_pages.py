@@ -204,24 +204,14 @@ def _known(result: KnownFacts) -> Page:
         "facts",
         log=True,
     )
-    for corruption, own in result.maps.groupby("corruption", sort=False):
+    for (kind, window), own in result.maps.groupby(["kind", "window"], sort=False):  # a scale for each kind
         maps = []
-        for (kind, window), cells in own.groupby(["kind", "window"], sort=False):
+        for corruption, cells in own.groupby("corruption", sort=False):
             grid = cells.pivot_table("indirect_effect", "role", "layer", sort=False)
-            maps.append(
-                Map(
-                    grid,
-                    f"{kind}, window {window}",
-                    [role.removesuffix("s").removesuffix(" token") for role in grid.index],
-                )
-            )
-        yield heat_maps(
-            maps,
-            f"Mean indirect effect by token role, under {corruption}",
-            "layer",
-            "token",
-            "indirect effect",
-        )
+            roles = [role.removesuffix("s").removesuffix(" token") for role in grid.index]
+            maps.append(Map(grid, f"under {corruption}", roles))
+        title = f"Mean indirect effect by token role: {kind}, window {window}"
+        yield heat_maps(maps, title, "layer", "token", "indirect effect")
     if agreement := {
         str(name).removesuffix("_agreement"): {"": facts[name]} for name in facts.filter(like="_agreement")
     }:
