@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from relrecall.datasets.tables import Row, Schema, convert_rows, read_rows, source_name, whole_number
+from relrecall.datasets.rows import Row, Schema, convert_rows, source_name, whole_number
+from relrecall.datasets.tables import read_rows
 from relrecall.errors import RelrecallError
 from relrecall.runs.results import Result
 from relrecall.tracing.consistency import Consistency
