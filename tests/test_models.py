@@ -103,7 +103,18 @@ def test_resuming_really_skips_the_lower_blocks(model):
     assert_close(found, expected)
 
 
-@pytest.mark.parametrize("weight", [torch.randn(40, 24), torch.randn(24, 40).T, torch.randn(40, 48)[:, ::2]])
+def test_a_resumed_pass_runs_the_last_mlp_on_the_unembedded_tokens_alone(model):
+    states, last = {}, ("mlp", model.n_layers - 1)
+    expected = model._run(IDS, record(states, [("resid", 0)]), logits_at=[4, 1], plain=True)
+    found = model._run(IDS, record(states, [last]), logits_at=[4, 1], resume=(1, states["resid", 0]))
+    assert states[last][0].any(-1).nonzero().flatten().tolist() == [1, 4]
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [torch.randn(40, 24), torch.randn(24, 40).T, torch.randn(40, 48)[:, ::2], torch.randn(24, 120)[:, :40].T],
+)
 def test_the_fast_product_equals_float64(weight):
     x, bias = torch.randn(3, 7, 24), torch.randn(40)
     assert_close(

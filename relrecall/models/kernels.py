@@ -5,7 +5,7 @@ library that PyTorch also ships uses it on any processor, at the same precision.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Forwards = Mapping[nn.Module, Callable[..., Any]]
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 @functools.cache
@@ -30,8 +30,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     suits = x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() > 0 and not needs_gradient
     if suits and _has_onednn() and torch.backends.mkldnn.enabled:
-        if not weight.T.is_contiguous():
-            weight = weight.contiguous()
+        # oneDNN reads either layout, and a copy that keeps the layout is several times faster.
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
     return functional.linear(x, weight, bias)
 
@@ -50,6 +50,16 @@ def fast_forwards(root: nn.Module) -> Forwards:
         and type(module).__module__.startswith(("torch.", "transformers."))
         and "forward" not in vars(module)
     }
+
+
+def only_at(kept: Tensor, shape: torch.Size, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A token-wise `forward` on the `kept` tokens of a [batch, token] `shape`, with zeros for the rest."""
+    if x.shape[:-1] != shape:
+        return forward(x)
+    own = forward(x[:, kept])
+    output = own.new_zeros(*shape, own.shape[-1])
+    output[:, kept] = own
+    return output
 
 
 @contextmanager

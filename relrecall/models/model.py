@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from relrecall.errors import RelrecallError
-from relrecall.models.kernels import Forwards, fast_forwards, replaced
+from relrecall.models.kernels import Forwards, fast_forwards, only_at, replaced
 from relrecall.models.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -176,7 +176,7 @@ class Model:
             stack.enter_context(torch.set_grad_enabled(gradient))
             stack.enter_context(replaced({} if plain else self._fast_forwards))
             if resume is not None:
-                stack.enter_context(replaced(self._skipping(*resume)))
+                stack.enter_context(replaced(self._skipping(*resume) | self._trimming(kept, ids.shape)))
             stack.enter_context(self._hooked(hooks or {}))
             if not logits_at:  # the 3.9 bridge's stop_at_layer would still unembed
                 stack.enter_context(self._hooked({until or ("resid", self.n_layers - 1): _stop}))
@@ -259,6 +259,18 @@ class Model:
         # The bridge's start_at_layer would still run the lower blocks.
         output = (residual,) if self._blocks_return_tuples else residual
         return dict.fromkeys(self.lens.blocks[:layer], lambda *args, **kwargs: output)
+
+    def _trimming(self, kept: Tensor, shape: torch.Size) -> Forwards:
+        """In the last block, a token that is not unembedded matters only for its key and value."""
+        block = self.lens.blocks[-1]
+        parts = (getattr(block, "mlp", None), getattr(block.attn, "q", None), getattr(block.attn, "o", None))
+        return {
+            module: functools.partial(only_at, kept, shape, self._fast_forwards[module])
+            for part in parts
+            if part is not None and len(kept)
+            for module in part.modules()
+            if module in self._fast_forwards
+        }
 
     @functools.cached_property
     def _blocks_return_tuples(self) -> bool:
