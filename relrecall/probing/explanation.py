@@ -80,7 +80,7 @@ class Explanation(Result):
     def _evidence(self) -> str:
         totals = self.token_scores.sum(0)
         best = totals.argsort(descending=True)[:4].tolist()
-        return ", ".join(f"{self._word(token).strip()!r} {totals[token]:+.2f}" for token in best)
+        return ", ".join(f"{self._word(token)!r} {totals[token]:+.2f}" for token in best)
 
     def _word(self, token: int) -> str:
         """A token's text; the letter itself for a token that holds only a part of one."""
