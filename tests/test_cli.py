@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -44,6 +45,14 @@ def test_each_command_prints_json_and_writes_a_report(command, folder, tmp_path,
     printed = json.loads(capsys.readouterr().out)
     assert key in printed and printed["settings"]["model"] == rr.load("out").settings["model"] == folder
     assert (tmp_path / "out/report.html").exists() and list(tmp_path.glob("out/*.csv"))
+
+
+def test_output_that_the_stream_cannot_encode_is_escaped(folder, tmp_path, monkeypatch):
+    redirected = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)  # as on Windows
+    monkeypatch.setattr(sys, "stdout", redirected)
+    flags = ["--prompt", "東京 is in", "--subject", "東京", "--out", str(tmp_path)]
+    assert main(["trace", "--model", folder, *flags]) == 0
+    assert rb"\u6771\u4eac is in" in redirected.buffer.getvalue() and rr.load(tmp_path).subject == "東京"
 
 
 def test_flags_mirror_the_keywords(folder, capsys):

@@ -1,6 +1,7 @@
 """The command line: parse, call the public API, print."""
 
 import contextlib
+import io
 import json
 import logging
 import math
@@ -18,6 +19,8 @@ from relrecall.runs.cache import replacing
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit 0 on success, 1 if `check` fails, 2 for a user's mistake and 130 when interrupted."""
     options = vars(build_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a letter outside its encoding must not cost the results
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("relrecall"), logging.StreamHandler(sys.stderr)
     log.setLevel(logging.INFO)
     log.addHandler(handler)

@@ -37,7 +37,7 @@ def property_figures(name: str, endpoint: str | None = ENDPOINT) -> tuple[float,
     """The paper's figures for its 16 properties, else the endpoint's. What cannot be had is NaN."""
     if not is_property(name):
         raise RelrecallError(f"{name!r} is not a Wikidata property id. Write it as P26 is written.")
-    with (files(__package__) / "wikidata_published.csv").open() as file:
+    with (files(__package__) / "wikidata_published.csv").open(encoding="utf-8") as file:
         published = pd.read_csv(file, comment="#", index_col="property")
     if name in published.index:
         return float(published.loc[name, "output_range"]), float(published.loc[name, "mean_connections"])
