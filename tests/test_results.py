@@ -10,6 +10,7 @@ from every_result import LABEL, SENTENCE, SUBJECT
 
 import relrecall as rr
 from relrecall.runs.results import Result
+from relrecall.views.charts import histograms
 
 KINDS = [
     name
@@ -83,3 +84,9 @@ def test_a_cut_file_is_refused(results, tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(rr.RelrecallError, match="damaged"):
         rr.load(path)
+
+
+@pytest.mark.parametrize(("count", "scale", "title"), [(3, None, "facts"), (300, "log", "facts (log scale)")])
+def test_only_tall_histograms_get_a_log_axis_and_it_is_named(count, scale, title):
+    axis = histograms({"": {"": [0.0] * count + [1.0]}}, "", "", "facts", log=True).layout.yaxis
+    assert (axis.type, axis.title.text) == (scale, title)

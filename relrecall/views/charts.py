@@ -131,7 +131,7 @@ def curves(
 def histograms(
     panels: Mapping[str, Mapping[str, Any]], title: str, x_title: str, y_title: str, *, log: bool = False
 ) -> go.Figure:
-    """One panel per key, each with overlaid groups on shared bins."""
+    """One panel per key, each with overlaid groups on shared bins. `log` applies once a bar reaches 100."""
     panels = panels or {"": {}}
     figure = make_subplots(
         1, len(panels), subplot_titles=[label(name) for name in panels] if any(panels) else None
@@ -162,7 +162,10 @@ def histograms(
             col=column,
         )
     figure.update_layout(barmode="overlay", bargap=0.05, yaxis_title=y_title).update_xaxes(title=x_title)
-    return finish(figure.update_yaxes(**{"type": "log", "dtick": 1} if log else {}), title, 340)
+    if log and (tallest := max((max(bar.y) for bar in figure.data), default=0)) >= 100:
+        figure.update_yaxes(type="log", dtick=1, range=[-0.3, np.log10(tallest) + 0.1])
+        figure.update_layout(yaxis_title=f"{y_title} (log scale)")
+    return finish(figure, title, 340)
 
 
 def bars(
