@@ -7,7 +7,7 @@ import torch
 from measuring import GPT2, agree, compare, products, timed
 
 import relrecall as rr
-from relrecall.datasets.facts import fill
+from relrecall.datasets.templates import fill
 from relrecall.tracing.consistency import _candidates
 from relrecall.tracing.query import make_query
 from relrecall.tracing.trace import NON_FACTUAL

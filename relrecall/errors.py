@@ -17,3 +17,9 @@ def require_count(minimum: int = 1, /, **values: object) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
             raise RelrecallError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_text(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, str):
+            raise RelrecallError(f"{name} must be one string, not {value!r:.60}.")

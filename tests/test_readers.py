@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relrecall as rr
-from relrecall.datasets import files
 from relrecall.datasets.examples import make_example
-from relrecall.datasets.facts import parse_template
+from relrecall.datasets.readers.text import MAX_FILE_BYTES
+from relrecall.datasets.templates import parse_template
 
 HEADER = "text,subject,object,relation\n"
 CLEAN = HEADER + '"Zoë met Ann, at last.",Zoë,Ann,knows\nNA is 007 to None.,NA,007,None\n'
@@ -131,8 +131,6 @@ def test_any_bytes_get_a_message_not_a_crash(tmp_path_factory, content, opening)
         ("text,head,subj,object\nA B,A,A,B\n", "a.csv", "both 'head' and 'subj'"),
         ("a,b\n1,2\n", "a.csv", "no header with the columns text, subject, object"),
         (HEADER, "a.csv", "no usable rows"),
-        (CLEAN.encode() + "Zoë B,Zoë,B,r".encode("cp1252"), "a.csv", "line 4: .*Save it as UTF-8"),
-        ((HEADER + "Москва B,Москва,B,r").encode("cp1251"), "a.csv", "Save it as UTF-8"),
         (
             '[\n{"text": "A B", "subject": "A", "object": "B"},\n{"text": "A"}]',
             "a.json",
@@ -157,7 +155,7 @@ def test_bad_input_is_named(tmp_path, content, name, message):
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "huge.csv", "wb") as file:
-        file.truncate(files.MAX_FILE_BYTES + 1)
+        file.truncate(MAX_FILE_BYTES + 1)
     with pytest.raises(rr.RelrecallError, match="over 512 MiB"):
         rr.load_examples(tmp_path / "huge.csv")
 

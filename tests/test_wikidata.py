@@ -7,13 +7,15 @@ from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 from urllib.parse import parse_qs
 
-import pyoxigraph
 import pytest
+import urllib3
 from conftest import closed_port, serving
 
 import relrecall as rr
 from relrecall.datasets import wikidata
-from relrecall.datasets.wikidata import property_figures
+from relrecall.datasets.wikidata import Endpoint, property_figures
+
+pyoxigraph = pytest.importorskip("pyoxigraph")
 
 # Forty P9 pairs over four objects. Ten have a statement back, and five a second one forward.
 GRAPH = f"@prefix wd: <{wikidata.ENTITY}> . @prefix wdt: <{wikidata.DIRECT}> ." + "".join(
@@ -42,25 +44,33 @@ def service(cache, monkeypatch):
             self.end_headers()
             self.wfile.write(change(body))
 
-    monkeypatch.setattr(wikidata, "time", SimpleNamespace(sleep=state.waits.append, time=time.time))
-    with serving(Handler) as state.address:
+    monkeypatch.setattr(urllib3.util.retry, "time", SimpleNamespace(sleep=state.waits.append, time=time.time))
+    with serving(Handler) as address:
+        state.endpoint = Endpoint(address)
         yield state
 
 
 def test_known_answers_are_fetched_once(service):
-    assert property_figures("P9", service.address) == property_figures("P9", service.address) == FIGURES
+    assert property_figures("P9", service.endpoint) == property_figures("P9", service.endpoint) == FIGURES
     assert len(service.asked) == 3 and service.asked[0].startswith("relrecall/")
-    assert all(map(math.isnan, property_figures("P6", service.address)))
+    assert all(map(math.isnan, property_figures("P6", service.endpoint)))
+
+
+def test_the_user_agent_carries_the_users_contact(service, monkeypatch):
+    monkeypatch.setenv("RELRECALL_CONTACT", "lab@example.org")
+    property_figures("P9", service.endpoint)
+    property_figures("P8", Endpoint(service.endpoint.url, "me@example.org"))
+    assert "(lab@example.org)" in service.asked[0] and "(me@example.org)" in service.asked[-1]
 
 
 def test_the_papers_properties_need_no_query(service):
-    assert property_figures("P26", service.address) == (826642, 2.03) and not service.asked
+    assert property_figures("P26", service.endpoint) == (826642, 2.03) and not service.asked
 
 
 def test_retry_after_is_honoured(service):
     later = email.utils.formatdate(time.time() + 120, usegmt=True)
     service.faults = [(429, {"Retry-After": "7"}, bytes), (503, {"Retry-After": later}, bytes)]
-    assert property_figures("P9", service.address) == FIGURES
+    assert property_figures("P9", service.endpoint) == FIGURES
     assert service.waits == [7, pytest.approx(120, abs=30)]
 
 
@@ -75,20 +85,20 @@ def test_retry_after_is_honoured(service):
 def test_time_outs_shrink_the_batch_or_leave_a_gap_that_is_not_cached(service, fault):
     service.faults = [fault, None, fault]
     with pytest.warns(UserWarning, match="output_range of P9 ran into"):
-        size, connections = property_figures("P9", service.address)
+        size, connections = property_figures("P9", service.endpoint)
     assert math.isnan(size) and connections == FIGURES[1]
-    assert property_figures("P9", service.address) == FIGURES
+    assert property_figures("P9", service.endpoint) == FIGURES
 
 
 def test_refusals(service):
     with pytest.raises(rr.RelrecallError, match="not a Wikidata property"):
-        property_figures("P9> ?o } #", service.address)
+        property_figures("P9> ?o } #", service.endpoint)
     service.faults = [(429, {"Retry-After": "86400"}, bytes), (200, {}, lambda _: b"<html>")]
-    for address, message in (
-        (service.address, "answered 429"),
-        (service.address, "SPARQL JSON"),
-        (closed_port(), "Cannot reach"),
+    for endpoint, message in (
+        (service.endpoint, "answered 429"),
+        (service.endpoint, "SPARQL JSON"),
+        (Endpoint(closed_port()), "Cannot reach"),
     ):
         with pytest.raises(rr.RelrecallError, match=message):
-            property_figures("P9", address)
+            property_figures("P9", endpoint)
     assert not service.waits

@@ -13,7 +13,7 @@ from typing import Any
 
 from relrecall.cli.parser import build_parser
 from relrecall.errors import RelrecallError
-from relrecall.runs.cache import replacing
+from relrecall.runs.files import replacing
 
 
 def main(argv: Sequence[str] | None = None) -> int:

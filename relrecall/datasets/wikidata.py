@@ -1,17 +1,19 @@
 """A property's output range and mean connection count, from a SPARQL endpoint that holds Wikidata."""
 
-import email.utils
 import json
+import os
 import re
 import threading
-import time
 import warnings
+from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import requests
+import urllib3
 
 from relrecall.errors import RelrecallError
 from relrecall.runs.cache import cache_folder, content_key, read_json, write_json
@@ -22,6 +24,7 @@ PAIRS, POOL, BATCH = 1000, 20_000, 250
 TIMEOUT_SECONDS = 70  # the service gives up at 60
 ATTEMPTS = 5
 LONGEST_WAIT_SECONDS = 300
+ADVICE = "Try later, name another endpoint, or pass endpoint=None (--offline). Answers so far are kept."
 _one_at_a_time = threading.Lock()
 
 
@@ -29,11 +32,39 @@ class _TooSlow(Exception):
     """The query ran into the endpoint's time limit."""
 
 
+class _PoliteRetry(urllib3.Retry):
+    """Gives up, rather than ask again too soon, when the endpoint wants a long pause."""
+
+    def is_retry(self, method: str, status_code: int, has_retry_after: bool = False) -> bool:
+        return status_code in (429, 502, 503)
+
+    def sleep(self, response: Any = None) -> None:
+        if (wait := self.get_retry_after(response) or 0) > LONGEST_WAIT_SECONDS:
+            raise RelrecallError(f"The endpoint answered {response.status}: wait {wait:.0f} s. {ADVICE}")
+        super().sleep(response)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A SPARQL service. Wikidata's policy asks every client for a `contact`: an e-mail or web address."""
+
+    url: str = ENDPOINT
+    contact: str | None = None
+
+    @property
+    def user_agent(self) -> str:
+        contact = self.contact or os.environ.get("RELRECALL_CONTACT")
+        if contact and not (contact.isascii() and contact.isprintable()):
+            raise RelrecallError(f"The contact {contact!r} must be an e-mail or web address, in ASCII.")
+        about = contact or "language-model interpretability toolkit; property statistics"
+        return f"relrecall/{version('relrecall')} ({about}) python-requests"
+
+
 def is_property(name: str) -> bool:
     return re.fullmatch(r"P[1-9][0-9]{0,8}", name) is not None
 
 
-def property_figures(name: str, endpoint: str | None = ENDPOINT) -> tuple[float, float]:
+def property_figures(name: str, endpoint: Endpoint | None) -> tuple[float, float]:
     """The paper's figures for its 16 properties, else the endpoint's. What cannot be had is NaN."""
     if not is_property(name):
         raise RelrecallError(f"{name!r} is not a Wikidata property id. Write it as P26 is written.")
@@ -56,12 +87,12 @@ def property_figures(name: str, endpoint: str | None = ENDPOINT) -> tuple[float,
     return figures[0], figures[1]
 
 
-def output_range(name: str, endpoint: str) -> float:
+def output_range(name: str, endpoint: Endpoint) -> float:
     (row,) = _select(endpoint, f"SELECT (COUNT(DISTINCT ?o) AS ?n) WHERE {{ ?s <{DIRECT}{name}> ?o }}")
     return float(row["n"]) or np.nan  # no statements: the endpoint does not know the property
 
 
-def mean_connections(name: str, endpoint: str) -> float:
+def mean_connections(name: str, endpoint: Endpoint) -> float:
     """Direct statements between a pair, in both directions, over a sample of the property's pairs.
 
     The sample is drawn from the first POOL pairs that the endpoint returns, as ordering a large property
@@ -79,7 +110,7 @@ def mean_connections(name: str, endpoint: str) -> float:
     return total / len(pairs) if pairs else np.nan
 
 
-def _connections(pairs: list[tuple[str, str]], endpoint: str) -> int:
+def _connections(pairs: list[tuple[str, str]], endpoint: Endpoint) -> int:
     values = " ".join(f"(<{subject}> <{object_}>)" for subject, object_ in pairs)
     query = (
         f"SELECT (COUNT(*) AS ?n) WHERE {{ VALUES (?s ?o) {{ {values} }} "
@@ -90,57 +121,45 @@ def _connections(pairs: list[tuple[str, str]], endpoint: str) -> int:
     except _TooSlow:
         if len(pairs) <= 16:
             raise
-        return _connections(pairs[: len(pairs) // 2], endpoint) + _connections(
-            pairs[len(pairs) // 2 :], endpoint
-        )
+        half = len(pairs) // 2
+        return _connections(pairs[:half], endpoint) + _connections(pairs[half:], endpoint)
 
 
-def _select(endpoint: str, query: str) -> list[dict[str, str]]:
-    path = cache_folder("wikidata") / f"{content_key(endpoint, query)}.json"
+def _select(endpoint: Endpoint, query: str) -> list[dict[str, str]]:
+    path = cache_folder("wikidata") / f"{content_key(endpoint.url, query)}.json"
     if (rows := read_json(path)) is None:
         with _one_at_a_time:
             body = _ask(endpoint, query)
         try:
-            rows = [
-                {k: v["value"] for k, v in row.items()} for row in json.loads(body)["results"]["bindings"]
-            ]
+            bindings = json.loads(body)["results"]["bindings"]
+            rows = [{name: term["value"] for name, term in row.items()} for row in bindings]
         except (ValueError, KeyError, TypeError) as error:
             if isinstance(error, ValueError) and body.lstrip().startswith(b"{"):
                 raise _TooSlow from error  # a time-out in mid-reply comes as status 200 and half a document
-            raise RelrecallError(f"{endpoint} did not answer with SPARQL JSON. Check the address.") from error
+            raise RelrecallError(
+                f"{endpoint.url} did not answer with SPARQL JSON. Check the address."
+            ) from error
         write_json(path, rows)
     return list(rows)
 
 
-def _ask(endpoint: str, query: str) -> bytes:
-    agent = f"relrecall/{version('relrecall')} (language-model interpretability toolkit; property statistics)"
-    headers = {"User-Agent": f"{agent} python-requests", "Accept": "application/sparql-results+json"}
-    fix = "Try later, name another endpoint, or pass endpoint=None (--offline). Answers so far are kept."
-    for attempt in range(ATTEMPTS):
-        try:
-            reply = requests.post(
-                endpoint, data={"query": query}, headers=headers, timeout=(15, TIMEOUT_SECONDS)
-            )
-        except (requests.ReadTimeout, requests.exceptions.ChunkedEncodingError) as error:
-            raise _TooSlow from error
-        except requests.RequestException as error:
-            raise RelrecallError(f"Cannot reach {endpoint} ({type(error).__name__}). {fix}") from error
-        if reply.ok:
-            return reply.content
-        if reply.status_code == 504 or (reply.status_code == 500 and "Timeout" in reply.text):
-            raise _TooSlow
-        wait = _retry_after(reply.headers.get("Retry-After", ""), default=2.0**attempt)
-        if reply.status_code not in (429, 502, 503) or wait > LONGEST_WAIT_SECONDS or attempt + 1 == ATTEMPTS:
-            break
-        time.sleep(wait)
-    raise RelrecallError(f"{endpoint} answered {reply.status_code} {reply.reason}. {fix}")
-
-
-def _retry_after(header: str, default: float) -> float:
-    """The header gives seconds or a date."""
-    if header.strip().isdecimal():
-        return float(header)
+def _ask(endpoint: Endpoint, query: str) -> bytes:
+    headers = {"User-Agent": endpoint.user_agent, "Accept": "application/sparql-results+json"}
+    retry = _PoliteRetry(
+        ATTEMPTS - 1, connect=0, read=False, other=0, backoff_factor=1, raise_on_status=False
+    )
     try:
-        return max(0.0, email.utils.parsedate_to_datetime(header).timestamp() - time.time())
-    except ValueError:
-        return default
+        with requests.Session() as session:
+            session.mount(endpoint.url, requests.adapters.HTTPAdapter(max_retries=retry))
+            reply = session.post(
+                endpoint.url, {"query": query}, headers=headers, timeout=(15, TIMEOUT_SECONDS)
+            )
+    except (requests.ReadTimeout, requests.exceptions.ChunkedEncodingError) as error:
+        raise _TooSlow from error
+    except requests.RequestException as error:
+        raise RelrecallError(f"Cannot reach {endpoint.url} ({type(error).__name__}). {ADVICE}") from error
+    if reply.status_code == 504 or (reply.status_code == 500 and "Timeout" in reply.text):
+        raise _TooSlow
+    if not reply.ok:
+        raise RelrecallError(f"{endpoint.url} answered {reply.status_code} {reply.reason}. {ADVICE}")
+    return reply.content

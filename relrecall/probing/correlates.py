@@ -9,8 +9,9 @@ import pandas as pd
 from scipy import stats
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from relrecall.datasets.examples import Example, choose_relations
-from relrecall.datasets.wikidata import ENDPOINT, is_property, property_figures
+from relrecall.datasets.examples import Example
+from relrecall.datasets.records import choose_relations
+from relrecall.datasets.wikidata import ENDPOINT, Endpoint, is_property, property_figures
 from relrecall.errors import RelrecallError
 from relrecall.probing.relations import RelationScores
 from relrecall.runs.results import Result
@@ -48,7 +49,8 @@ def correlates(
         choose_relations(table["relation"], list(properties))
     ids = {name: name for name in table["relation"] if is_property(name)} | dict(properties or {})
     figures = [
-        property_figures(ids[n], endpoint) if n in ids else (np.nan, np.nan) for n in table["relation"]
+        property_figures(ids[n], Endpoint(endpoint) if endpoint else None) if n in ids else (np.nan, np.nan)
+        for n in table["relation"]
     ]
     table[["output_range", "mean_connections"]] = figures
     table["tfidf_similarity"] = table["relation"].map(tfidf_similarity(scores.examples))

@@ -23,7 +23,7 @@ import torch
 
 import relrecall
 from relrecall.errors import RelrecallError
-from relrecall.runs.cache import replacing
+from relrecall.runs.files import replacing
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.runs.cache import replacing
+from relrecall.runs.files import replacing
 
 
 def _checksum(tensor: Tensor) -> str:

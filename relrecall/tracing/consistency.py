@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.facts import Fact, Facts, as_facts, fill
+from relrecall.datasets.facts import Fact, Facts, as_facts
+from relrecall.datasets.templates import fill
 from relrecall.errors import RelrecallError
 from relrecall.models.loading import load_model
 from relrecall.models.model import Model

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.facts import Fact, Facts, as_facts, fill
+from relrecall.datasets.facts import Fact, Facts, as_facts, base_prompt
 from relrecall.models.loading import load_model
 from relrecall.models.model import Model
 from relrecall.runs.results import Result
 from relrecall.tracing.corruption import draw_subjects, noise_level
 from relrecall.tracing.engine import MEMORY_BUDGET, Noise
 from relrecall.tracing.plain import Kind, Restoration
-from relrecall.tracing.query import Query, locate, make_query, target_ids
+from relrecall.tracing.query import Query, make_query, target_ids
 from relrecall.tracing.similarity import similarity
 from relrecall.tracing.study import Study
 from relrecall.tracing.trace import THRESHOLD, Trace, make_trace, require_threshold
@@ -130,8 +130,5 @@ def average_by_role(traces: Sequence[Trace]) -> dict[str, tuple[np.ndarray, int]
 
 
 def _query(model: Model, facts: Facts, fact: Fact) -> Query:
-    if fact.prompt is None:
-        query = make_query(model, *fill(facts.templates[fact.relation][0], fact.subject))
-    else:
-        query = make_query(model, *locate(fact.prompt, fact.subject, occurrence=1))  # the first, as in ROME
+    query = make_query(model, *base_prompt(facts, fact))
     return replace(query, target=target_ids(model, query.text, fact.object))

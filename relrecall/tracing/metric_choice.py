@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
 
-from relrecall.datasets.rows import Row, Schema, convert_rows, source_name, whole_number
-from relrecall.datasets.tables import read_rows
+from relrecall.datasets.readers.rows import Row, Schema, convert_rows, whole_number
+from relrecall.datasets.readers.sources import read_rows, source_name
 from relrecall.errors import RelrecallError
 from relrecall.runs.results import Result
 from relrecall.tracing.consistency import Consistency

@@ -12,7 +12,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from relrecall.runs.cache import replacing
+from relrecall.runs.files import replacing
 from relrecall.runs.results import FILE_NAME, Result
 from relrecall.views.blocks import folded, styled, table, text
 from relrecall.views.pages import Block, blocks_of

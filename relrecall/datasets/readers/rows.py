@@ -1,13 +1,12 @@
 """A table's rows and headers, whatever format they came in, and what to do with bad ones."""
 
 import contextlib
-import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,10 +14,21 @@ import pandas as pd
 from relrecall.errors import RelrecallError
 
 Item = TypeVar("Item")
+MAX_TITLE_ROWS = 30
+LISTED_PROBLEMS = 5
+
+
+class Cells(NamedTuple):
+    """A line of a table, before its header is known."""
+
+    where: str
+    values: Sequence[Any]
 
 
 @dataclass(frozen=True)
 class Row:
+    """Cells by the schema's field names. A `problem` makes it a bad row."""
+
     where: str
     cells: Mapping[str, Any]
     problem: str | None = None
@@ -48,8 +58,10 @@ class Schema:
     required: tuple[str, ...]
 
     def field(self, header: object) -> str | None:
-        name = _plain(header)
-        return next((k for k, others in self.synonyms.items() if name in map(_plain, (k, *others))), None)
+        for field, synonyms in self.synonyms.items():
+            if _simplified(header) in map(_simplified, (field, *synonyms)):
+                return field
+        return None
 
     def columns(self, headers: Iterable[Any], where: str) -> dict[str, int]:
         """Each field's column. Its own name wins over a synonym; two equal claims are an error."""
@@ -57,18 +69,60 @@ class Schema:
         for column, header in enumerate(headers):
             if field := self.field(header):
                 claims.setdefault(field, []).append((column, header))
-        for field, found in claims.items():
-            found[:] = [claim for claim in found if _plain(claim[1]) == _plain(field)] or found
-            if len(found) > 1:
-                names = " and ".join(repr(header) for _, header in found)
+        columns = {}
+        for field, claimants in claims.items():
+            by_own_name = [claim for claim in claimants if _simplified(claim[1]) == _simplified(field)]
+            best = by_own_name or claimants
+            if len(best) > 1:
+                names = " and ".join(repr(header) for _, header in best)
                 raise RelrecallError(f"{where}: both {names} could be the {field}. Rename or remove one.")
-        return {field: found[0][0] for field, found in claims.items()}
+            columns[field] = best[0][0]
+        return columns
 
     def is_header(self, cells: Sequence[Any]) -> bool:
         return set(self.required) <= set(map(self.field, cells))
 
     def no_header(self, name: object) -> RelrecallError:
         return RelrecallError(f"{name} has no header with the columns {', '.join(self.required)}. Add one.")
+
+
+def table_rows(name: str, header: Sequence[Any], lines: Iterable[Cells], schema: Schema) -> Iterator[Row]:
+    columns = schema.columns(header, name)
+    if not columns:
+        raise schema.no_header(name)
+    width = max(column + 1 for column, title in enumerate(header) if not is_blank(title))
+    for where, values in lines:
+        cells = {field: values[column] if column < len(values) else None for field, column in columns.items()}
+        repeats_header = all(
+            isinstance(cell, str) and cell == header[columns[field]] for field, cell in cells.items()
+        )
+        if all(map(is_blank, values)) or repeats_header:
+            continue
+        spills = not all(map(is_blank, values[width:]))
+        yield Row(where, cells, "it has more cells than the header. Quote the text." if spills else None)
+
+
+def rows_below_header(name: str, lines: Sequence[Cells], schema: Schema) -> Iterator[Row] | None:
+    """A title may precede the header. None if there is no header."""
+    for number, line in enumerate(lines[:MAX_TITLE_ROWS]):
+        if schema.is_header(line.values):
+            return table_rows(name, line.values, lines[number + 1 :], schema)
+    return None
+
+
+def record_rows(records: Iterable[tuple[str, Any]], schema: Schema) -> Iterator[Row]:
+    """Rows from (where, mapping) pairs, whose keys may differ from one to the next."""
+    columns_by_keys: dict[tuple[Any, ...], dict[str, int]] = {}
+    for where, record in records:
+        if isinstance(record, Row):
+            yield record
+        elif not isinstance(record, Mapping):
+            yield Row(where, {}, f"expected a record with {', '.join(schema.required)}.")
+        elif not all(map(is_blank, record.values())):
+            keys, values = tuple(record), list(record.values())
+            if keys not in columns_by_keys:
+                columns_by_keys[keys] = schema.columns(keys, where)
+            yield Row(where, {field: values[column] for field, column in columns_by_keys[keys].items()})
 
 
 def convert_rows(
@@ -84,7 +138,9 @@ def convert_rows(
         except RelrecallError as error:
             problems.append(f"{row.where}: {error}")
     if problems:
-        listed = "\n".join(problems[:5] + [f"... and {len(problems) - 5} more."] * (len(problems) > 5))
+        listed = "\n".join(problems[:LISTED_PROBLEMS])
+        if len(problems) > LISTED_PROBLEMS:
+            listed += f"\n... and {len(problems) - LISTED_PROBLEMS} more."
         if not skip_bad_rows:
             raise RelrecallError(f"{listed}\nFix this, or pass skip_bad_rows=True (--skip-bad-rows).")
         warnings.warn(f"Skipped {len(problems)} bad row(s):\n{listed}", stacklevel=3)
@@ -106,13 +162,11 @@ def whole_number(value: Any, name: str) -> int:
     raise RelrecallError(f"{name} must be a whole number from 0, not {value!r}.")
 
 
-def source_name(source: Any) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
-
-
-def _plain(header: object) -> str:
+def _simplified(header: object) -> str:
     return re.sub(r"[\W_]+", "", str(header)).casefold()
 
 
 def is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else pd.api.types.is_scalar(value) and pd.isna(value)
+    if isinstance(value, str):
+        return not value.strip()
+    return bool(pd.api.types.is_scalar(value) and pd.isna(value))

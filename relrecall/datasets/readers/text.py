@@ -1,0 +1,60 @@
+"""Bytes to text, within a stated size."""
+
+import codecs
+import re
+import warnings
+from pathlib import Path
+
+import chardet
+
+from relrecall.errors import RelrecallError
+
+MAX_FILE_BYTES = 512 * 2**20
+# Among all encodings, a short file's would too often be guessed wrongly.
+DETECTED_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    "cp1252",
+)
+OTHER_ENCODING = "save it as UTF-8, or name its encoding with encoding= (--encoding)"
+
+
+def require_size(name: object, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise RelrecallError(
+            f"{name} holds over {MAX_FILE_BYTES // 2**20} MiB. Split it, or keep fewer rows."
+        )
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    """The file's text, with "\\n" for every line end. Without an `encoding`, it is detected."""
+    data = path.read_bytes()
+    used = encoding or _detect(data)
+    try:
+        text = re.sub(r"\r+\n?", "\n", data.decode(used))
+    except LookupError:
+        raise RelrecallError(f"encoding={used!r} is not known. Give a name such as 'cp1251'.") from None
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise RelrecallError(
+            f"{path}, line {line}: this is not {used} text. To read it, {OTHER_ENCODING}."
+        ) from error
+    if "\0" in text:
+        raise RelrecallError(f"{path} is not a text file. Save it as CSV, JSON, Parquet or xlsx.")
+    if not encoding and codecs.lookup(used).name == "cp1252":
+        _warn_of_windows_1252(path, text)
+    return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def _detect(data: bytes) -> str:
+    whole = data + b"\n\n"  # or an accent in the last byte would pass for UTF-8 cut short
+    found = chardet.detect(whole, include_encodings=DETECTED_ENCODINGS, max_bytes=len(whole))
+    return found["encoding"] or "utf-8"
+
+
+def _warn_of_windows_1252(path: Path, text: str) -> None:
+    if word := re.search(r"\b\w*[^\x00-\x7f]\w*|[^\x00-\x7f]\w*", text):
+        line = text.count("\n", 0, word.start()) + 1
+        warnings.warn(
+            f"{path} was read as Windows-1252. If {word[0]!r} on line {line} is wrong, {OTHER_ENCODING}.",
+            stacklevel=2,
+        )
