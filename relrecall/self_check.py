@@ -1,94 +1,138 @@
 """Verifying on any model the identities that the analyses rest on."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
 from relrecall.datasets.examples import make_example
-from relrecall.models.identities import relative_error
+from relrecall.models.fidelity import own_forward_error
+from relrecall.models.identities import TOLERANCE, relative_error
 from relrecall.models.loading import load_model
-from relrecall.models.model import Model
-from relrecall.probing.capture import capture
-from relrecall.probing.prompts import Prompter
-from relrecall.runs.results import Result
-from relrecall.tracing.plain import KINDS, Kind
+from relrecall.models.model import Model, runner_of
+from relrecall.models.runner import Runner
+from relrecall.probing.activations.capture import capture
+from relrecall.probing.activations.prompts import Prompter
+from relrecall.results.result import Page, Result
+from relrecall.tracing.engine.plain import KINDS, Kind
 from relrecall.tracing.trace import trace
+from relrecall.views.blocks import Headline, Table
 
-# identity -> (what it says, what happens without it, whether a main analysis needs it)
+
+class _Identity(NamedTuple):
+    says: str
+    otherwise: str
+    required: bool = False  # by a main analysis
+
+
 IDENTITIES = {
-    "causal": ("later tokens change no earlier one", "the model is refused", True),
-    "heads": ("heads sum to the attention output", "head features are refused", True),
-    "tokens": ("tokens sum to heads", "TokenScore and the e1 features are refused", True),
-    "patches": ("patches take effect", "tracing and ablation are refused", True),
-    "activation": ("pre-activations give the MLP's activation", "all MLP features are refused", False),
-    "propagation": ("the MLP reads this layer's attention", "propagated MLP features are refused", False),
-    "additive": ("a block adds its sublayers' outputs", "mlp traces take the plain path", False),
-    "prefix": ("a shared prefix can be reused", "whole prompts are run", False),
-    "packing": ("sequences can be packed and resumed", "traces take the plain path", False),
+    "causal": _Identity("later tokens change no earlier one", "the model is refused", required=True),
+    "heads": _Identity("heads sum to the attention output", "head features are refused", required=True),
+    "tokens": _Identity("tokens sum to heads", "TokenScore and the e1 features are refused", required=True),
+    "patches": _Identity("patches take effect", "tracing and ablation are refused", required=True),
+    "scores": _Identity("edits to attention scores take effect", "faithfulness is refused"),
+    "activation": _Identity("pre-activations give the MLP's activation", "all MLP features are refused"),
+    "propagation": _Identity("the MLP reads this layer's attention", "propagated MLP features are refused"),
+    "additive": _Identity("a block adds its sublayers' outputs", "mlp traces take the plain path"),
+    "unembedding": _Identity("the last residual gives the logits", "unembed is refused"),
+    "prefix": _Identity("a shared prefix can be reused", "whole prompts are run"),
+    "packing": _Identity("sequences can be packed and resumed", "traces take the plain path"),
 }
+SENTENCES = [("Oslo is in Norway.", "Oslo", "Norway"), ("Lima is the capital city of Peru.", "Lima", "Peru")]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Check(Result):
-    """One row per identity, with its relative error. `passed` covers the required ones."""
+    """What `check` measured.
+
+    Attributes:
+        checks: One row per `check`: its relative `error`, whether it `holds`, what happens `otherwise`, and
+            whether it is `required` by a main analysis.
+    """
 
     checks: pd.DataFrame
 
     @property
     def passed(self) -> bool:
+        """Whether every required check holds."""
         return bool(self.checks.loc[self.checks["required"], "holds"].all())
 
     def summary(self) -> dict[str, Any]:
         return {"passed": self.passed, "checks": self.checks}
 
+    def page(self) -> Page:
+        yield Headline({"model": self.settings["model"], "check": "passed" if self.passed else "FAILED"})
+        yield Table(self.checks, rows=len(self.checks))
+
     def __repr__(self) -> str:
         lines = [f"Check({self.settings['model']}: {'passed' if self.passed else 'FAILED'})"]
         for row in self.checks.itertuples():
-            outcome = f"error {row.error:.0e}" if row.holds else f"so {row.otherwise}"
-            lines.append(
-                f"  {'ok  ' if row.holds else 'FAIL' if row.required else 'no  '} {row.check}: {outcome}"
-            )
+            if row.holds:
+                lines.append(f"  ok   {row.check}: error {row.error:.0e}")
+            else:
+                lines.append(f"  {'FAIL' if row.required else 'no  '} {row.check}: so {row.otherwise}")
         return "\n".join(lines)
 
 
 def check(model: Any) -> Check:
-    """Measure every identity, and compare each fast path with its plain one."""
+    """Compare a model with its own forward pass, measure every identity, and test each fast path.
+
+    Args:
+        model: A `Model`, whose edits are then in force; or anything that `load_model` takes.
+    """
     model = load_model(model)
-    abilities, wrong = model._abilities, "the default path would be wrong: do not use it"
-    rows = [
-        (says, abilities.errors[name], otherwise, needed)
-        for name, (says, otherwise, needed) in IDENTITIES.items()
-    ]
-    if abilities.holds("heads"):
-        rows.append(("batched extraction equals one at a time", _batching_error(model), wrong, True))
-    if abilities.holds("patches"):
-        rows += [
-            (f"fast {kind} trace equals plain", _tracing_error(model, kind), wrong, True) for kind in KINDS
-        ]
-    table = pd.DataFrame(rows, columns=["check", "error", "otherwise", "required"])
-    table.insert(2, "holds", table["error"] <= abilities.tolerance)
-    return Check(settings=model._settings | {"tolerance": abilities.tolerance}, checks=table)
+    runner = runner_of(model)
+    runner = runner.measured_on([runner.identities.sample])
+    rows = []
 
+    def add(identity: _Identity, error: float, tolerance: float) -> None:
+        rows.append((identity.says, error, error <= tolerance, identity.otherwise, identity.required))
 
-def _batching_error(model: Model) -> float:
-    sentences = [
-        ("Oslo is in Norway.", "Oslo", "Norway"),
-        ("Lima is the capital city of Peru.", "Lima", "Peru"),
-    ]
-    prompts = [Prompter(model.tokenizer).prompt(make_example(*sentence)) for sentence in sentences]
-    alone = [next(capture(model, [prompt], ["z"]))["z"] for prompt in prompts]
-    return relative_error(
-        torch.cat([batch["z"] for batch in capture(model, prompts, ["z"])]), torch.cat(alone)
+    own_forward = _Identity(
+        "it equals the model's own forward pass", "every result would be wrong", required=True
     )
+    # Only folding an adapter into half-precision weights may take an error past the usual tolerance.
+    add(
+        own_forward,
+        _own_forward_error(runner),
+        runner.rounding if "adapters" in runner.settings else TOLERANCE,
+    )
+    for name, identity in IDENTITIES.items():
+        add(identity, runner.error(name), TOLERANCE)
+
+    fast_paths = {}
+    if runner.holds("heads"):
+        fast_paths["batched extraction equals one at a time"] = _batching_error(runner)
+    if runner.holds("patches"):
+        fast_paths |= {f"fast {kind} trace equals plain": _tracing_error(model, kind) for kind in KINDS}
+    for says, error in fast_paths.items():
+        add(
+            _Identity(says, "the default path would be wrong: do not use it", required=True),
+            error,
+            runner.rounding,
+        )
+    table = pd.DataFrame(rows, columns=["check", "error", "holds", "otherwise", "required"])
+    return Check(settings=runner.settings | {"tolerance": runner.rounding}, checks=table)
+
+
+def _own_forward_error(runner: Runner) -> float:
+    """The Hugging Face model against TransformerLens, as measured on loading; and that against our own pass."""
+    return max(runner.tracker.own_forward_error, own_forward_error(runner.network, runner.identities.sample))
+
+
+def _batching_error(runner: Runner) -> float:
+    prompts = [Prompter(runner.tokenizer).prompt(make_example(*sentence)) for sentence in SENTENCES]
+    alone = [next(capture(runner, [prompt], ["z"]))["z"] for prompt in prompts]
+    together = [batch["z"] for batch in capture(runner, prompts, ["z"])]
+    return relative_error(torch.cat(together), torch.cat(alone))
 
 
 def _tracing_error(model: Model, kind: Kind) -> float:
     try:
-        fast, plain = (
-            trace(model, "Paris is", subject="Paris", kind=kind, samples=1, fast=f) for f in (True, False)
-        )
+        fast = trace(model, "Paris is", subject="Paris", kind=kind, samples=1, threshold=-1)
+        plain = trace(model, "Paris is", subject="Paris", kind=kind, samples=1, threshold=-1, fast=False)
     except RuntimeError:
-        return float("inf")
+        return math.inf
     return relative_error(fast.p_restored, plain.p_restored)

@@ -12,7 +12,7 @@ import pandas as pd
 import xxhash
 
 from relrecall.errors import RelrecallError, require_count
-from relrecall.views.blocks import preview
+from relrecall.views.markup import preview
 
 Item = TypeVar("Item")
 

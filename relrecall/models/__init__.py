@@ -1,1 +1,1 @@
-"""Loading models and tokenising: the only code that knows TransformerLens's versions."""
+"""Loading, editing and running models: the only code that knows TransformerLens's versions."""

@@ -5,13 +5,14 @@ library that PyTorch also ships uses it on any processor, at the same precision.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from relrecall.runs.threads import Undo
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
@@ -56,22 +57,22 @@ def only_at(kept: Tensor, shape: torch.Size, forward: Callable[[Tensor], Tensor]
     """A token-wise `forward` on the `kept` tokens of a [batch, token] `shape`, with zeros for the rest."""
     if x.shape[:-1] != shape:
         return forward(x)
-    own = forward(x[:, kept])
-    output = own.new_zeros(*shape, own.shape[-1])
-    output[:, kept] = own
+    at_kept = forward(x[:, kept])
+    output = at_kept.new_zeros(*shape, at_kept.shape[-1])
+    output[:, kept] = at_kept
     return output
 
 
-@contextmanager
-def replaced(forwards: Forwards) -> Iterator[None]:
-    """Give modules other `forward` functions for the length of the block."""
-    before = {module: vars(module).get("forward") for module in forwards}
-    try:
-        for module, forward in forwards.items():
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, original in before.items():
+def replace_forwards(forwards: Forwards, undo: Undo) -> None:
+    """Give modules other `forward` functions until `undo` is applied."""
+    undo.later(_restore_forwards, {module: vars(module).get("forward") for module in forwards})
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+
+
+def _restore_forwards(originals: dict[nn.Module, Any]) -> None:
+    for module, original in originals.items():
+        if original is None:
             vars(module).pop("forward", None)
-            if original is not None:
-                vars(module)["forward"] = original
+        else:
+            vars(module)["forward"] = original

@@ -12,8 +12,8 @@ from typing import Any
 import jinja2
 from tokenizers import Tokenizer as Backend
 
-from relrecall.datasets.mentions import Span
 from relrecall.errors import RelrecallError
+from relrecall.spans import Span, overlap
 
 MAX_PROMPT_TOKENS = 4096
 MAX_PROMPT_CHARACTERS = 100_000
@@ -30,7 +30,7 @@ class Encoding:
     def covering(self, span: Span) -> Span:
         """The tokens that hold any of the span's characters, as (first, one past the last)."""
         start, end = span
-        held = [token for token, (a, b) in enumerate(self.offsets) if max(a, start) < min(b, end)]
+        held = [token for token, offsets in enumerate(self.offsets) if overlap(offsets, span)]
         covered = {place for token in held for place in range(*self.offsets[token])}
         lost = [place for place in range(start, end) if place not in covered and self.text[place].strip()]
         if lost or not held or held[-1] - held[0] >= len(held):
@@ -44,12 +44,15 @@ class Encoding:
 class Tokenizer:
     """A private copy of a Hugging Face tokenizer, which TransformerLens's changes to it cannot reach."""
 
-    def __init__(self, source: Any, context: int) -> None:
+    def __init__(self, source: Any, context: int, vocabulary: int | None = None) -> None:
+        """`context` and `vocabulary` are the model's limits, in tokens."""
         if not hasattr(source, "backend_tokenizer"):
             raise RelrecallError(
                 "This tokenizer reports no character offsets. Give load_model a fast one, as tokenizer=."
             )
         self.source = source
+        self._vocabulary = vocabulary
+        self._copied_from = _state(source)
         self.max_tokens = min(context, MAX_PROMPT_TOKENS)
         self._backend = Backend.from_str(source.backend_tokenizer.to_str())
         self._backend.no_truncation()
@@ -67,6 +70,18 @@ class Tokenizer:
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    @property
+    def base_vocabulary(self) -> int:
+        """The number of tokens that were not added later."""
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
+
+    def refreshed(self, context: int, vocabulary: int) -> "Tokenizer":
+        """This copy; or a new one, if the source or the model's limits have changed since it was made."""
+        limits = (min(context, MAX_PROMPT_TOKENS), vocabulary)
+        if _state(self.source) == self._copied_from and limits == (self.max_tokens, self._vocabulary):
+            return self
+        return Tokenizer(self.source, context, vocabulary)
+
     def encode(self, text: str, literal: Sequence[Span] = ()) -> Encoding:
         """Tokenise `text`. Inside the `literal` spans, the text of a control token is only text."""
         if len(text) > MAX_PROMPT_CHARACTERS:
@@ -79,7 +94,21 @@ class Tokenizer:
         tokens = self._respelled(text, list(zip(encoded.ids, encoded.offsets, strict=True)), literal)
         if tuple(token for token, _ in tokens[: len(self.bos)]) != self.bos:
             tokens = [(token, (0, 0)) for token in self.bos] + tokens
-        return Encoding(text, tuple(token for token, _ in tokens), tuple(span for _, span in tokens))
+        ids = tuple(token for token, _ in tokens)
+        if self._vocabulary is not None and max(ids, default=0) >= self._vocabulary:
+            raise RelrecallError(
+                f"The token {self._backend.id_to_token(max(ids))!r} has no embedding in the model. After adding "
+                "tokens to a tokenizer, call the model's resize_token_embeddings(len(tokenizer))."
+            )
+        return Encoding(text, ids, tuple(span for _, span in tokens))
+
+    def prompt_ids(self, text: str) -> tuple[int, ...]:
+        """The ids of a whole prompt, which must fit the model."""
+        if not text:
+            raise RelrecallError("A prompt is empty. Give some text.")
+        ids = self.encode(text).ids
+        self.require_fit(len(ids), text)
+        return ids
 
     def require_fit(self, n_tokens: int, text: str) -> None:
         if n_tokens > self.max_tokens:
@@ -148,7 +177,7 @@ class Tokenizer:
         def is_typed(item: tuple[int, Span]) -> bool:
             token, (start, end) = item
             spelled = token in self._controls and self._controls[token] in text[start:end]
-            return spelled and any(max(start, a) < min(end, b) for a, b in literal)
+            return spelled and any(overlap((start, end), span) for span in literal)
 
         result: list[tuple[int, Span]] = []
         for _, group in groupby(tokens, lambda item: item[0] in self._controls and not is_typed(item)):
@@ -159,9 +188,10 @@ class Tokenizer:
                 lead = PRIVATE + next(iter(self._controls.values())) if start else ""
                 plain = self._without_controls.encode(lead + text[start:end], add_special_tokens=False)
                 shift = start - len(lead)
+                pieces = list(zip(plain.tokens, plain.offsets, strict=True))
                 stretch = [
                     (self._ids[piece], (a + shift, b + shift))
-                    for piece, (a, b) in list(zip(plain.tokens, plain.offsets, strict=True))[bool(lead) :]
+                    for piece, (a, b) in (pieces[1:] if lead else pieces)
                 ]
             result += stretch
         if any(a[1][1] > b[1][1] for a, b in pairwise(result)):
@@ -179,3 +209,9 @@ class Tokenizer:
             if added["id"] in self._controls:
                 added.update(content=PRIVATE + added["content"], lstrip=False, rstrip=False, normalized=False)
         return Backend.from_str(json.dumps(spec))
+
+
+def _state(source: Any) -> tuple[int, str]:
+    """What people change on a live tokenizer: its added tokens, and whether it adds a BOS."""
+    backend = source.backend_tokenizer
+    return len(backend.get_added_tokens_decoder()), repr(backend.post_processor)

@@ -2,30 +2,43 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn import functional
+from transformers.activations import ACT2FN
 
-_tanh_gelu = functools.partial(functional.gelu, approximate="tanh")
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_new": _tanh_gelu,
-    "gelu_fast": _tanh_gelu,
-    "gelu_pytorch_tanh": _tanh_gelu,
-}
+from relrecall.models.network import Network
+from relrecall.runs.threads import Undo
+
+# These equal the tanh form, which torch computes in one step.
+_TANH_GELUS = ("gelu_new", "gelu_fast")
+_PROBE_SIZE = 1024.0  # large enough that a norm's epsilon does not show
+
+
+class Norm(NamedTuple):
+    """A norm whose scale is frozen."""
+
+    gain: Float[Tensor, " d_model"]
+    centres: bool
+
+    def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return self.gain * self._centred(x)
+
+    def transposed(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return self._centred(self.gain * x)
+
+    def _centred(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True) if self.centres else x
 
 
 class LayerWeights:
     """Views of the model's own weights; a half-precision model's are widened only when asked for."""
 
-    def __init__(self, block: Any, config: Any) -> None:
-        self._block = block
-        self._config = config
+    def __init__(self, network: Network, layer: int) -> None:
+        self._network = network
+        self._block = network.lens.blocks[layer]
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
@@ -49,22 +62,38 @@ class LayerWeights:
             return {"gate": mlp.W_in.detach()}
         return {"gate": gate.detach(), "up": mlp.W_in.detach()}
 
-    @property
+    @functools.cached_property
     def activation(self) -> Callable[[Tensor], Tensor]:
-        return ACTIVATIONS[self._config.act_fn]
+        name = self._network.lens.cfg.act_fn
+        return ACT2FN["gelu_pytorch_tanh" if name in _TANH_GELUS else name].forward
 
-    def norms(self, names: tuple[str, ...]) -> tuple[Float[Tensor, " d_model"], bool]:
-        """The product of the named norms' gains, and whether they centre their input.
+    @functools.cached_property
+    def norms(self) -> dict[str, Norm]:
+        """Those between the attention's output and the MLP, in order."""
+        return {
+            name: self._network.guarded(functools.partial(self._read, name))
+            for name in norm_names(self._network)
+        }
 
-        Both are read from what the norms do, as architectures store them differently (Gemma adds one).
-        """
-        like = self._stored_W_O
-        gain, centres = torch.ones(self._config.d_model, device=like.device), False
-        signs = 1 - 2 * (torch.arange(len(gain), device=like.device) % 2)
-        inputs = 128 * torch.stack([signs, -signs, signs.abs(), -signs.abs()])[None].to(like.dtype)
-        for name in names:
-            with torch.no_grad():
-                plus, minus, ones, minus_ones = getattr(self._block, name)(inputs)[0].float()
-            gain = gain * (plus - minus) / 2 * signs
-            centres |= bool((ones - minus_ones).norm() < 0.1 * (plus - minus).norm())
-        return gain, centres
+    @functools.cached_property
+    def joint_norm(self) -> Norm:
+        """What they do together to a head's contribution."""
+        gain = torch.ones(self._network.d_model, device=self._stored_W_O.device)
+        for norm in self.norms.values():
+            gain = gain * norm.gain
+        return Norm(gain, any(norm.centres for norm in self.norms.values()))
+
+    def _read(self, name: str, undo: Undo) -> Norm:
+        """From what the norm does, as architectures store gains differently (Gemma adds one to them)."""
+        ones = torch.ones(self._network.d_model, device=self._stored_W_O.device)
+        signs = ones.clone()
+        signs[1::2] = -1
+        self._network.prepare(undo, in_float32=True)
+        inputs = _PROBE_SIZE * torch.stack([signs, -signs, ones, -ones])
+        plus, minus, constant, minus_constant = getattr(self._block, name)(inputs[None])[0].float()
+        erases_constants = (constant - minus_constant).norm() < 0.1 * (plus - minus).norm()
+        return Norm(gain=(plus - minus) / 2 * signs, centres=bool(erases_constants))
+
+
+def norm_names(network: Network) -> tuple[str, ...]:
+    return tuple(name for name in ("ln1_post", "ln2") if network.has((name, 0)))

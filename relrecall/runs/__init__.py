@@ -1,1 +1,1 @@
-"""The cache, saved results, and running jobs here or on a cluster."""
+"""The cache, resumable work, memory guards, and jobs run here or on a cluster."""

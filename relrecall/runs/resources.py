@@ -14,6 +14,7 @@ from relrecall.errors import RelrecallError
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 log = logging.getLogger("relrecall")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
 
 
 def readable_size(size: float) -> str:
@@ -21,27 +22,42 @@ def readable_size(size: float) -> str:
 
 
 def announce(work: str, *, memory: int, device: torch.device, disk: int = 0, folder: Path = Path()) -> None:
-    """Log what `work` will need, and refuse it now if it cannot fit."""
+    """Log the bytes that `work` will need, and refuse it now if it cannot fit."""
     log.info("%s: about %s of working memory, %s of disk", work, readable_size(memory), readable_size(disk))
-    free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
-    if disk > free:
+    nearest_existing = next(place for place in (folder, *folder.parents) if place.exists())
+    free_disk = shutil.disk_usage(nearest_existing).free
+    if disk > free_disk:
         raise RelrecallError(
-            f"{work} needs {readable_size(disk)} in {folder}, which has {readable_size(free)} free. Point "
+            f"{work} needs {readable_size(disk)} in {folder}, which has {readable_size(free_disk)} free. Point "
             "RELRECALL_CACHE_DIR at a larger disk, run `relrecall cache --clear`, or ask for less."
         )
-    if device.type == "cpu" and memory > (installed := psutil.virtual_memory().total):
+    if memory > (available := available_memory(device)):
         raise RelrecallError(
-            f"{work} needs {readable_size(memory)} of memory, and this machine has "
-            f"{readable_size(installed)}. Use fewer examples or features."
+            f"{work} needs {readable_size(memory)} of memory, and {device} has {readable_size(available)}. "
+            "Use fewer examples or features."
         )
+
+
+def available_memory(device: torch.device) -> int:
+    """The bytes that a run may take. A CPU can swap and MPS shares its memory, so those count all of it."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().total)
+    unreserved, _ = torch.cuda.mem_get_info(device)
+    return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's error has a class of its own."""
+    says_so = any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+    return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def shrinking(work: Callable[[Sequence[Item]], Output], items: Sequence[Item]) -> Iterator[Output]:
     """Yield `work(items)`; or, if memory runs out, the same for each half in turn."""
     try:
         output = work(items)
-    except RuntimeError as error:
-        if not any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
         if len(items) == 1:
             raise RelrecallError(
@@ -54,3 +70,7 @@ def shrinking(work: Callable[[Sequence[Item]], Output], items: Sequence[Item]) -
     torch.cuda.empty_cache()
     yield from shrinking(work, items[: len(items) // 2])
     yield from shrinking(work, items[len(items) // 2 :])
+
+
+def batches(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

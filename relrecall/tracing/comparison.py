@@ -4,55 +4,112 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError
-from relrecall.runs.results import Result
-from relrecall.tracing.similarity import MetricName, Values, require_metric, similarity, subject_map
-from relrecall.tracing.trace import Trace
+from relrecall.results.result import Page, Result
+from relrecall.tracing.similarity import MetricName, Scorer, Values, metric_title, require_metric
+from relrecall.tracing.trace import Trace, effect_blocks, effect_maps
+from relrecall.views.blocks import Headline, HeatMaps, Map, Note, Table
+
+SHOWN_MAPS = 6
+MOST_WITH_DIGITS = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparison(Result):
-    """`similarities` is NaN for maps of different sizes."""
+    """Traces side by side.
+
+    Attributes:
+        traces: The traces, in the order given.
+        similarities: [trace, trace]: the metric over the subjects' tokens; NaN for maps of different sizes.
+    """
 
     traces: tuple[Trace, ...]
     similarities: pd.DataFrame
 
     def summary(self) -> dict[str, Any]:
         return {
-            "traces": [each.summary() for each in self.traces],
+            "traces": [trace.summary() for trace in self.traces],
             "similarities": self.similarities.to_numpy(),
         }
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        cells = pd.concat([each.to_frame() for each in self.traces], keys=self.similarities.index)
+        cells = pd.concat([trace.to_frame() for trace in self.traces], keys=self.similarities.index)
         return super().tables() | {"traces": cells.reset_index(level=0).reset_index(drop=True)}
+
+    def page(self) -> Page:
+        count = len(self.traces)
+        questions = {(trace.prompt, trace.target, round(trace.total_effect, 5)) for trace in self.traces}
+        yield from effect_blocks(self.traces[0]) if len(questions) == 1 else self._listing()
+        if count <= SHOWN_MAPS:
+            yield effect_maps(self.traces)
+        if count > SHOWN_MAPS or (count > 2 and len(questions) > 1):
+            numbers = [str(number) for number in range(1, count + 1)]
+            yield HeatMaps(
+                [Map(self.similarities, rows=list(self.similarities.index), columns=numbers)],
+                title=f"Similarity over the subject's tokens: {metric_title(self.settings['metric'])}",
+                x_title="trace",
+                y_title="trace",
+                unit="similarity",
+                signed=False,
+                digits=".3f" if count <= MOST_WITH_DIGITS else "",
+            )
 
     def __repr__(self) -> str:
         pair = f" {self.similarities.iloc[0, 1]:.3f}" if len(self.traces) == 2 else ""
-        listed = "".join(f"\n  {each!r}" for each in self.traces[:6]) + "\n  ..." * (len(self.traces) > 6)
-        return f"Comparison({len(self.traces)} traces, {self.settings['metric']}{pair}){listed}"
+        lines = [f"Comparison({len(self.traces)} traces, {self.settings['metric']}{pair})"]
+        lines += map(repr, self.traces[:SHOWN_MAPS])
+        if len(self.traces) > SHOWN_MAPS:
+            lines.append("...")
+        return "\n  ".join(lines)
+
+    def _listing(self) -> Page:
+        if len(self.traces) == 2:
+            yield Headline({metric_title(self.settings["metric"]): f"{self.similarities.iloc[0, 1]:.3f}"})
+        columns = ("prompt", "target", "kind", "total_effect", "recalled")
+        yield Table(pd.DataFrame({name: [getattr(trace, name) for trace in self.traces] for name in columns}))
+        if weak := sum(not trace.recalled for trace in self.traces):
+            text = f"{weak} of these fall under the total-effect threshold: their maps are no evidence of recall."
+            yield Note(text, warning=True)
 
 
 def compare(
     traces: Sequence[Trace], *, metric: MetricName = "cosine", values: Values = "indirect_effect"
 ) -> Comparison:
-    """Show kinds, paraphrases or targets next to each other, with their similarity matrix."""
+    """Show kinds, paraphrases, targets or edits next to each other, with their similarity matrix.
+
+    Args:
+        traces: Two or more traces.
+        metric: As in `similarity`.
+        values: The maps to compare: "indirect_effect" or "p_restored".
+    """
     require_metric(metric, values)
-    if not isinstance(traces, Sequence) or len(traces) < 2 or not all(isinstance(t, Trace) for t in traces):
+    if (
+        not isinstance(traces, Sequence)
+        or len(traces) < 2
+        or not all(isinstance(item, Trace) for item in traces)
+    ):
         raise RelrecallError("compare takes a list of two or more traces.")
-    maps = [subject_map(each, values) for each in traces]
-    matrix = [[similarity(a, b, metric=metric) if a.shape == b.shape else np.nan for b in maps] for a in maps]
-    varying = [key for key in ("prompt", "target", "kind") if len({getattr(t, key) for t in traces}) > 1]
-    labels = [
-        f"{n}. " + " → ".join(getattr(t, key).strip() for key in varying or ["prompt"])
-        for n, t in enumerate(traces, 1)
-    ]
-    shared = {k: v for k, v in traces[0].settings.items() if all(t.settings.get(k) == v for t in traces)}
+    score, places = Scorer(traces, metric, values), range(len(traces))
+    matrix = [score((row, column) for column in places) for row in places]
+    shared = {
+        name: value
+        for name, value in traces[0].settings.items()
+        if all(trace.settings.get(name) == value for trace in traces)
+    }
+    labels = _labels(traces)
     return Comparison(
         settings=shared | {"metric": metric, "values": values},
         traces=tuple(traces),
         similarities=pd.DataFrame(matrix, index=pd.Index(labels, name="trace"), columns=labels),
     )
+
+
+def _labels(traces: Sequence[Trace]) -> list[str]:
+    """Each trace's number, and what tells it from the others."""
+    varying = [
+        name for name in ("prompt", "target", "kind") if len({getattr(trace, name) for trace in traces}) > 1
+    ]
+    descriptions = [[getattr(trace, name).strip() for name in varying or ["prompt"]] for trace in traces]
+    return [f"{number}. {' → '.join(parts)}" for number, parts in enumerate(descriptions, 1)]

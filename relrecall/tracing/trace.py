@@ -9,28 +9,38 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.datasets.facts import Facts
+from relrecall.datasets.facts import Fact, Facts, as_facts
 from relrecall.errors import RelrecallError
-from relrecall.models.loading import load_model
-from relrecall.models.model import Model
-from relrecall.runs.results import Result
-from relrecall.runs.statistics import standard_error
-from relrecall.tracing.corruption import draw_subjects, noise_level, swapped
-from relrecall.tracing.engine import MEMORY_BUDGET, Noise, run_traces
-from relrecall.tracing.plain import Kind, Probabilities, Restoration
-from relrecall.tracing.query import Query, locate, make_query, target_ids
+from relrecall.models.loading import load_runner
+from relrecall.models.runner import Runner
+from relrecall.queries.corruption import Corruption, Noise, draw_subjects, noise_level, swapped
+from relrecall.queries.query import Query, locate, make_query, target_ids
+from relrecall.queries.scoring import top_prediction
+from relrecall.results.intervals import standard_error, with_error
+from relrecall.results.result import Page, Result
+from relrecall.tracing.engine.paths import MEMORY_BUDGET, run_traces
+from relrecall.tracing.engine.plain import Kind, Probabilities, Restoration
+from relrecall.tracing.gate import NON_FACTUAL, THRESHOLD, require_threshold, warn_of_rounding
 from relrecall.tracing.similarity import similarity
-
-THRESHOLD = 0.1
-# The predictions that the consistency paper's Table 5 drops, with its "tradgedy" in both spellings.
-_TABLE_5 = """a the collaboration response public " order partnership honor AD open H age creating disgrace
-her his in left not providing tradgedy tragedy which whom"""
-NON_FACTUAL = frozenset(_TABLE_5.split())
+from relrecall.views.blocks import Headline, HeatMaps, Map, Note
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Trace(Result):
-    """The target's probability, clean, corrupted and restored. Maps are [token, layer], over `rows`."""
+    """The target's probability: clean, corrupted, and with each state restored. Maps are over `rows`.
+
+    Attributes:
+        prompt: The prompt.
+        subject: Its subject.
+        target: The text whose probability is followed.
+        target_ids: That text's tokens.
+        tokens: The text of each of the prompt's tokens.
+        subject_range: The subject's tokens, as (first, one past the last).
+        p_clean: The target's probability without corruption.
+        corrupted_samples: [sample]: its probability under each corruption.
+        restored_samples: [sample, token, layer]: the same with that token's clean state put back at that layer.
+        noise_agreement: With a swap, the cosine between this map and the one that noise gives.
+    """
 
     prompt: str
     subject: str
@@ -41,14 +51,16 @@ class Trace(Result):
     p_clean: float
     corrupted_samples: Float[Tensor, " sample"]
     restored_samples: Float[Tensor, "sample token layer"]
-    noise_agreement: float | None = None  # with a swap: the cosine between this map and the noise one
+    noise_agreement: float | None = None
 
     @property
     def kind(self) -> str:
+        """The states that were restored: "resid", "mlp" or "attn"."""
         return str(self.settings["kind"])
 
     @property
     def window(self) -> int:
+        """How many layers were restored at once."""
         return int(self.settings["window"])
 
     @property
@@ -58,40 +70,44 @@ class Trace(Result):
 
     @property
     def p_corrupted(self) -> float:
+        """The target's mean probability under corruption."""
         return float(self.corrupted_samples.mean())
 
     @property
     def p_restored(self) -> Float[Tensor, "token layer"]:
+        """[token, layer]: the target's mean probability with one state restored."""
         return self.restored_samples.mean(0)
 
     @property
     def total_effect(self) -> float:
+        """`p_clean - p_corrupted`."""
         return self.p_clean - self.p_corrupted
 
     @property
     def total_effect_error(self) -> float:
-        """The standard error over samples."""
+        """Its standard error over samples; NaN with one sample."""
         return standard_error(self.corrupted_samples.tolist())
 
     @property
     def indirect_effect(self) -> Float[Tensor, "token layer"]:
-        return (self.restored_samples - self.corrupted_samples[:, None, None]).mean(0)
+        """[token, layer]: `p_restored - p_corrupted`."""
+        return self._effects_by_sample.mean(0)
 
     @property
     def indirect_effect_error(self) -> Float[Tensor, "token layer"]:
-        """The standard error of each sample's own difference; NaN with one sample."""
-        effects, count = (
-            self.restored_samples - self.corrupted_samples[:, None, None],
-            len(self.restored_samples),
-        )
-        return ((effects - effects.mean(0)).square().sum(0) / (count * (count - 1))).sqrt()
+        """[token, layer]: the standard error of each sample's own difference; NaN with one sample."""
+        samples = len(self.restored_samples)
+        squares = (self._effects_by_sample - self.indirect_effect).square().sum(0)
+        return (squares / (samples * (samples - 1))).sqrt()
 
     @property
     def recalled(self) -> bool:
+        """Whether the total effect reaches the threshold."""
         return bool(self.total_effect >= self.settings["threshold"])
 
     @property
     def verdict(self) -> str:
+        """A sentence on whether the map is evidence of recall."""
         effect, threshold = f"Total effect {self.total_effect:.3f}", self.settings["threshold"]
         if not self.recalled:
             return f"{effect} is under the threshold {threshold}: this map is no evidence of recall."
@@ -100,19 +116,28 @@ class Trace(Result):
         return f"{effect} reaches the threshold {threshold}: the answer depends on the subject."
 
     def summary(self) -> dict[str, Any]:
-        names = "prompt subject target kind window tokens subject_range p_clean p_corrupted total_effect"
-        more = "total_effect_error recalled verdict p_restored indirect_effect noise_agreement"
-        return {name: getattr(self, name) for name in f"{names} {more}".split()}
+        question = ("prompt", "subject", "target", "kind", "window", "tokens", "subject_range")
+        gate = ("p_clean", "p_corrupted", "total_effect", "total_effect_error", "recalled", "verdict")
+        maps = ("p_restored", "indirect_effect", "noise_agreement")
+        return {name: getattr(self, name) for name in (*question, *gate, *maps)}
 
     def tables(self) -> dict[str, pd.DataFrame]:
         rows, layers = np.indices(self.p_restored.shape).reshape(2, -1)
-        places = rows + self.rows.start
-        table = pd.DataFrame({"position": places, "token": [self.tokens[place] for place in places]})
-        table = table.assign(
-            in_subject=[place in range(*self.subject_range) for place in places], layer=layers
-        )
-        maps = ("p_restored", "indirect_effect", "indirect_effect_error")
-        return {"trace": table.assign(**{name: getattr(self, name).flatten().numpy() for name in maps})}
+        positions = rows + self.rows.start
+        cells = {
+            "position": positions,
+            "token": [self.tokens[position] for position in positions],
+            "in_subject": [position in range(*self.subject_range) for position in positions],
+            "layer": layers,
+            "p_restored": self.p_restored.flatten().numpy(),
+            "indirect_effect": self.indirect_effect.flatten().numpy(),
+            "indirect_effect_error": self.indirect_effect_error.flatten().numpy(),
+        }
+        return {"trace": pd.DataFrame(cells)}
+
+    def page(self) -> Page:
+        yield from effect_blocks(self)
+        yield effect_maps([self])
 
     def __repr__(self) -> str:
         row, layer = divmod(int(self.indirect_effect.argmax()), self.restored_samples.shape[2])
@@ -122,6 +147,10 @@ class Trace(Result):
             f"Trace({self.prompt[-70:]!r} -> {self.target!r}, {self.kind}, window {self.window}: "
             f"p {self.p_clean:.3f} clean, {self.p_corrupted:.3f} corrupted, {peak}{swap}. {self.verdict})"
         )
+
+    @property
+    def _effects_by_sample(self) -> Float[Tensor, "sample token layer"]:
+        return self.restored_samples - self.corrupted_samples[:, None, None]
 
 
 def trace(
@@ -142,57 +171,106 @@ def trace(
     memory_budget: float = MEMORY_BUDGET,
     fast: bool = True,
 ) -> Trace:
-    """Trace where the subject's effect on `target` (by default the top prediction) passes through the model.
+    """Trace where the subject's effect on a target passes through the model.
 
-    `occurrence` counts from 1. `swap` corrupts with other subjects instead of noise: the ones given, or up
-    to `samples` drawn from facts. `memory_budget` is in bytes. `fast=False` runs one plain pass per cell.
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        prompt: The text up to the answer, such as "The Eiffel Tower is in".
+        subject: The words to corrupt, as they stand in the prompt.
+        kind: What to restore: a block's output ("resid"), its MLP's ("mlp") or its attention's ("attn").
+        target: The answer, as text or token ids. By default the model's top prediction.
+        window: How many layers of "mlp" or "attn" to restore at once. By default 10 of 48, in proportion.
+        noise_std: The noise's standard deviation. By default three times that of the vocabulary's embeddings.
+        samples: How many draws of noise to average over.
+        seed: The seed of the noise.
+        occurrence: Which mention of a repeated subject is meant, from 1.
+        subject_only: Restore the subject's tokens only.
+        swap: Corrupt with other subjects instead of noise: the ones given, or up to `samples` drawn from facts.
+        threshold: The total effect, a difference of probabilities, that counts as recall.
+        memory_budget: The most bytes of activations to hold.
+        fast: If false, run one plain pass per cell.
     """
-    model = load_model(model)
-    restoration = Restoration.of(model, kind, window, subject_only)
+    runner = load_runner(model)
+    restoration = Restoration.of(runner.n_layers, kind, window, subject_only=subject_only)
     if kind == "resid" and window not in (None, 1):
         raise RelrecallError(
             "A resid trace restores one layer at a time. Leave window out, or use mlp or attn."
         )
     require_threshold(threshold)
-    noise = Noise(noise_level(model, noise_std), samples, seed)
-    query = make_query(model, *locate(prompt, subject, occurrence))
-    if target is None:
-        ids: tuple[int, ...] = (int(model._run([query.ids], logits_at=[-1]).argmax()),)
-    else:
-        ids = target_ids(model, query.text, target)
+    query = make_query(runner, *locate(prompt, subject, occurrence))
+    ids = (top_prediction(runner, query.ids),) if target is None else target_ids(runner, query.text, target)
     query = replace(query, target=ids)
-    settings = model._settings | vars(restoration) | vars(noise) | {"threshold": threshold}
+    noise = Noise(noise_level(runner, noise_std), samples, seed)
+    settings = runner.settings | vars(restoration) | vars(noise) | {"threshold": threshold}
 
-    def run(corruption: Tensor, **extra: Any) -> Trace:
-        (found,) = run_traces(model, [query], corruption, restoration, memory_budget, fast)
-        return make_trace(model, query, found, settings | extra)
+    def run(corruption: Corruption, settings: dict[str, Any]) -> Trace:
+        (probabilities,) = run_traces(runner, [query], corruption, restoration, memory_budget, fast=fast)
+        return make_trace(runner, query, probabilities, settings)
 
     if swap is None:
-        return run(noise.draw(model, query))
-    others = draw_subjects(model, query, swap, samples, seed) if isinstance(swap, Facts) else swap
-    others = [others] if isinstance(others, str) else list(others)
-    if not others:
-        raise RelrecallError(f"There is no other subject of {query.n_subject} token(s) to swap in. Add one.")
-    result = run(swapped(model, query, others), swap=others, samples=len(others))
-    return replace(result, noise_agreement=similarity(result, run(noise.draw(model, query))))
+        result = run(noise.draw(runner, query), settings)
+    else:
+        others = _other_subjects(runner, query, swap, noise)
+        result = run(swapped(runner, query, others), settings | {"swap": others, "samples": len(others)})
+        result = replace(result, noise_agreement=similarity(result, run(noise.draw(runner, query), settings)))
+    warn_of_rounding(runner, result.p_clean, result.p_corrupted, threshold)
+    return result
 
 
-def require_threshold(threshold: float) -> None:
-    if not -1 <= threshold <= 1:
-        raise RelrecallError(f"threshold is a difference of probabilities, from -1 to 1, not {threshold}.")
-
-
-def make_trace(model: Model, query: Query, found: Probabilities, settings: dict[str, Any]) -> Trace:
-    tokenizer = model.tokenizer
+def make_trace(runner: Runner, query: Query, probabilities: Probabilities, settings: dict[str, Any]) -> Trace:
+    tokenizer = runner.tokenizer
     return Trace(
         settings=settings,
         prompt=query.text,
-        subject=query.text[slice(*query.span)],
+        subject=query.subject_text,
         target=tokenizer.decode(query.target),
         target_ids=query.target,
         tokens=tokenizer.pieces(tokenizer.encode(query.text, [query.span])),
         subject_range=query.subject,
-        p_clean=float(found.clean),
-        corrupted_samples=found.corrupted.clone(),
-        restored_samples=found.restored.clone(),
+        p_clean=float(probabilities.clean),
+        corrupted_samples=probabilities.corrupted.clone(),
+        restored_samples=probabilities.restored.clone(),
     )
+
+
+def effect_blocks(result: Trace) -> Page:
+    figures = {
+        "prompt": result.prompt,
+        "target": result.target,
+        "clean": f"{result.p_clean:.3f}",
+        "corrupted": f"{result.p_corrupted:.3f}",
+        "total effect ± standard error": with_error(result.total_effect, result.total_effect_error, ".3f"),
+    }
+    if result.noise_agreement is not None:
+        figures["swapped in"] = ", ".join(result.settings["swap"])
+        figures["cosine with the noise map"] = f"{result.noise_agreement:.3f}"
+    yield Headline(figures)
+    yield Note(result.verdict, warning=not result.recalled)
+
+
+def effect_maps(traces: Sequence[Trace]) -> HeatMaps:
+    title = "Indirect effect of restoring each state (* marks the subject)"
+    return HeatMaps(
+        list(map(_map, traces)), title=title, x_title="layer", y_title="token", unit="indirect effect"
+    )
+
+
+def _map(result: Trace) -> Map:
+    labels = []
+    for token in result.rows:
+        text = result.tokens[token] or "\N{HORIZONTAL ELLIPSIS}"  # it holds the rest of a letter
+        labels.append(f"{text} *" if token in range(*result.subject_range) else text)
+    title = f"{result.kind}, window {result.window} \N{RIGHTWARDS ARROW} {result.target.strip()}"
+    if not result.recalled:
+        title += f" (total effect {result.total_effect:.3f}: no evidence of recall)"
+    return Map(result.indirect_effect, title, labels)
+
+
+def _other_subjects(runner: Runner, query: Query, swap: Any, noise: Noise) -> list[str]:
+    others = [swap] if isinstance(swap, str) else list(swap)
+    if others and isinstance(others[0], Fact | dict):
+        facts = as_facts(swap if isinstance(swap, Facts) else others)
+        others = draw_subjects(runner, query, facts, noise.samples, noise.seed)
+    if not others:
+        raise RelrecallError(f"There is no other subject of {query.n_subject} token(s) to swap in. Add one.")
+    return others

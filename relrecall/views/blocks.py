@@ -1,81 +1,231 @@
-"""The pieces a page is made of. A plain `str` is markup; users' text enters only through these."""
+"""What a page can hold, as plain data. All text in them is shown as typed, never as markup."""
 
-import html
-import json
-from importlib.resources import files
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
 
 import pandas as pd
 
-SHOWN_ROWS = 20
+
+@dataclass(frozen=True)
+class Heading:
+    """A title within a page.
+
+    Attributes:
+        text: Its words.
+    """
+
+    text: str
 
 
-def text(value: object) -> str:
-    return html.escape(str(value))
+@dataclass(frozen=True)
+class Note:
+    """A paragraph.
+
+    Attributes:
+        text: Its words.
+        warning: Whether it stands out.
+    """
+
+    text: str
+    warning: bool = False
 
 
-def script_json(value: Any) -> str:
-    """JSON that cannot close the script element it stands in."""
-    return json.dumps(value).replace("<", "\\u003c")
+@dataclass(frozen=True)
+class Headline:
+    """A row of tiles.
+
+    Attributes:
+        figures: Each tile's caption and value.
+    """
+
+    figures: Mapping[str, object]
 
 
-def heading(title: str) -> str:
-    return f"<h3>{text(title)}</h3>"
+@dataclass(frozen=True)
+class Table:
+    """The first rows of a table.
+
+    Attributes:
+        frame: The table.
+        rows: How many rows to show.
+        index: Whether the index is shown as a column.
+        folded_under: If given, the table is hidden until this title is clicked.
+    """
+
+    frame: pd.DataFrame
+    rows: int = 20
+    _: KW_ONLY
+    index: bool = False
+    folded_under: str = ""
 
 
-def note(words: str, *, warning: bool = False) -> str:
-    return f'<p class="{"rr-warning" if warning else "rr-note"}">{text(words)}</p>'
+@dataclass(frozen=True)
+class Map:
+    """One panel of `HeatMaps`.
+
+    Attributes:
+        values: A [row, column] tensor, array or table.
+        title: The panel's title.
+        rows: The rows' labels; by default their numbers.
+        columns: The same for the columns.
+    """
+
+    values: Any
+    title: str = ""
+    rows: Sequence[str] | None = None
+    columns: Sequence[str] | None = None
 
 
-def headline(figures: dict[str, object]) -> str:
-    tiles = "".join(
-        f"<div><span>{text(name)}</span><b>{text(value)}</b></div>" for name, value in figures.items()
-    )
-    return f'<div class="rr-headline">{tiles}</div>'
+@dataclass(frozen=True)
+class HeatMaps:
+    """Maps on one colour scale.
+
+    Attributes:
+        maps: The panels.
+        title: The figure's title.
+        x_title: What the columns are.
+        y_title: What the rows are.
+        unit: What the colour shows.
+        signed: Whether the scale runs from red through zero to blue.
+        per_row: The most panels side by side.
+        digits: A format, such as ".2f", that writes each cell's value in it.
+    """
+
+    maps: Sequence[Map]
+    _: KW_ONLY
+    title: str
+    x_title: str
+    y_title: str
+    unit: str
+    signed: bool = True
+    per_row: int = 3
+    digits: str = ""
 
 
-def table(frame: pd.DataFrame, *, rows: int = SHOWN_ROWS, index: bool = False) -> str:
-    if frame.empty:
-        return note("None.")
-    shown = frame.head(rows).reset_index() if index else frame.head(rows)
-    sides = [' class="rr-number"' * pd.api.types.is_numeric_dtype(kind) for kind in shown.dtypes]
-    header = "".join(f"<th{side}>{text(name)}</th>" for name, side in zip(shown.columns, sides, strict=True))
-    body = "".join(
-        "<tr>"
-        + "".join(f"<td{side}>{_cell(value)}</td>" for value, side in zip(row, sides, strict=True))
-        + "</tr>"
-        for row in shown.itertuples(index=False)
-    )
-    more = note(f"The first {rows} of {len(frame):,} rows.") if len(frame) > rows else ""
-    return f'<div class="rr-scroll"><table><thead><tr>{header}</tr></thead><tbody>{body}</tbody></table></div>{more}'
+@dataclass(frozen=True)
+class Curves:
+    """Lines through a table's rows, with error bars where it has a column `high`.
+
+    Attributes:
+        frame: The table.
+        x: The column along the horizontal axis.
+        y: The column along the vertical axis.
+        title: The figure's title.
+        by: A column whose values each get a line.
+        x_title: The horizontal axis's title; by default its column's name.
+        y_title: The same for the vertical axis.
+        x_ticks: Where the horizontal axis is marked.
+        log_x: Whether that axis is logarithmic.
+    """
+
+    frame: pd.DataFrame
+    _: KW_ONLY
+    x: str
+    y: str
+    title: str
+    by: str | None = None
+    x_title: str = ""
+    y_title: str = ""
+    x_ticks: Sequence[float] | None = None
+    log_x: bool = False
 
 
-def folded(title: str, inner: str) -> str:
-    return f"<details><summary>{text(title)}</summary>{inner}</details>"
+@dataclass(frozen=True)
+class Histograms:
+    """Panels of overlaid histograms, on shared bins.
+
+    Attributes:
+        panels: By panel title, then by group name, the values to count. Either name may be empty.
+        title: The figure's title.
+        x_title: What the values are.
+        y_title: What is counted.
+        log: Whether counts get a logarithmic axis once a bar reaches 100.
+    """
+
+    panels: Mapping[str, Mapping[str, Any]]
+    _: KW_ONLY
+    title: str
+    x_title: str
+    y_title: str
+    log: bool = False
 
 
-def styled(inner: str) -> str:
-    """Markup with its own style sheet, which MathJax is told to leave alone."""
-    return f'<style>{asset("style.css")}</style><div class="rr tex2jax_ignore mathjax_ignore">{inner}</div>'
+@dataclass(frozen=True)
+class Bars:
+    """Grouped bars.
+
+    Attributes:
+        names: The label of each place on the horizontal axis.
+        groups: By group name, a height for each place.
+        title: The figure's title.
+        y_title: What the heights are.
+        x_title: What the places are.
+        errors: By group name, each error bar's half-length.
+    """
+
+    names: Sequence[object]
+    groups: Mapping[str, Any]
+    _: KW_ONLY
+    title: str
+    y_title: str
+    x_title: str = ""
+    errors: Mapping[str, Any] | None = None
 
 
-def preview(title: str, frame: pd.DataFrame) -> str:
-    return styled(note(title) + table(frame, rows=5))
+@dataclass(frozen=True)
+class Cloud:
+    """One panel of `Scatters`.
+
+    Attributes:
+        x: Each point's horizontal place.
+        x_title: What that is.
+        title: The panel's title.
+        log_x: Whether the axis is logarithmic.
+    """
+
+    x: Any
+    x_title: str
+    title: str = ""
+    log_x: bool = False
 
 
-def asset(name: str) -> str:
-    return (files(__package__) / name).read_text("utf-8")
+@dataclass(frozen=True)
+class Scatters:
+    """The same points' heights against several quantities.
+
+    Attributes:
+        clouds: The panels.
+        y: Each point's height.
+        names: Each point's name, shown on hovering.
+        title: The figure's title.
+        y_title: What the heights are.
+    """
+
+    clouds: Sequence[Cloud]
+    _: KW_ONLY
+    y: Any
+    names: Sequence[str]
+    title: str
+    y_title: str
 
 
-def _cell(value: Any) -> str:
-    if pd.isna(value):
-        return "\N{EN DASH}"
-    if isinstance(value, float):
-        return (
-            f"{value:,.0f}"
-            if value.is_integer() and abs(value) > 1
-            else f"{value:.1e}"
-            if 0 < abs(value) < 5e-4
-            else f"{value:.3f}"
-        )
-    return text(value)
+@dataclass(frozen=True)
+class TokenView:
+    """A prompt's tokens, coloured by several scores side by side, summed or by layer.
+
+    Attributes:
+        tokens: Each token's text. The last is marked as the recall position.
+        roles: Each token's role: "scaffold", "text", "subject" or "object".
+        scores: By title, a [layer, token] tensor.
+        next_text: The object, which follows the last token.
+    """
+
+    tokens: Sequence[str]
+    roles: Sequence[str]
+    scores: Mapping[str, Any]
+    next_text: str
+
+
+Chart: TypeAlias = HeatMaps | Curves | Histograms | Bars | Scatters
+Block: TypeAlias = Heading | Note | Headline | Table | TokenView | Chart

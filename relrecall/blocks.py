@@ -1,0 +1,5 @@
+"""The blocks with which a `Result` declares its page. A plotly figure may stand among them."""
+
+from relrecall.views.blocks import Bars, Curves, Heading, Headline, HeatMaps, Histograms, Map, Note, Table
+
+__all__ = ["Bars", "Curves", "Heading", "Headline", "HeatMaps", "Histograms", "Map", "Note", "Table"]

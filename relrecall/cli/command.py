@@ -1,0 +1,176 @@
+"""What a command is: a dataclass whose fields are its flags. Importing a command must not import torch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import simple_parsing
+
+import relrecall as rr
+from relrecall.cli.printing import as_json, as_text, tell
+from relrecall.errors import RelrecallError
+from relrecall.runs.files import require_no_overwrite, require_writable
+
+PROBING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRACING_MODEL = "openai-community/gpt2"
+COMMANDS: dict[str, type[Command]] = {}
+Results = dict[str, Any]  # by title; the first is the main one
+
+
+def flag(help: str, default: Any = None, **options: Any) -> Any:
+    """A field with its help. `options` are those of argparse's `add_argument`."""
+    if isinstance(default, list):
+        return simple_parsing.field(default_factory=default.copy, help=help, **options)
+    return simple_parsing.field(default=default, help=help, **options)
+
+
+def switch(help: str) -> Any:
+    return flag(help, False, action="store_true")
+
+
+def required(help: str, **options: Any) -> Any:
+    return simple_parsing.field(help=help, **options)
+
+
+def input_file(help: str, default: str | None = None, metavar: str = "FILE") -> Any:
+    """A flag that names something to read, which no output may then replace."""
+    return flag(help, default, metavar=metavar, metadata={"is_input": True})
+
+
+def given(**arguments: Any) -> dict[str, Any]:
+    """Without the flags that were left out, so that the library's defaults apply."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+@dataclass(kw_only=True)
+class Command:
+    """A subclass that gives a `name` becomes a command, and its docstring the help."""
+
+    json: bool = switch("print one JSON object")
+
+    def __init_subclass__(cls, name: str = "") -> None:
+        if name:
+            COMMANDS[name] = cls
+
+    def execute(self) -> tuple[str, int]:
+        """What to print, and the exit code."""
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True)
+class Analysis(Command):
+    """A command that runs a model, and gives results."""
+
+    default_model: ClassVar[str] = PROBING_MODEL
+
+    model: str | None = flag(f"hub name or folder (default: {PROBING_MODEL}; for tracing, {TRACING_MODEL})")
+    revision: str | None = flag("the model's branch, tag or commit, such as step1000")
+    device: str = flag("auto, cpu, cuda, mps, or split for all GPUs", "auto")
+    dtype: str | None = flag("the weights' type: float32 (default), bfloat16 or float16")
+    compute_dtype: str | None = flag("float32 computes in full precision on half-precision weights")
+    trust_remote_code: bool = switch("let the model's repository run its own code")
+    out: str | None = flag("write report.html, result.zip and the tables as CSV here", metavar="DIR")
+
+    def run(self) -> Results:
+        raise NotImplementedError
+
+    def printed_table(self, result: Any) -> Any:
+        """A table of the main result, to print below it."""
+        return None
+
+    def execute(self) -> tuple[str, int]:
+        from relrecall.results.result import write_report
+
+        if self.out:
+            self._require_safe(Path(self.out).expanduser())
+        with self.resources():
+            results = self.run()
+        main = next(iter(results.values()))
+        if self.out:
+            tell(f"Wrote {write_report(Path(self.out), results, self.inputs())}")
+        text = as_json(results) if self.json else as_text(results, self.printed_table(main))
+        return text, 0 if getattr(main, "passed", True) else 1
+
+    @contextlib.contextmanager
+    def resources(self) -> Iterator[None]:
+        """What must be open while the command runs."""
+        yield
+
+    def load_model(self, **defaults: Any) -> rr.Model:
+        flags = given(
+            model=self.model, dtype=self.dtype, revision=self.revision, compute_dtype=self.compute_dtype
+        )
+        options = {"model": self.default_model} | defaults | flags
+        return rr.load_model(**options, device=self.device, trust_remote_code=self.trust_remote_code)
+
+    def inputs(self) -> list[Path]:
+        """The files that are read, including a model's own and the result in a report's folder."""
+        names = [
+            getattr(self, field.name) for field in dataclasses.fields(self) if field.metadata.get("is_input")
+        ]
+        paths = [Path(name).expanduser() for name in names if name]
+        model_files = Path(self.model).expanduser().glob("*.*") if self.model else []
+        return [
+            *(path / "result.zip" if path.is_dir() else path for path in paths),
+            *(path for path in model_files if path.suffix in (".json", ".safetensors", ".bin", ".jinja")),
+        ]
+
+    def _require_safe(self, folder: Path) -> None:
+        """Fail now, not after the run, when the tables' names are not yet known."""
+        for path in self.inputs():
+            if path.resolve().parent == folder.resolve() and path.name.lower().endswith(
+                (".csv", "result.zip")
+            ):
+                raise RelrecallError(f"--out could write over {path}. Choose another folder.")
+        require_no_overwrite([folder / "result.zip", folder / "report.html"], self.inputs())
+        require_writable(folder)
+
+
+@dataclass(kw_only=True)
+class DataAnalysis(Analysis):
+    """An analysis of a set of examples or facts."""
+
+    data: str | None = input_file(
+        "a file, sample (default), or fewrel, fewrel-nyt or pararel", metavar="DATA"
+    )
+    encoding: str | None = flag("the text files' encoding (default: Unicode or Windows-1252, told apart)")
+    per_relation: int | None = flag("draw at most N rows of each relation", metavar="N")
+    data_seed: int = flag("the seed of that draw", 0, metavar="N")
+    relations: list[str] | None = flag("keep only these relations", nargs="+", metavar="RELATION")
+    skip_bad_rows: bool = switch("skip and count bad rows instead of stopping")
+    no_cache: bool = switch("neither read nor keep cached work")
+    scheduler: str | None = flag("run on the Dask cluster at this address", metavar="ADDRESS")
+
+    def __post_init__(self) -> None:
+        self.client: Any = None
+
+    @contextlib.contextmanager
+    def resources(self) -> Iterator[None]:
+        with _connect(self.scheduler) if self.scheduler else contextlib.nullcontext() as self.client:
+            yield
+
+    def reading_options(self) -> dict[str, Any]:
+        return {"encoding": self.encoding, "skip_bad_rows": self.skip_bad_rows}
+
+    def choosing_options(self) -> dict[str, Any]:
+        return {"per_relation": self.per_relation, "relations": self.relations, "seed": self.data_seed}
+
+
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise RelrecallError(
+            '--scheduler needs Dask. In the project\'s folder, run: pip install ".[dask]"'
+        ) from error
+    try:
+        return Client(address, timeout=15, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise RelrecallError(
+            f"No Dask scheduler answers at {address}. Start one, or leave --scheduler out."
+        ) from error

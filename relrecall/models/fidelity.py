@@ -1,0 +1,123 @@
+"""Does the TransformerLens model compute what the model given does? It re-implements some attention."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from relrecall.errors import RelrecallError
+from relrecall.models.fingerprint import unknown_code
+from relrecall.models.identities import TOLERANCE, worst_token_error
+from relrecall.models.network import Network
+from relrecall.models.passes import Pass
+from relrecall.models.precision import ROUNDING
+from relrecall.runs.threads import Undo
+
+COMPARED_TOKENS = 16
+Outputs = dict[str, Tensor]  # [token, ...] by module name, in the order computed
+_SIZES = ("_id", "_size", "_dim", "_heads", "_layers", "n_embd", "n_head", "n_layer", "position", "drop")
+_RECORDS = ("architectures", "dtype", "name", "version", "task_specific", "label", "use_cache", "initializer")
+
+
+def require_faithful(network: Network, reference: Any, ids: Sequence[int], name: str) -> float:
+    """Compare each sublayer's output and the logits with `reference`'s, and return the largest error."""
+    sublayers = _sublayer_names(network, reference)
+    options = {"use_cache": False} if network.is_bridge else {}
+    found = _outputs(network, network.module, lambda tokens: network.lens(tokens, **options), sublayers, ids)
+    expected = _outputs(network, reference, functools.partial(_own_logits, reference), sublayers, ids)
+    errors = {
+        part: worst_token_error(found[part], output)
+        for part, output in expected.items()
+        if part in found and found[part].shape == output.shape
+    }
+    if "logits" not in errors:
+        raise RelrecallError(
+            f"TransformerLens gives {name} another vocabulary. Save it to a folder, and load that."
+        )
+    if not expected["logits"].isfinite().all():
+        raise RelrecallError(
+            f"{name} gave NaN or infinite logits. Load it with sound weights, in 'bfloat16' or 'float32'."
+        )
+    for part, error in errors.items():
+        if error > TOLERANCE:
+            raise RelrecallError(
+                f"TransformerLens does not reproduce {name}'s own forward pass on {len(ids)} tokens: {part} is off by "
+                f"{error:.1%}, so every result would be wrong. {_likely_cause(reference)}"
+            )
+    return max(errors.values())
+
+
+def require_merged_alike(network: Network, merged: Any, adapted: Any, ids: Sequence[int], name: str) -> float:
+    """Folding adapters into the weights may change nothing but rounding."""
+    found, expected = (
+        _outputs(network, model, functools.partial(_own_logits, model), [], ids)["logits"]
+        for model in (merged, adapted)
+    )
+    if (error := worst_token_error(found, expected)) > ROUNDING[network.dtype]:
+        raise RelrecallError(
+            f"Folding the adapter of {name} into its {network.dtype} weights changes the logits by {error:.1%}. "
+            "Load it with dtype='float32', or use an adapter that is a change of weights, such as LoRA."
+        )
+    return error
+
+
+def own_forward_error(network: Network, ids: Sequence[int]) -> float:
+    """How far a pass of ours, with its faster arithmetic, is from simply calling the TransformerLens model."""
+    expected = _outputs(network, network.module, network.lens, [], ids)["logits"]
+    found = network.run(Pass([ids], logits_at=range(len(ids))), in_float32=True).logits[0].cpu()
+    return worst_token_error(found - found.mean(-1, keepdim=True), expected)
+
+
+def _own_logits(model: Any, tokens: Tensor) -> Tensor:
+    return model(tokens, use_cache=False, logits_to_keep=COMPARED_TOKENS).logits
+
+
+def _outputs(
+    network: Network,
+    root: nn.Module,
+    forward: Callable[[Tensor], Tensor],
+    names: Sequence[str],
+    ids: Sequence[int],
+) -> Outputs:
+    outputs: Outputs = {}
+
+    def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        state = output[0] if isinstance(output, tuple) else output
+        outputs[name] = state.reshape(len(ids), -1)[-COMPARED_TOKENS:].float().cpu().clone()
+
+    def run(undo: Undo) -> None:
+        network.prepare(undo, in_float32=True)
+        for name in names:
+            undo.later(root.get_submodule(name).register_forward_hook(functools.partial(keep, name)).remove)
+        logits = forward(torch.tensor([ids], device=network.device))[0, -COMPARED_TOKENS:].float().cpu()
+        outputs["logits"] = logits - logits.mean(-1, keepdim=True)
+
+    network.guarded(run)
+    return outputs
+
+
+def _sublayer_names(network: Network, reference: nn.Module) -> list[str]:
+    """The bridge's attention and MLP modules stand where the model's own did."""
+    parts = {getattr(block, part, None) for block in network.lens.blocks for part in ("attn", "mlp")}
+    own_names = dict(reference.named_modules())
+    return [name for name, module in network.module.named_modules() if module in parts and name in own_names]
+
+
+def _likely_cause(reference: Any) -> str:
+    if foreign := unknown_code(reference):
+        return (
+            f"It runs code that TransformerLens bypasses, in {', '.join(foreign[:3])}. Fold the change into the "
+            "weights, or give it as model.with_edits(rr.Hook(name, fn))."
+        )
+    config = reference.config.get_text_config()
+    defaults = type(config)().to_dict()
+    unusual = [
+        f"{option}={value!r}"
+        for option, value in config.to_dict().items()
+        if value != defaults.get(option) and not any(word in option for word in _SIZES + _RECORDS)
+    ]
+    if unusual:
+        return f"Its attention may lack one of these configuration options: {', '.join(unusual)}. Upgrade TransformerLens."
+    return "Upgrade TransformerLens, or use another architecture."

@@ -1,0 +1,35 @@
+"""Names for the states inside a forward pass."""
+
+SITES = {
+    "resid_pre": "hook_resid_pre",
+    "resid_mid": "hook_resid_mid",
+    "resid": "hook_resid_post",
+    "attn": "hook_attn_out",
+    "mlp": "hook_mlp_out",
+    "q": "attn.hook_q",
+    "k": "attn.hook_k",
+    "v": "attn.hook_v",
+    "scores": "attn.hook_attn_scores",
+    "pattern": "attn.hook_pattern",
+    "z": "attn.hook_z",
+    "heads_sum": "attn.hook_out",  # before any norm that follows the attention
+    "gate": "mlp.hook_pre",
+    "up": "mlp.hook_pre_linear",
+    "activation": "mlp.hook_post",
+    "ln1_post": "ln1_post.hook_scale",
+    "ln2": "ln2.hook_scale",
+}
+LENS_SPELLINGS = {"resid_post": "resid", "attn_out": "attn", "mlp_out": "mlp", "attn_scores": "scores"}
+
+Place = tuple[str, int] | str  # a key of SITES with a layer, or a TransformerLens hook point's full name
+
+
+def every_layer(site: str, n_layers: int) -> list[Place]:
+    return [(site, layer) for layer in range(n_layers)]
+
+
+def hook_name(place: Place) -> str:
+    if isinstance(place, str):
+        return place
+    site, layer = place
+    return f"blocks.{layer}.{SITES[site]}"

@@ -1,0 +1,193 @@
+"""What the package's analyses use of a model: one way to run a pass, and what is known to be exact."""
+
+import copy
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from relrecall.errors import RelrecallError
+from relrecall.models.edits import Ablate, Edit, Hook, live_heads, patches_of
+from relrecall.models.fingerprint import unknown_code
+from relrecall.models.identities import STATE_IDENTITIES, TOLERANCE, StateIdentities
+from relrecall.models.passes import Output, Pass
+from relrecall.models.places import Place
+from relrecall.models.precision import ROUNDING
+from relrecall.models.tracking import Tracker
+from relrecall.models.weights import LayerWeights, norm_names
+from relrecall.runs.cache import content_key
+from relrecall.runs.progress import progress
+
+MODEL_SETTINGS = ("model", "dtype", "revision", "compute_dtype", "base", "adapters", "edits")
+WITHOUT = {  # why an analysis is refused when an identity fails
+    "heads": "its heads' contributions do not sum to the attention's output",
+    "tokens": "its attention pattern and values do not give each head's output",
+    "activation": "it needs a dense MLP whose pre-activations give its activation",
+    "propagation": (
+        "its MLPs do not read their own layer's attention output through a norm and a known activation "
+        "(parallel blocks and mixtures of experts do not)"
+    ),
+    "patches": "a patched state does not take effect",
+    "scores": "it ignores edits to its attention scores",
+    "additive": "a block does not add its sublayers' outputs to the residual stream",
+    "unembedding": "its logits do not follow from the last residual alone",
+}
+
+
+class Runner:
+    """A model as it stands at the start of one analysis. It is made anew for each, so nothing in it goes stale."""
+
+    def __init__(self, tracker: Tracker, name: str, edits: Sequence[Edit] = ()) -> None:
+        self.name, self.edits = name, tuple(edits)
+        self.tracker, self.network, self.identities = tracker, tracker.network, tracker.identities
+        self.tokenizer = tracker.tokenizer
+        self.n_layers, self.n_heads = self.network.n_layers, self.network.n_heads
+        self.d_head, self.d_model = self.network.d_head, self.network.d_model
+        self.device, self.vocabulary = self.network.device, self.network.vocabulary
+        self.compute_dtype = tracker.provenance.compute_dtype or self.network.dtype
+        self.has_hooks = any(isinstance(edit, Hook) for edit in edits)
+        self.live_heads = live_heads(edits, self.n_layers, self.n_heads)
+        self.weights = [LayerWeights(self.network, layer) for layer in range(self.n_layers)]
+        self.norm_names = norm_names(self.network)
+        self.errors_under_edits: dict[str, float] = {}
+        self._patches = [patch for edit in edits for patch in patches_of(edit, self.identities.takes_effect)]
+
+    @functools.cached_property
+    def unedited(self) -> "Runner":
+        return Runner(self.tracker, self.name) if self.edits else self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        provenance = self.tracker.provenance
+        optional = {
+            "compute_dtype": provenance.compute_dtype,
+            "base": provenance.base,
+            "adapters": list(provenance.adapters),
+            "edits": self._edit_settings,
+        }
+        always = {"model": self.name, "dtype": self.network.dtype, "revision": provenance.revision}
+        return always | {name: value for name, value in optional.items() if value}
+
+    @functools.cached_property
+    def _edit_settings(self) -> list[dict[str, Any]]:
+        return [edit.to_settings() for edit in self.edits]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the weights, the options and the declared edits."""
+        return content_key(self.hash_weights(with_buffers=True), self.compute_dtype, self._edit_settings)
+
+    def hash_weights(self, *, with_buffers: bool) -> str:
+        network = self.network
+        return network.guarded(
+            lambda _: self.tracker.fingerprints.of(network.module, network.config, with_buffers=with_buffers)
+        )
+
+    @functools.cached_property
+    def is_cacheable(self) -> bool:
+        """Whether the fingerprint covers all that the model does."""
+        return not self.has_hooks and not self.network.guarded(lambda _: unknown_code(self.network.module))
+
+    @property
+    def rounding(self) -> float:
+        """The relative error that the model's arithmetic may give a whole pass."""
+        return ROUNDING[self.compute_dtype]
+
+    def run(self, step: Pass) -> Output:
+        """The one way to run the model, with its edits in force."""
+        if step.shortcuts.packing is None:
+            self.tracker.require_faithful_at(len(step.tokens[0]))
+        if self.has_hooks and step.mode == "fast":
+            step = replace(step, mode="plain")
+        output = self.network.run(step, self._patches, in_float32=self.compute_dtype == "float32")
+        if output.logits.numel():
+            self.require_finite(output.logits)
+        return output
+
+    def embed(self, ids: Sequence[int]) -> Float[Tensor, "token d_model"]:
+        """Embeddings as the first block receives them (Gemma scales its own), less any learnt position."""
+        is_learnt = self.network.lens.cfg.positional_embedding_type == "standard" and self.network.has(
+            "hook_pos_embed"
+        )
+        places: list[Place] = [("resid_pre", 0), "hook_pos_embed"] if is_learnt else [("resid_pre", 0)]
+        states = self.unedited.run(Pass(torch.tensor(ids)[:, None], record=places)).states
+        embedded = self.require_finite(states["resid_pre", 0][:, 0].to(self.device, torch.float32))
+        if is_learnt:
+            return embedded - states["hook_pos_embed"].reshape(-1, self.d_model)[0].to(embedded)
+        return embedded
+
+    def require_finite(self, values: Tensor) -> Tensor:
+        if not all(map(torch.isfinite, torch.aminmax(values.detach()))):
+            fix = (
+                "Load it with dtype='bfloat16' or 'float32'"
+                if self.compute_dtype == "float16"
+                else "Check its weights"
+            )
+            raise RelrecallError(
+                f"{self.name} gave NaN or infinite activations in {self.compute_dtype}. {fix}"
+                + (", and check its edits." if self.edits else ".")
+            )
+        return values
+
+    def error(self, identity: str) -> float:
+        """An identity's relative error, with the edits in force. For a Hook, see `measured_on`."""
+        if self.has_hooks and identity in ("prefix", "packing"):
+            return math.inf
+        base_error = self.identities.error(identity)
+        ablates_heads = any(isinstance(edit, Ablate) and edit.heads for edit in self.edits)
+        if identity == "tokens" and ablates_heads and not self.has_hooks and base_error <= TOLERANCE:
+            if identity not in self.errors_under_edits:
+                self.errors_under_edits |= self._state_identities().errors([identity], self.identities.sample)
+        return max(base_error, self.errors_under_edits.get(identity, 0))
+
+    def holds(self, identity: str) -> bool:
+        return self.error(identity) <= TOLERANCE
+
+    def require(self, identity: str, what: str = "This analysis") -> None:
+        if self.holds(identity):
+            return
+        if self.unedited.holds(identity):
+            raise RelrecallError(
+                f"{what} would not be exact with the edits {list(self.edits)}: under them, {WITHOUT[identity]}. "
+                "Use the model without them, or a feature or analysis that they leave exact."
+            )
+        raise RelrecallError(
+            f"{what} would not be exact on this model: {WITHOUT[identity]}. `relrecall check` lists what it supports."
+        )
+
+    def measured_on(self, prompts: Sequence[Sequence[int]]) -> "Runner":
+        """A Hook may act on one prompt and not on another, so its effect is measured at each one's last token."""
+        names = [name for name in STATE_IDENTITIES if self.unedited.holds(name)] if self.has_hooks else []
+        if not names:
+            return self
+        identities, worst = self._state_identities(), dict.fromkeys(names, 0.0)
+        for ids in progress(list(dict.fromkeys(map(tuple, prompts))), "Checking the hooks"):
+            errors = identities.errors(names, ids, slice(-1, None))
+            worst = {name: max(worst[name], errors[name]) for name in names}
+        return self.knowing(worst)
+
+    def knowing(self, errors: dict[str, float]) -> "Runner":
+        runner = copy.copy(self)
+        runner.errors_under_edits = dict(errors)
+        return runner
+
+    def can_reuse_prefix(self, length: int) -> bool:
+        """For prompts of up to `length` tokens. Shortcuts are measured only within any attention window."""
+        return length <= self.window and self.holds("prefix")
+
+    def can_pack(self, length: int, keys: int) -> bool:
+        """For prompts of up to `length` tokens, in a sequence whose tokens attend over `keys` in all."""
+        counts_places = "window_size" in self.network.windows  # GPT-Neo's window ignores positions
+        return (keys if counts_places else length) <= self.window and self.holds("packing")
+
+    @property
+    def window(self) -> float:
+        return min(self.network.windows.values(), default=math.inf)
+
+    def _state_identities(self) -> StateIdentities:
+        return StateIdentities(self.network, self._patches, self.live_heads)

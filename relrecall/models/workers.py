@@ -1,0 +1,73 @@
+"""Running jobs that need the model: here, or on Dask workers that each load the same one."""
+
+import functools
+import json
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from relrecall.errors import RelrecallError
+from relrecall.models.edits import edits_from_settings
+from relrecall.models.loading import model_from_settings
+from relrecall.models.model import Model, runner_of
+from relrecall.models.runner import Runner
+from relrecall.runs.jobs import run_jobs
+
+Job = TypeVar("Job")
+Output = TypeVar("Output")
+
+_loaded: dict["Recipe", Model] = {}  # at most one, on a worker
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a worker needs to load the same base model."""
+
+    settings: str  # as JSON
+    weights_hash: str
+    trust_remote_code: bool
+
+    @classmethod
+    def of(cls, runner: Runner) -> "Recipe":
+        if not runner.is_cacheable:
+            raise RelrecallError(
+                "A model with a Hook, or with modules of your own, cannot be sent to a cluster. Leave client out, "
+                "or use rr.Ablate and rr.Steer."
+            )
+        trust_remote_code = runner.tracker.provenance.trust_remote_code
+        return cls(
+            json.dumps(runner.unedited.settings), runner.hash_weights(with_buffers=False), trust_remote_code
+        )
+
+    def load(self) -> Model:
+        model = model_from_settings(json.loads(self.settings), trust_remote_code=self.trust_remote_code)
+        if runner_of(model).hash_weights(with_buffers=False) != self.weights_hash:
+            raise RelrecallError(
+                f"A worker's {model.name} differs from yours. Save your model to a folder that the workers "
+                "share, load it from there, and install the same versions everywhere."
+            )
+        return model
+
+
+def run_on_model(
+    work: Callable[[Runner, Job], Output], runner: Runner, jobs: Sequence[Job], label: str, client: Any
+) -> Iterator[Output]:
+    """Yield `work(runner, job)` for each job, in order."""
+    if client is None or not jobs:
+        return run_jobs(functools.partial(work, runner), jobs, label, None)
+    return run_jobs(
+        functools.partial(_on_worker, work, Recipe.of(runner), runner.settings), jobs, label, client
+    )
+
+
+def _on_worker(
+    work: Callable[[Runner, Job], Output], recipe: Recipe, settings: dict[str, Any], job: Job
+) -> Output:
+    with _loading:  # held throughout, as a job plans its memory as if it were alone
+        if recipe not in _loaded:
+            _loaded.clear()
+            _loaded[recipe] = recipe.load()
+        base = runner_of(_loaded[recipe])
+        return work(Runner(base.tracker, base.name, edits_from_settings(settings)), job)

@@ -1,0 +1,1 @@
+"""From examples to stored activations, and the features made of them."""

@@ -1,0 +1,145 @@
+"""Examples together with the model's state at their recall positions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import Tensor
+
+from relrecall.datasets.examples import Examples
+from relrecall.errors import RelrecallError
+from relrecall.models.model import Model, runner_of
+from relrecall.models.runner import Runner
+from relrecall.probing.activations.features import FeatureName, Projection
+from relrecall.probing.activations.prompts import Prompt, Prompter
+from relrecall.probing.activations.store import Rows, Store
+from relrecall.runs.resources import announce
+from relrecall.views.markup import preview
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """Stored factors, and the state of the model that gave them."""
+
+    store: Store
+    model_settings: dict[str, Any]
+    fingerprint: str
+    scaffold_ids: tuple[int, ...]
+    errors_under_edits: dict[str, float]
+    scratch: Any  # keeps an uncached run's temporary folder alive
+
+    @classmethod
+    def of(cls, runner: Runner, store: Store, scratch: Any = None) -> "Extraction":
+        scaffold_ids = Prompter(runner.tokenizer).scaffold_ids
+        return cls(
+            store, runner.settings, runner.fingerprint, scaffold_ids, runner.errors_under_edits, scratch
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Recall:
+    """What `extract` returns. `recall[rows]` takes a slice, row numbers or a mask, and copies nothing.
+
+    Attributes:
+        model: The model, with its edits.
+        examples: The sentences.
+        prompts: Each one's `token_ids` up to the recall position, its `object_ids` and its `subject_position`.
+    """
+
+    model: Model
+    examples: Examples
+    prompts: tuple[Prompt, ...]
+    _extraction: Extraction
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    def __getitem__(self, rows: Any) -> "Recall":
+        index = rows if isinstance(rows, slice) else np.atleast_1d(rows)
+        chosen = np.arange(len(self))[index].tolist() if np.size(index) else []  # type: ignore[arg-type]
+        if not chosen:
+            raise RelrecallError("That selects no examples. Choose at least one row.")
+        extraction = replace(self._extraction, store=self._extraction.store.subset(chosen))
+        return Recall(
+            self.model, self.examples.take(chosen), tuple(self.prompts[row] for row in chosen), extraction
+        )
+
+    def __repr__(self) -> str:
+        return f"Recall({len(self)} examples of {self.examples.settings.get('data')}, {self.model.name})"
+
+    def features(self, feature: FeatureName = "att_h") -> Tensor:
+        """A feature's values: [example, layer, head, unit] for a per-head feature, else [example, layer, unit].
+
+        Args:
+            feature: "att_h", "att_e1_h", "mlp_h" or "mlp_e1_h", which are per head; or "attention", "att_e1",
+                "mlp_e1" or "mlp". A unit is one of d_model, or for the `mlp` features, of d_mlp.
+        """
+        source = open_feature(self, feature)
+        projection = source.projection
+        announce(f"Computing {feature}", memory=4 * len(self) * projection.size, device=projection.device)
+        values = projection.everything(source.rows(np.arange(len(self))))
+        return values if projection.per_head else values[:, :, 0]
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per example, with the number of its prompt's `tokens`."""
+        return self.examples.to_frame().assign(tokens=[len(prompt.token_ids) for prompt in self.prompts])
+
+    def _repr_html_(self) -> str:
+        return preview(repr(self), self.to_frame())
+
+
+@dataclass(frozen=True)
+class FeatureSource:
+    """One feature of a `Recall`'s examples, on whichever machine works on them."""
+
+    projection: Projection
+    store: Store
+
+    def rows(self, numbers: np.ndarray) -> Rows:
+        return Rows(
+            self.store.subset(numbers.ravel().tolist()), self.projection.factors, self.projection.device
+        )
+
+
+def open_feature(recall: Recall, feature: str) -> FeatureSource:
+    """Refuses a feature that is inexact or was not extracted, and a model that has changed since."""
+    extraction, runner = require_recall(recall)._extraction, runner_of(recall.model)
+    if runner.fingerprint != extraction.fingerprint:
+        raise RelrecallError("The model's weights or adapters have changed since extract(). Call it again.")
+    if Prompter(runner.tokenizer).scaffold_ids != extraction.scaffold_ids:
+        raise RelrecallError(
+            "The model's chat template or tokenizer has changed since extract(). Call it again."
+        )
+    projection = Projection(runner.knowing(extraction.errors_under_edits), feature)
+    if not set(projection.factors) <= set(extraction.store.shapes):
+        raise RelrecallError(f"{feature} was not extracted. Add it to extract(features=...).")
+    require_subjects(projection, recall.prompts)
+    return FeatureSource(projection, extraction.store)
+
+
+def settings_of(recall: Recall) -> dict[str, Any]:
+    return recall._extraction.model_settings | recall.examples.settings | {"examples": len(recall)}
+
+
+def distinct_rows(recall: Recall) -> list[int]:
+    """The first row of each distinct prompt."""
+    first_rows: dict[tuple[int, ...], int] = {}
+    for row, prompt in enumerate(recall.prompts):
+        first_rows.setdefault(prompt.token_ids, row)
+    return list(first_rows.values())
+
+
+def require_recall(recall: Recall) -> Recall:
+    if not isinstance(recall, Recall):
+        raise RelrecallError("This takes what extract(model, examples) returns. Call that first.")
+    return recall
+
+
+def require_subjects(projection: Projection, prompts: Sequence[Prompt]) -> None:
+    if projection.source == "z_e1" and any(prompt.subject_position is None for prompt in prompts):
+        raise RelrecallError(
+            f"{projection.name} reads the subject before the object, and some examples have it after. "
+            "Load them with order='subject-first'."
+        )

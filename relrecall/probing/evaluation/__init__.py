@@ -1,0 +1,1 @@
+"""How good a probe is, and whether its explanations hold."""

@@ -1,0 +1,38 @@
+"""What a few-shot accuracy is to be compared with."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import RidgeClassifier
+
+from relrecall.datasets.examples import Example
+from relrecall.probing.activations.recall import FeatureSource
+from relrecall.probing.activations.store import Rows
+from relrecall.probing.evaluation.episodes import Episode
+from relrecall.probing.fitting.support import Method, Support
+
+
+def shuffled_predictions(
+    source: FeatureSource, episode: Episode, method: Method, queries: Rows
+) -> np.ndarray:
+    """The same selection and probe, after the support set's labels are permuted."""
+    labels = np.random.default_rng(episode.probe_seed).permutation(episode.labels)
+    classifier = Support.of(source, episode.support, labels).fit(method, episode.probe_seed)
+    return classifier.logits(queries).argmax(1).cpu().numpy()
+
+
+def tfidf_predictions(examples: Sequence[Example], episode: Episode) -> np.ndarray:
+    """Ridge on the words the model is shown: the sentence without its object. No model is involved."""
+    support = [_without_object(examples[row]) for row in episode.support.flat]
+    query = [_without_object(examples[row]) for row in episode.query.flat]
+    words = TfidfVectorizer(token_pattern=r"\w+")
+    classifier = RidgeClassifier(alpha=0.1).fit(words.fit_transform(support).toarray(), episode.labels)
+    return np.asarray(classifier.predict(words.transform(query).toarray()))
+
+
+def _without_object(example: Example) -> str:
+    text = example.text
+    for start, end in reversed(example.object_spans):
+        text = f"{text[:start]} {text[end:]}"
+    return text

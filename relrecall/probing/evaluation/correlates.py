@@ -1,0 +1,132 @@
+"""What predicts a relation's precision: two Wikidata figures, lexical similarity and k95."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from relrecall.datasets.examples import Example
+from relrecall.datasets.records import choose_relations
+from relrecall.datasets.wikidata import ENDPOINT, Endpoint, is_property, property_figures
+from relrecall.errors import RelrecallError
+from relrecall.probing.evaluation.relations import RelationScores
+from relrecall.results.intervals import if_defined
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Cloud, Scatters, Table
+
+TITLES = {
+    "output_range": "distinct objects in Wikidata",
+    "mean_connections": "mean connection count",
+    "tfidf_similarity": "median TF-IDF similarity",
+    "k95": "heads holding 95% of HeadScore",
+}
+MAX_SENTENCES = 2000  # per relation; the pairs are quadratic
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Correlates(Result):
+    """How a relation's precision goes with four other things about it.
+
+    Attributes:
+        correlations: One row per correlate: `spearman` and `pearson`, with their p-values, over the
+            `relations` that have it. Fewer than three give NaN.
+        relations: One row per relation: its `precision`; Wikidata's number of distinct objects
+            (`output_range`) and of statements between a subject and its object (`mean_connections`); the median
+            cosine of its sentences (`tfidf_similarity`); and `k95`.
+    """
+
+    correlations: pd.DataFrame
+    relations: pd.DataFrame
+
+    def summary(self) -> dict[str, Any]:
+        return {"correlations": self.correlations, "relations": self.relations}
+
+    def page(self) -> Page:
+        clouds = [
+            Cloud(
+                self.relations[row.correlate],
+                x_title=TITLES[row.correlate],
+                title=f"Spearman {if_defined(row.spearman, '.2f')}, p = {if_defined(row.spearman_p, '.1g')}",
+                log_x=row.correlate == "output_range",
+            )
+            for row in self.correlations.itertuples()
+            if row.correlate in TITLES and row.relations
+        ]
+        precision, names = self.relations["precision"], list(self.relations["name"])
+        yield Scatters(
+            clouds,
+            y=precision,
+            names=names,
+            title="What predicts a relation's precision",
+            y_title="precision",
+        )
+        yield Table(self.correlations)
+        yield Table(self.relations, rows=len(self.relations), folded_under="Each relation")
+
+    def __repr__(self) -> str:
+        return f"Correlates of precision\n{self.correlations.to_string(index=False, float_format='%.3g')}"
+
+
+def correlates(
+    scores: RelationScores,
+    *,
+    properties: Mapping[str, str] | None = None,
+    endpoint: str | None = ENDPOINT,
+    contact: str | None = None,
+) -> Correlates:
+    """Correlate each relation's precision with the four correlates.
+
+    A relation that is a Wikidata property gets the paper's figures, if it is one of its 16, or else the endpoint's.
+
+    Args:
+        scores: What `score_relations` returns.
+        properties: The property id of each relation that is not itself named like "P26".
+        endpoint: A SPARQL service that holds Wikidata. With None, the network is never used.
+        contact: Your e-mail or web address, which Wikidata asks for in the User-Agent. By default the
+            variable RELRECALL_CONTACT. It is not saved.
+    """
+    if not isinstance(scores, RelationScores):
+        raise RelrecallError("correlates takes what score_relations(recall) returns. Call that first.")
+    table = scores.relations[["relation", "name", "precision", "k95"]].copy()
+    if properties:
+        choose_relations(table["relation"], list(properties))
+    ids = {name: name for name in table["relation"] if is_property(name)} | dict(properties or {})
+    service = Endpoint(endpoint, contact) if endpoint else None
+    table[["output_range", "mean_connections"]] = [
+        property_figures(ids[name], service) if name in ids else (np.nan, np.nan)
+        for name in table["relation"]
+    ]
+    table["tfidf_similarity"] = table["relation"].map(tfidf_similarity(scores.examples))
+
+    candidates = table[list(TITLES)].copy()
+    # The range spans five orders of magnitude, which Pearson's coefficient is not made for.
+    candidates.insert(1, "log10_output_range", np.log10(table["output_range"]))
+    rows = [
+        {"correlate": name} | correlation(values, table["precision"]) for name, values in candidates.items()
+    ]
+    settings = scores.settings | {"properties": ids, "endpoint": endpoint}
+    return Correlates(settings=settings, correlations=pd.DataFrame(rows), relations=table)
+
+
+def correlation(x: Any, y: Any) -> dict[str, float]:
+    pairs = pd.DataFrame({"x": x, "y": y}).dropna()
+    is_defined = len(pairs) >= 3 and pairs.nunique().min() > 1
+    row: dict[str, float] = {"relations": len(pairs)}
+    for name, test in (("spearman", stats.spearmanr), ("pearson", stats.pearsonr)):
+        row[name], row[f"{name}_p"] = test(pairs["x"], pairs["y"]) if is_defined else (np.nan, np.nan)
+    return row
+
+
+def tfidf_similarity(examples: Sequence[Example]) -> dict[str, float]:
+    """Each relation's median pairwise cosine, with English stop words removed and one IDF for all."""
+    vectors = TfidfVectorizer(stop_words="english").fit_transform([example.text for example in examples])
+    relations, medians = np.array([example.relation for example in examples]), {}
+    for relation in np.unique(relations).tolist():
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(relations == relation))[:MAX_SENTENCES]
+        cosines = (vectors[rows] @ vectors[rows].T).toarray()
+        medians[relation] = float(np.median(cosines[np.triu_indices(len(rows), 1)]))
+    return medians

@@ -1,0 +1,187 @@
+"""What every result over episodes holds: accuracy, each query's answer, and a way to explain it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from relrecall.datasets.examples import Example, Examples
+from relrecall.errors import RelrecallError
+from relrecall.models.loading import load_model
+from relrecall.probing.activations.extraction import extract
+from relrecall.probing.activations.recall import Recall, settings_of
+from relrecall.probing.evaluation.episodes import Episode, Sampler, probe_seed
+from relrecall.probing.explaining.explanation import Explanation, named
+from relrecall.probing.explaining.probe import fit_classes
+from relrecall.probing.explaining.witness import ModelLink
+from relrecall.probing.fitting.support import Method
+from relrecall.results.intervals import standard_error, with_error
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Heading, Headline, Note, Table
+
+REFIT_TOLERANCE = 0.05  # in probability: Adam magnifies the rounding of another device
+SHOWN_ERRORS = 6
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Episodic(Result):
+    """A result over episodes, any of whose queries can be explained.
+
+    Attributes:
+        episodes: One row per episode: its `seed`, its number, its `accuracy`, and its `support`, as rows of `examples`.
+        queries: One row per query: its episode, its `example` row, the true `relation`, the `prediction` and
+            that one's `probability`.
+        examples: The sentences that episodes were drawn from.
+        relation_names: A readable name for each relation that has one.
+    """
+
+    episodes: pd.DataFrame
+    queries: pd.DataFrame
+    examples: tuple[Example, ...]
+    relation_names: dict[str, str]
+    _recall: Recall | None = None
+    _link: ModelLink = field(default_factory=ModelLink)
+
+    @property
+    def accuracy(self) -> float:
+        """The mean over episodes of the share of queries answered rightly."""
+        return float(self.episodes["accuracy"].mean())
+
+    @property
+    def std(self) -> float:
+        """The standard deviation of accuracy over episodes; NaN with one episode."""
+        return float(self.episodes["accuracy"].std())
+
+    @property
+    def standard_error(self) -> float:
+        """Over episodes, for these examples. Another sample of examples adds variation of its own."""
+        return standard_error(self.episodes["accuracy"])
+
+    @property
+    def seed_std(self) -> float:
+        """The standard deviation of the seeds' mean accuracies; NaN with one seed."""
+        return float(self.episodes.groupby("seed")["accuracy"].mean().std())
+
+    def errors(self) -> pd.DataFrame:
+        """The wrong queries, most confident first. Give a row's index to `explain`."""
+        wrong = self.queries[self.queries["relation"] != self.queries["prediction"]]
+        sentences = Examples(self.examples).to_frame()[["text", "subject", "object"]]
+        return wrong.join(sentences, on="example").sort_values("probability", ascending=False, kind="stable")
+
+    def explain(self, query: int) -> Explanation:
+        """Refit the probe of a query's episode, and explain its answer.
+
+        Args:
+            query: An index of `queries` or of `errors()`.
+        """
+        if query not in self.queries.index:
+            raise RelrecallError(f"There is no query {query!r}. Take one from the index of errors().")
+        asked, settings = self.queries.loc[query], self.settings
+        support = self._support(asked["seed"], asked["episode"])
+        relations = list(dict.fromkeys(example.relation for example in support.examples))
+        method = Method(settings["probe"], settings["n_features"], settings["ties"])
+        probe = fit_classes(
+            support, relations, settings["feature"], method, probe_seed(asked["seed"], asked["episode"])
+        )
+        why = probe.explain(self.examples[asked["example"]])
+        if abs(why.probabilities[asked["prediction"]] - asked["probability"]) > REFIT_TOLERANCE:
+            raise RelrecallError(
+                f"The refitted probe answers differently. Use {settings['model']}, unchanged."
+            )
+        return why
+
+    def with_model(self, model: Any) -> Self:
+        """This result, set to run `model` in `explain`.
+
+        Args:
+            model: The model that the episodes were run on, with the same edits.
+        """
+        return replace(self, _recall=None, _link=ModelLink(load_model(model)))
+
+    def summary(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("accuracy", "standard_error", "std", "seed_std")}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return super().tables() | {"episodes": self.episodes.drop(columns="support"), "errors": self.errors()}
+
+    def _support(self, seed: int, episode: int) -> Recall:
+        rows = self.episodes.set_index(["seed", "episode"])["support"].loc[seed, episode]
+        if self._recall is not None:
+            return self._recall[rows]
+        examples = Examples(tuple(self.examples[row] for row in rows), {}, self.relation_names)
+        return extract(self._link.model(self.settings), examples, features=[self.settings["feature"]])
+
+    @property
+    def _task(self) -> str:
+        return "{n_way}-way {k_shot}-shot, {probe} on {feature}".format_map(self.settings)
+
+    @property
+    def _accuracy_in_words(self) -> str:
+        count = "1 episode" if len(self.episodes) == 1 else f"{len(self.episodes)} episodes"
+        return f"{self._task}: {with_error(self.accuracy, self.standard_error, '.1%')} over {count}"
+
+    def _headline(self, more: Mapping[str, object]) -> Headline:
+        figures = {
+            "task": self._task,
+            "accuracy ± standard error": with_error(self.accuracy, self.standard_error, ".1%"),
+            "chance": f"{1 / self.settings['n_way']:.1%}",
+            "episodes": len(self.episodes),
+        }
+        return Headline({**figures, **more})
+
+    def _error_blocks(self, title: str, errors: pd.DataFrame) -> Page:
+        names = {
+            relation: named(relation, self.relation_names) for relation in errors["relation"].cat.categories
+        }
+        shown = errors.drop(columns=["seed", "episode", "example"]).drop_duplicates("text")
+        shown = shown.assign(relation=shown["relation"].map(names), prediction=shown["prediction"].map(names))
+        yield Heading(title)
+        yield Table(shown, rows=SHOWN_ERRORS, index=True)
+        yield Note("result.explain(query) explains any of them.")
+
+
+class EpisodeLog:
+    """Gathers the fields of an `Episodic` result, keeping a few bytes per query."""
+
+    def __init__(self, recall: Recall, sampler: Sampler) -> None:
+        self._recall, self._sampler = recall, sampler
+        self._episodes: list[dict[str, Any]] = []
+        self._queries: list[dict[str, np.ndarray]] = []
+
+    def add(self, episode: Episode, probabilities: np.ndarray, **measures: float) -> None:
+        predicted = probabilities.argmax(1)
+        row = {
+            "seed": episode.seed,
+            "episode": episode.number,
+            "accuracy": float(np.mean(predicted == episode.gold)),
+        }
+        self._episodes.append(row | measures | {"support": episode.support.ravel()})
+        self._queries.append(
+            {
+                "seed": np.full(len(predicted), episode.seed),
+                "episode": np.full(len(predicted), episode.number),
+                "example": episode.query.ravel(),
+                "relation": episode.relations[episode.gold].astype(np.int32),
+                "prediction": episode.relations[predicted].astype(np.int32),
+                "probability": probabilities.max(1),
+            }
+        )
+
+    def fields(self, feature: str, method: Method) -> dict[str, Any]:
+        queries = pd.DataFrame(
+            {name: np.concatenate([part[name] for part in self._queries]) for name in self._queries[0]}
+        )
+        for name in ("relation", "prediction"):
+            queries[name] = pd.Categorical.from_codes(queries[name], list(self._sampler.relations))
+        return {
+            "settings": settings_of(self._recall)
+            | self._sampler.settings
+            | {"feature": feature, **vars(method)},
+            "episodes": pd.DataFrame(self._episodes),
+            "queries": queries.rename_axis("query"),
+            "examples": self._recall.examples.items,
+            "relation_names": self._recall.examples.relation_names,
+            "_recall": self._recall,
+        }

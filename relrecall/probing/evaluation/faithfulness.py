@@ -1,0 +1,141 @@
+"""Which token attribution is faithful? Block attention to its top tokens, and rerun the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from relrecall.datasets.examples import as_examples
+from relrecall.errors import require_count
+from relrecall.models.model import runner_of
+from relrecall.probing.activations.capture import capture
+from relrecall.probing.activations.features import Projection
+from relrecall.probing.activations.prompts import Prompt, Prompter
+from relrecall.probing.activations.recall import Recall
+from relrecall.probing.activations.store import Rows
+from relrecall.probing.explaining.explanation import Explanation, scores_by_method
+from relrecall.probing.explaining.probe import Probe, classifier_of, explanations, require_probe, runner_for
+from relrecall.probing.fitting.classifier import Classifier
+from relrecall.results.intervals import mean_intervals
+from relrecall.results.result import Page, Result
+from relrecall.runs.progress import progress
+from relrecall.views.blocks import Curves, Heading, Note, Table
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Faithfulness(Result):
+    """How fast the `margin`, the first prediction's logit less the best other's, falls as tokens are blocked.
+
+    Attributes:
+        curves: For each `method` and number of tokens `blocked`: the mean `margin`, its 95% interval over
+            examples from `low` to `high`, and the share of predictions `flipped`.
+        lead: How much further TokenScore lowers the margin than each other method, averaged over the counts.
+        examples: Each example's margins.
+    """
+
+    curves: pd.DataFrame
+    lead: pd.DataFrame
+    examples: pd.DataFrame
+
+    def summary(self) -> dict[str, Any]:
+        return {"curves": self.curves, "lead": self.lead}
+
+    def page(self) -> Page:
+        yield Note(
+            "Attention to each method's top tokens is blocked. The faster the margin falls, the more faithful the method."
+        )
+        yield Curves(
+            self.curves,
+            x="blocked",
+            y="margin",
+            by="method",
+            title="Which attribution is faithful?",
+            x_title="tokens blocked",
+            y_title="probe's margin, 95% interval",
+        )
+        yield Heading("How much further TokenScore lowers the margin")
+        yield Table(self.lead)
+
+    def __repr__(self) -> str:
+        before, most = self.curves["margin"].iloc[0], self.curves["blocked"].max()
+        last_step = self.curves[self.curves["blocked"] == most]
+        margins = ", ".join(f"{row.method} {row.margin:.2f}" for row in last_step.itertuples())
+        return f"Faithfulness(margin {before:.2f}; with {most} tokens blocked: {margins})"
+
+
+def faithfulness(
+    probe: Probe, examples: Any, *, counts: Sequence[int] = (1, 2, 4, 8), seed: int = 0
+) -> Faithfulness:
+    """Compare TokenScore, GxA, attention and chance by how fast the probe's margin falls.
+
+    Only the sentence's own tokens are blocked, in both turns: not the scaffolding, whose first token is the
+    attention sink, and not the recall position.
+
+    Args:
+        probe: The probe whose predictions are explained.
+        examples: A `Recall`, whose model and edits are then used; or anything that `load_examples` takes.
+        counts: How many tokens to block at each step. A sentence with fewer loses them all.
+        seed: The seed of the random order.
+    """
+    require_probe(probe)
+    counts = np.unique(counts).tolist()
+    require_count(counts=min(counts, default=0))
+    require_count(0, seed=seed)
+    if isinstance(examples, Recall):
+        runner, examples = runner_of(examples.model), examples.examples
+    else:
+        runner, examples = runner_for(probe), as_examples(examples)
+    runner.require("scores", "Blocking attention")
+    classifier = classifier_of(probe, Projection(runner, probe.settings["feature"]))
+    prompter, generator, rows = Prompter(runner.tokenizer), np.random.default_rng(seed), []
+    explained = progress(explanations(probe, runner, examples, gxa=True), "Blocking tokens", len(examples))
+    for number, why in enumerate(explained):
+        variants = _variants(why, prompter.prompt(why.example), counts, generator)
+        margins = _margins(
+            classifier, list(dict.fromkeys(variants.values())), probe.relations.index(why.prediction)
+        )
+        rows += [(number, method, count, margins[prompt]) for (method, count), prompt in variants.items()]
+
+    table = pd.DataFrame(rows, columns=["example", "method", "blocked", "margin"])
+    curves = mean_intervals(table, ["method", "blocked"], "margin")
+    is_flipped = table["margin"] < 0
+    curves["flipped"] = is_flipped.groupby([table["method"], table["blocked"]], sort=False).mean().to_numpy()
+    means = table[table["blocked"] > 0].pivot_table("margin", "example", "method")
+    leads = means.drop(columns="token_score").sub(means["token_score"], axis=0).melt(value_name="lead")
+    return Faithfulness(
+        settings={"fitted_on": probe.settings}
+        | runner.settings
+        | examples.settings
+        | {"counts": counts, "seed": seed},
+        curves=curves,
+        lead=mean_intervals(leads, ["method"], "lead"),
+        examples=table,
+    )
+
+
+def _variants(
+    why: Explanation, prompt: Prompt, counts: Sequence[int], generator: np.random.Generator
+) -> dict[tuple[str, int], Prompt]:
+    """By method and count, the prompt with that many of the method's top tokens blocked."""
+    eligible = np.flatnonzero(np.array(why.roles[:-1]) != "scaffold")
+    totals = {method: scores.sum(0).numpy() for method, scores in scores_by_method(why).items()}
+    totals["random"] = generator.random(len(why.tokens))
+    variants = {}
+    for method, scores in totals.items():
+        ranked = eligible[np.argsort(-scores[eligible])].tolist()
+        for count in (0, *counts):
+            variants[method, count] = replace(prompt, blocked=tuple(sorted(ranked[:count])))
+    return variants
+
+
+def _margins(classifier: Classifier, prompts: Sequence[Prompt], label: int) -> dict[Prompt, float]:
+    projection = classifier.projection
+    captured = capture(projection.runner, prompts, projection.factors)
+    logits = torch.cat(
+        [classifier.logits(Rows(batch, projection.factors, projection.device)) for batch in captured]
+    ).cpu()
+    best_other = logits[:, torch.arange(logits.shape[1]) != label].amax(1)
+    return dict(zip(prompts, (logits[:, label] - best_other).tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""A fitted probe, its predictions, and their exact split over heads and tokens."""

@@ -1,0 +1,302 @@
+"""A probe fitted on all of a `Recall`, to predict and explain new sentences."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from relrecall.datasets.examples import Example, make_example, require_labels
+from relrecall.errors import RelrecallError, require_count
+from relrecall.models.loading import load_model
+from relrecall.models.model import runner_of
+from relrecall.models.runner import MODEL_SETTINGS, Runner
+from relrecall.probing.activations.capture import capture_each
+from relrecall.probing.activations.extraction import extract
+from relrecall.probing.activations.features import FeatureName, Projection
+from relrecall.probing.activations.prompts import Prompter
+from relrecall.probing.activations.recall import (
+    Recall,
+    open_feature,
+    require_recall,
+    require_subjects,
+    settings_of,
+)
+from relrecall.probing.activations.store import Rows
+from relrecall.probing.explaining import attribution
+from relrecall.probing.explaining.explanation import Explanation, evidence, named
+from relrecall.probing.explaining.predictions import Predictions
+from relrecall.probing.explaining.witness import ModelLink, Witness, require_same_model, take_witness
+from relrecall.probing.fitting.classifier import Classifier
+from relrecall.probing.fitting.selection import Ties
+from relrecall.probing.fitting.support import Method, ProbeName, Support
+from relrecall.results.result import Page, Result
+from relrecall.runs.progress import progress
+from relrecall.runs.resources import announce, batches
+from relrecall.views.blocks import HeatMaps, Map, Note
+
+EXAMPLES_AT_ONCE = 256
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Probe(Result):
+    """A linear probe: `logits = weight @ (features.flatten()[index] - centre) + bias`.
+
+    It applies to the model that it was fitted on, and to any edited form of that (see `with_model`).
+
+    Attributes:
+        relations: The classes, in order.
+        relation_names: A readable name for each relation that has one.
+        index: [selected]: the selected features, as flat places in `feature_shape`.
+        weight: [class, selected].
+        bias: [class].
+        centre: [selected]: the support set's mean for "ridge" and "focus"; zero for "adam".
+        head_offsets: [class, layer, head]: each head's part of `weight @ centre`, in logits.
+        feature_shape: (layer, head, unit). A summed feature has one head.
+        witness: [layer, unit]: the model's states on a fixed sentence, by which the probe knows it again.
+        witness_ids: That sentence's prompt, by which it knows the tokenizer and the chat template.
+    """
+
+    relations: tuple[str, ...]
+    relation_names: dict[str, str]
+    index: Int[Tensor, " selected"]
+    weight: Float[Tensor, "class selected"]
+    bias: Float[Tensor, " class"]
+    centre: Float[Tensor, " selected"]
+    head_offsets: Float[Tensor, "class layer head"]
+    feature_shape: tuple[int, ...]
+    witness: Float[Tensor, "layer unit"]
+    witness_ids: tuple[int, ...] = ()
+    _link: ModelLink = field(default_factory=ModelLink)
+
+    def explain(
+        self, text: str | Example, *, subject: str = "", object: str = "", gxa: bool = True
+    ) -> Explanation:
+        """Predict one sentence's relation, with HeadScore, TokenScore and the baselines.
+
+        Args:
+            text: The sentence, or an `Example`.
+            subject: Its subject, as it stands in the text.
+            object: Its object, likewise.
+            gxa: Whether to compute GxA, which takes a backward pass.
+        """
+        example = text if isinstance(text, Example) else make_example(text, subject, object)
+        return next(explanations(self, runner_for(self), [example], gxa=gxa))
+
+    def predict(
+        self,
+        examples: Any,
+        *,
+        abstain: float | None = None,
+        explain: bool = False,
+        cache: bool = True,
+        client: Any = None,
+    ) -> Predictions:
+        """Classify many sentences.
+
+        Args:
+            examples: A `Recall`, whose model and edits are then used; or anything that `load_examples` takes.
+            abstain: Below this probability, the answer is "none of these".
+            explain: Add each sentence's explanation, without GxA.
+            cache: As in `extract`.
+            client: A Dask client, for the extraction.
+        """
+        if abstain is not None and not 0 <= abstain <= 1:
+            raise RelrecallError(f"abstain is a probability, from 0 to 1, not {abstain}.")
+        recall = examples if isinstance(examples, Recall) else self._extract(examples, cache, client)
+        if unknown := sorted({example.relation for example in recall.examples} - {"", *self.relations}):
+            warnings.warn(
+                f"The probe was not fitted on {unknown[:10]}: only abstaining is right for those.",
+                stacklevel=2,
+            )
+
+        source = open_feature(recall, self.settings["feature"])
+        classifier = classifier_of(self, source.projection)
+        logits = [
+            classifier.logits(source.rows(np.array(rows)))
+            for rows in batches(range(len(recall)), EXAMPLES_AT_ONCE)
+        ]
+        probabilities = torch.cat(logits).softmax(1).cpu().numpy()
+        table = recall.examples.to_frame().assign(
+            prediction=[self.relations[label] for label in probabilities.argmax(1)],
+            probability=probabilities.max(1),
+        )
+        table.loc[table["probability"] < (abstain or 0), "prediction"] = None
+        explained: tuple[Explanation, ...] = ()
+        if explain:
+            one_by_one = explanations(self, source.projection.runner, recall.examples, gxa=False)
+            explained = tuple(progress(one_by_one, "Explaining", len(recall)))
+            table["evidence"] = list(map(evidence, explained))
+        return Predictions(
+            settings={"fitted_on": self.settings} | settings_of(recall) | {"abstain": abstain},
+            predictions=table,
+            probabilities=pd.DataFrame(probabilities, columns=list(self.relations)),
+            explanations=explained,
+        )
+
+    def with_model(self, model: Any) -> Self:
+        """This probe, set to read another form of its model.
+
+        Args:
+            model: The same base weights, with any edits or none.
+        """
+        model = load_model(model)
+        _require_its_model(self, runner_of(model))
+        return replace(self, _link=ModelLink(model))
+
+    def summary(self) -> dict[str, Any]:
+        return {"relations": self.relations}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        layers, heads, units = np.unravel_index(self.index.numpy(), self.feature_shape)
+        features = pd.DataFrame(
+            {"layer": layers, "head": heads, "unit": units, "centre": self.centre.numpy()}
+        )
+        weights = pd.DataFrame(self.weight.T.numpy(), columns=list(self.relations)).add_prefix("weight ")
+        return {"weights": features.join(weights)}
+
+    def page(self) -> Page:
+        yield Note(repr(self))
+        yield Note("Relations: " + ", ".join(named(name, self.relation_names) for name in self.relations))
+        n_layers, n_heads, width = self.feature_shape
+        counts = np.bincount(self.index.numpy() // width, minlength=n_layers * n_heads).reshape(
+            n_layers, n_heads
+        )
+        title = "Where the selected features lie"
+        yield HeatMaps(
+            [Map(counts.T)], title=title, x_title="layer", y_title="head", unit="features", signed=False
+        )
+
+    def __repr__(self) -> str:
+        what = "{probe} on {feature} of {model}".format_map(self.settings)
+        return f"Probe({what}: {len(self.relations)} relations, {len(self.index)} features)"
+
+    def _extract(self, examples: Any, cache: bool, client: Any) -> Recall:
+        _require_its_model(self, runner_for(self))  # before a long run
+        model = self._link.model(self.settings)
+        return extract(model, examples, features=[self.settings["feature"]], cache=cache, client=client)
+
+
+def fit_probe(
+    recall: Recall,
+    *,
+    feature: FeatureName = "att_h",
+    probe: ProbeName = "adam",
+    n_features: int = 3000,
+    ties: Ties = "effect",
+    seed: int = 42,
+) -> Probe:
+    """Select features and fit a linear probe, with all of `recall` as the support set.
+
+    Args:
+        recall: Labelled examples, as `extract` returns them.
+        feature: What the probe reads; see `Recall.features`.
+        probe: "adam" (the paper's), "ridge", or "focus" (ridge with each head weighted by its usefulness).
+        n_features: How many features each relation selects, by average precision.
+        ties: How equal average precisions are ordered: by "effect" size, or by "index".
+        seed: The seed of Adam's initial weights.
+    """
+    require_count(0, seed=seed)
+    relations = sorted(require_labels(require_recall(recall).examples))
+    return fit_classes(recall, relations, feature, Method(probe, n_features, ties), seed)
+
+
+def fit_classes(recall: Recall, relations: Sequence[str], feature: str, method: Method, seed: int) -> Probe:
+    source = open_feature(recall, feature)
+    projection = source.projection
+    memory = method.working_memory(len(recall), min(projection.size, len(relations) * method.n_features))
+    announce(f"Fitting a probe on {len(recall)} examples", memory=memory, device=projection.device)
+    labels = np.array([relations.index(example.relation) for example in recall.examples])
+    support = Support.of(source, np.arange(len(recall)), labels)
+    classifier = support.fit(method, seed)
+    witness = take_witness(projection.runner, feature)
+    return Probe(
+        settings=settings_of(recall) | {"feature": feature, **vars(method), "seed": seed},
+        relations=tuple(relations),
+        relation_names=recall.examples.relation_names,
+        index=classifier.index.cpu(),
+        weight=classifier.weight.cpu(),
+        bias=classifier.bias.cpu(),
+        centre=classifier.centre.cpu(),
+        head_offsets=classifier.head_offsets(support.rows).cpu(),
+        feature_shape=projection.shape,
+        witness=witness.states,
+        witness_ids=witness.ids,
+        _link=ModelLink(recall.model),
+    )
+
+
+def require_probe(probe: object) -> Probe:
+    if not isinstance(probe, Probe):
+        raise RelrecallError("This takes what fit_probe(recall) returns. Call that first.")
+    return probe
+
+
+def runner_for(probe: Probe) -> Runner:
+    return runner_of(probe._link.model(probe.settings))
+
+
+def classifier_of(probe: Probe, projection: Projection) -> Classifier:
+    """The probe on a model as it stands now, which is checked each time."""
+    _require_its_model(probe, projection.runner)
+    tensors = (probe.index, probe.weight, probe.bias, probe.centre)
+    return Classifier(projection, *(tensor.to(projection.device) for tensor in tensors))
+
+
+def explanations(
+    probe: Probe, runner: Runner, examples: Sequence[Example], *, gxa: bool
+) -> Iterator[Explanation]:
+    prompter = Prompter(runner.tokenizer)
+    prompts = list(map(prompter.prompt, examples))
+    runner = runner.measured_on([prompt.token_ids for prompt in prompts])
+    projection = Projection(runner, probe.settings["feature"])
+    classifier = classifier_of(probe, projection)
+    attribution.require_attributable(projection, tokens=True)
+    require_subjects(projection, prompts)
+    offsets, settings = probe.head_offsets.to(runner.device), _settings_on(probe, runner)
+
+    captured = capture_each(runner, prompts, projection.factors)
+    for example, prompt, factors in zip(examples, prompts, captured, strict=True):
+        rows = Rows(factors, projection.factors, runner.device)
+        logits = classifier.logits(rows)
+        mix = attribution.contrast_mix(logits)
+        read = attribution.reading(classifier, offsets, rows, mix)
+        by_head = attribution.head_scores(read, factors[projection.source])[0]
+        by_token = attribution.token_scores(read, factors["pattern"][0], factors["v"][0], runner.live_heads)[
+            0
+        ]
+        if projection.source == "z_e1":  # these features hold the subject token's term alone
+            by_token = torch.zeros_like(by_token)
+            by_token[:, prompt.subject_position] = by_head.sum(1)
+        tokens, roles = prompter.describe(example)
+        yield Explanation(
+            settings=settings,
+            example=example,
+            prediction=probe.relations[int(logits.argmax())],
+            probabilities=dict(zip(probe.relations, logits[0].softmax(0).tolist(), strict=True)),
+            relation_names=probe.relation_names,
+            contrast=float(mix[0] @ (logits[0] - classifier.bias)),
+            tokens=tokens,
+            roles=roles,
+            head_scores=by_head.cpu(),
+            token_scores=by_token.cpu(),
+            pattern=factors["pattern"][0].cpu().clone(),
+            gxa=attribution.gradient_times_activation(runner, prompt) if gxa else None,
+        )
+
+
+def _require_its_model(probe: Probe, runner: Runner) -> None:
+    require_same_model(runner, Witness(probe.witness, probe.witness_ids), probe.settings)
+
+
+def _settings_on(probe: Probe, runner: Runner) -> dict[str, Any]:
+    """The probe's settings, with the model that it now reads."""
+    settings = runner.settings | {
+        name: value for name, value in probe.settings.items() if name not in MODEL_SETTINGS
+    }
+    return settings if settings == probe.settings else settings | {"fitted_on": probe.settings}

@@ -1,0 +1,65 @@
+"""How a probe knows its model: by what one sentence does to it, without any edits.
+
+Unlike a hash of the weights, this survives other devices, dtypes and TransformerLens versions.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from relrecall.datasets.examples import make_example
+from relrecall.errors import RelrecallError
+from relrecall.models.identities import relative_error
+from relrecall.models.loading import model_from_settings
+from relrecall.models.model import Model
+from relrecall.models.precision import ROUNDING
+from relrecall.models.runner import Runner
+from relrecall.probing.activations.capture import capture
+from relrecall.probing.activations.features import FEATURES, Projection
+from relrecall.probing.activations.prompts import Prompter
+from relrecall.probing.activations.store import Rows
+
+WITNESS = ("The Tay Bridge spans the River Tay.", "Tay Bridge", "River Tay")  # part of the saved format
+
+
+class Witness(NamedTuple):
+    states: Float[Tensor, "layer unit"]
+    ids: tuple[int, ...]  # empty in a probe that was saved without them
+
+
+class ModelLink:
+    """The model that a result runs. That of a saved result is loaded when it is first needed."""
+
+    def __init__(self, model: Model | None = None) -> None:
+        self._model = model
+
+    def model(self, settings: Mapping[str, Any]) -> Model:
+        if self._model is None:
+            self._model = model_from_settings(settings)
+        return self._model
+
+
+def take_witness(runner: Runner, feature: str) -> Witness:
+    prompt = Prompter(runner.tokenizer).prompt(make_example(*WITNESS))
+    summed = Projection(runner.unedited, "mlp" if FEATURES[feature].in_mlp else "attention")
+    factors = next(capture(runner.unedited, [prompt], summed.factors))
+    states = summed.everything(Rows(factors, summed.factors, runner.device))[0, :, 0]
+    # Each layer counts equally, whatever its scale.
+    return Witness(torch.nn.functional.normalize(states, dim=-1).cpu(), prompt.token_ids)
+
+
+def require_same_model(runner: Runner, saved: Witness, settings: Mapping[str, Any]) -> None:
+    """`settings` are those of the probe that `saved` belongs to."""
+    found = take_witness(runner, settings["feature"])
+    tolerance = max(ROUNDING[runner.network.dtype], ROUNDING[settings["dtype"]])
+    has_same_states = (
+        found.states.shape == saved.states.shape and relative_error(found.states, saved.states) <= tolerance
+    )
+    if not has_same_states or saved.ids not in ((), found.ids):
+        raise RelrecallError(
+            f"This probe was fitted on {settings['model']}; the weights, tokenizer or chat template of "
+            f"{runner.name} are not the ones it saw. Load that model, or fit a probe on this one."
+        )

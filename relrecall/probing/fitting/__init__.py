@@ -1,0 +1,1 @@
+"""From a support set to a linear classifier. Queries never enter here."""

@@ -1,0 +1,53 @@
+"""The paper's probe: full-batch cross-entropy on raw features, with Adam."""
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear, pad
+
+from relrecall.probing.fitting.fused_adam import ADAM_BLOCK, TILE, fused_adam
+
+EPOCHS = 200
+LEARNING_RATE = 1e-2
+MAX_FUSED_EXAMPLES = 512  # beyond this a block no longer fits the cache
+Trained = tuple[Float[Tensor, "class feature"], Float[Tensor, " class"]]
+
+
+def fit_adam(
+    x: Float[Tensor, "example feature"], labels: Int[Tensor, " example"], seed: int, *, plain: bool = False
+) -> Trained:
+    """The weight and the bias."""
+    n_examples, n_features = x.shape
+    # nn.Linear's initialisation, without touching torch's global generator.
+    uniform = torch.rand(int(labels.max()) + 1, n_features + 1, generator=torch.Generator().manual_seed(seed))
+    start = ((2 * uniform - 1) / n_features**0.5).to(x)
+    weight, bias = start[:, :-1].clone(), start[:, -1].clone()
+    if plain or not x.is_cpu or n_examples > MAX_FUSED_EXAMPLES:
+        return _by_autograd(x, labels, weight, bias)
+    return _by_fused_loop(x, labels, weight, bias)
+
+
+def _by_fused_loop(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Trained:
+    n_examples, n_features = x.shape
+
+    def in_blocks(matrix: Tensor, extra_rows: int = 0) -> Tensor:
+        padded = pad(matrix, (0, -n_features % ADAM_BLOCK, 0, extra_rows))
+        return rearrange(padded, "row (block feature) -> block row feature", feature=ADAM_BLOCK).contiguous()
+
+    x, weight = in_blocks(x, extra_rows=-n_examples % TILE), in_blocks(weight)
+    fused_adam(x.numpy(), weight.numpy(), bias.numpy(), labels.numpy(), EPOCHS, LEARNING_RATE)
+    return rearrange(weight, "block row feature -> row (block feature)")[:, :n_features], bias
+
+
+def _by_autograd(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Trained:
+    with torch.inference_mode(False), torch.enable_grad():
+        x, labels, weight, bias = (
+            tensor.clone() if tensor.is_inference() else tensor for tensor in (x, labels, weight, bias)
+        )
+        optimiser = torch.optim.Adam([weight.requires_grad_(), bias.requires_grad_()], lr=LEARNING_RATE)
+        for _ in range(EPOCHS):
+            optimiser.zero_grad()
+            cross_entropy(linear(x, weight, bias), labels).backward()
+            optimiser.step()
+    return weight.detach(), bias.detach()

@@ -1,0 +1,89 @@
+"""Ridge regression on standardised features and centred one-hot targets, solved in dual form.
+
+`focus` is the same probe after each head's features are scaled by how well that head alone groups the
+support set. It stays linear, so its attributions stay exact.
+"""
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
+from torch import Tensor
+from torch.nn.functional import one_hot
+
+from relrecall.models.kernels import linear
+from relrecall.probing.fitting.selection import widest
+
+PENALTY = 0.1  # times the mean of the Gram matrix's diagonal
+FOCUS = 2  # chosen on FewRel's val_nyt
+
+
+def fit_ridge(
+    x: Float[Tensor, "example feature"],
+    labels: Int[Tensor, " example"],
+    heads: Int[Tensor, " feature"] | None = None,
+) -> tuple[Float[Tensor, "class feature"], Float[Tensor, " class"], Float[Tensor, " feature"]]:
+    """The weight, bias and centre of `logits = weight @ (x - centre) + bias`.
+
+    `heads` numbers each feature's head, in ascending order, and turns on the focus.
+    """
+    centre = x.mean(0)
+    standard = x - centre
+    spread = standard.square().mean(0).sqrt()
+    # A constant feature's rounding noise must not be scaled up into a signal.
+    scale = torch.where(spread > 1e-6 * centre.abs(), 1 / spread, 0)
+    standard *= scale
+    if heads is not None and labels.bincount().max() > 1:  # with one shot, no two examples share a class
+        emphasis = head_emphasis(standard, labels, heads)
+        standard *= emphasis
+        scale *= emphasis
+    gram = linear(standard, standard).to(widest(x.device))
+    targets = one_hot(labels).to(gram)
+    prior = targets.mean(0)
+    gram.diagonal().add_((PENALTY * gram.diagonal().mean()).clamp_min(1e-12))
+    inverse = torch.linalg.inv(gram)
+    dual = inverse @ (targets - prior)
+    sharpness = _sharpness(inverse, dual, targets)
+    weight = (sharpness * dual.T).to(x) @ standard * scale
+    return weight, (sharpness * prior).to(x), centre
+
+
+def head_emphasis(
+    standard: Float[Tensor, "example feature"],
+    labels: Int[Tensor, " example"],
+    heads: Int[Tensor, " feature"],
+) -> Float[Tensor, " feature"]:
+    """Each feature's scale: its head's kernel-target alignment over the best head's, to the FOCUS power.
+
+    The alignment is the cosine between a head's Gram matrix and the labels', off the diagonal.
+    """
+    targets = one_hot(labels).to(standard)
+    targets -= targets.mean(0)
+    target_diagonal = targets.square().sum(1)
+    _, sizes = heads.unique_consecutive(return_counts=True)
+    alignments = []
+    for x in standard.split(sizes.tolist(), dim=1):
+        diagonal = x.square().sum(1)
+        gram = x @ x.T if len(x) < x.shape[1] else x.T @ x  # both have the same norm
+        agreement = (targets.T @ x).square().sum() - diagonal @ target_diagonal
+        alignments.append(agreement / (gram.square().sum() - diagonal @ diagonal).clamp_min(1e-12).sqrt())
+    alignment = torch.stack(alignments).clamp_min(1e-6)
+    return ((alignment / alignment.max()) ** FOCUS).repeat_interleave(sizes)
+
+
+def _sharpness(inverse: Tensor, dual: Tensor, targets: Tensor) -> float:
+    """The logit scale that best fits the leave-one-out predictions, which ridge gives in closed form."""
+    n_examples, n_classes = targets.shape
+    scores = targets  # leaving a class's only example out would say nothing
+    if targets.sum(0).min() > 1:
+        # The subtracted term accounts for the intercept, which is refitted too.
+        scores = targets - dual / (inverse.diagonal() - inverse.mean(1))[:, None]
+    # Laplace's rule, as in Platt scaling: a support set classified perfectly is still a small one.
+    soft = (targets * (n_examples + 1) + (1 - targets) / (n_classes - 1)) / (n_examples + 2)
+    soft_array, score_array = soft.cpu().numpy(), scores.cpu().numpy()
+
+    def loss(log_scale: float) -> float:
+        return float(-(soft_array * log_softmax(np.exp(log_scale) * score_array, axis=1)).sum() / n_examples)
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-3, 6), method="bounded").x))

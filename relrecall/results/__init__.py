@@ -1,0 +1,1 @@
+"""What every result can do, its saved form, and the uncertainty of a mean."""

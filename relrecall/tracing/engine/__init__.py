@@ -1,0 +1,1 @@
+"""Computing a trace: the plain path that defines it, and the fast one that equals it."""

@@ -1,0 +1,119 @@
+"""The consistency paper's tables, from a study's pairs and traces."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from relrecall.tracing.similarity import Scorer, subject_map
+from relrecall.tracing.trace import Trace
+
+COMPARISONS = 800
+
+
+class TraceKey(NamedTuple):
+    fact: int
+    template: int  # 0 is the base one
+    target: int  # a token
+
+
+def counts(pairs: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """How many pairs each filter leaves (Tables 1 and 2)."""
+    steps = pairs.assign(
+        base_passes=pairs["factual"] & (pairs["base_total_effect"] >= threshold),
+        traced_consistent=pairs["traced"] & pairs["consistent"],
+    )
+    table = steps.groupby(["target_type", "relation"], sort=False).agg(
+        templates=("paraphrase", lambda numbers: numbers.nunique() + 1),
+        subjects=("fact", "nunique"),
+        pairs=("fact", "size"),
+        **{step: (step, "sum") for step in ("factual", "base_passes", "traced", "traced_consistent")},
+        compared=("similarity", "count"),
+    )
+    return table.reset_index().sort_values("target_type", ascending=False, kind="stable", ignore_index=True)
+
+
+def overview(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Figures 2, 3 and 9 in numbers."""
+    groups = pairs[pairs["factual"]].groupby(["target_type", "consistent"])
+    table = groups.agg(
+        pairs=("fact", "size"),
+        mean_total_effect=("total_effect", "mean"),
+        traced=("traced", "sum"),
+        mean_similarity=("similarity", "mean"),
+    )
+    return table.sort_index(ascending=False).reset_index()
+
+
+def base_prompts(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Figure 6: top predictions, and top candidates that are not the top prediction."""
+    base = pairs.drop_duplicates(["fact", "target_type"])
+    columns = [
+        "relation",
+        "base_prompt",
+        "object",
+        "target_type",
+        "target",
+        "factual",
+        "correct",
+        "base_total_effect",
+    ]
+    return base.loc[(base["target_type"] == "top") | ~base["is_top"], columns].reset_index(drop=True)
+
+
+def surviving_targets(pairs: pd.DataFrame) -> pd.DataFrame:
+    """What is left after the filters, commonest first: look here for words to add to `non_factual`."""
+    return pairs.loc[pairs["traced"], "target"].value_counts().rename("pairs").reset_index()
+
+
+def peak_tokens(traces: Sequence[Trace]) -> pd.DataFrame:
+    """Figure 8: which subject token (from 1) has the largest indirect effect, summed over layers."""
+    peaks = [(len(effects), int(effects.sum(1).argmax()) + 1) for effects in map(subject_map, traces)]
+    table = pd.DataFrame(peaks, columns=["subject_tokens", "peak_token"])
+    return table.value_counts().rename("traces").sort_index().reset_index()
+
+
+def fact_similarity(keys: Sequence[TraceKey], score: Scorer, seed: int) -> pd.DataFrame:
+    """Figure 1: paraphrases of one fact, against different subjects with equally many tokens."""
+    generator = np.random.default_rng(seed)
+    lengths = np.array([len(values) for values in score.maps])
+    subjects = np.array([trace.subject for trace in score.traces])
+
+    paraphrases = _pairs_alike((key.fact, key.target) for key in keys)
+    same = [(first, second) for first, second in paraphrases if lengths[first] == lengths[second]]
+    same = [same[place] for place in generator.permutation(len(same))[:COMPARISONS]]
+    # Each different-fact pair keeps one trace of a same-fact pair, so both have the same subject lengths.
+    different = set()
+    for first, _ in same:
+        others = np.flatnonzero((lengths == lengths[first]) & (subjects != subjects[first]))
+        if len(others):
+            second = int(generator.choice(others))
+            different.add((min(first, second), max(first, second)))
+
+    table = pd.DataFrame([*same, *sorted(different)], columns=["first", "second"], dtype=int)
+    return table.assign(
+        same_fact=table.index < len(same),
+        subject_tokens=lengths[table["first"]],
+        similarity=score(table.to_numpy()),
+    )
+
+
+def two_objects(keys: Sequence[TraceKey], score: Scorer) -> pd.DataFrame:
+    """Section 4.3: prompts on which both the top prediction and another top candidate were traced."""
+    on_one_prompt, traces = _pairs_alike((key.fact, key.template) for key in keys), score.traces
+    rows = [
+        (traces[first].prompt, traces[first].target, traces[second].target) for first, second in on_one_prompt
+    ]
+    table = pd.DataFrame(rows, columns=["prompt", "first_target", "second_target"])
+    return table.assign(similarity=score(on_one_prompt))
+
+
+def _pairs_alike(marks: Iterable[Hashable]) -> list[tuple[int, int]]:
+    """Every two places whose marks are equal."""
+    places = defaultdict(list)
+    for place, mark in enumerate(marks):
+        places[mark].append(place)
+    return [pair for group in places.values() for pair in itertools.combinations(group, 2)]
