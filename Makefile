@@ -34,6 +34,7 @@ lint: setup
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 notebooks: setup
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" jupyter execute notebooks/*.ipynb

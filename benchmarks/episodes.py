@@ -4,9 +4,9 @@ import torch
 from measuring import SMOL, compare, timed
 
 import relrecall as rr
-from relrecall.probing.adam import EPOCHS, fit_adam
-from relrecall.probing.episodes import Episode, Sampler
-from relrecall.probing.selection import effect_size, sorted_ap
+from relrecall.probing.evaluation.episodes import Episode, Sampler
+from relrecall.probing.fitting.adam import EPOCHS, fit_adam
+from relrecall.probing.fitting.selection import effect_size, sorted_ap
 
 model = rr.load_model(SMOL, device="cpu")
 recall = rr.extract(

@@ -5,7 +5,7 @@ from einops import einsum
 from measuring import SMOL, agree, compare, products, timed
 
 import relrecall as rr
-from relrecall.probing.prompts import Prompter
+from relrecall.probing.activations.prompts import Prompter
 
 model, examples = rr.load_model(SMOL, device="cpu"), rr.load_examples("fewrel", per_relation=6)
 prompter = Prompter(model.tokenizer)

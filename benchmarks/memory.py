@@ -11,10 +11,10 @@ from measuring import GPT2, SMOL, peak_growth, resident, settled
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import relrecall as rr
-from relrecall.probing.capture import factor_shapes
-from relrecall.probing.features import needed_factors
-from relrecall.probing.prompts import Prompt
-from relrecall.probing.store import Store, shard_path
+from relrecall.probing.activations.capture import factor_shapes
+from relrecall.probing.activations.features import needed_factors
+from relrecall.probing.activations.prompts import Prompt
+from relrecall.probing.activations.store import Store, shard_path
 from relrecall.runs.shards import write_shard
 
 

@@ -8,8 +8,8 @@ from measuring import GPT2, agree, compare, products, timed
 
 import relrecall as rr
 from relrecall.datasets.templates import fill
-from relrecall.tracing.consistency import _candidates
-from relrecall.tracing.query import make_query
+from relrecall.queries.query import make_query
+from relrecall.tracing.studies.consistency import _candidates
 from relrecall.tracing.trace import NON_FACTUAL
 
 model, facts = rr.load_model(GPT2, device="cpu"), rr.load_facts("pararel", per_relation=4)

@@ -50,3 +50,5 @@ from .tracing.studies.repair import Repair as Repair
 from .tracing.studies.repair import repair as repair
 from .tracing.trace import Trace as Trace
 from .tracing.trace import trace as trace
+
+__version__: str

@@ -13,6 +13,7 @@ from planted import plant, signal_in_one_head
 from tiny import save_tiny, tiny_model
 
 import relrecall as rr
+from relrecall.models.runner import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -73,13 +74,13 @@ def study(model):
 @pytest.fixture
 def passes(monkeypatch):
     """The token ids of every forward pass from here on."""
-    seen, run = [], rr.Model._run
+    seen, run = [], Runner.run
 
-    def counted(self, tokens, *args, **kwargs):
-        seen.append(tokens)
-        return run(self, tokens, *args, **kwargs)
+    def counted(runner, step):
+        seen.append(step.tokens)
+        return run(runner, step)
 
-    monkeypatch.setattr(rr.Model, "_run", counted)
+    monkeypatch.setattr(Runner, "run", counted)
     return seen
 
 

@@ -4,19 +4,21 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from planted import HEAD, LAYER
+from planted import HEAD, LAYER, stored_z
 from tiny import hf_blocks, make_hf, make_tokenizer
 
 import relrecall as rr
 from relrecall.datasets.examples import make_example
-from relrecall.probing.attribution import heads_for_share
-from relrecall.probing.capture import capture
-from relrecall.probing.correlates import correlation, tfidf_similarity
-from relrecall.probing.lexical import alignment, lexical_profiles
-from relrecall.probing.relations import per_relation
-from relrecall.runs.statistics import mean_intervals
+from relrecall.models.model import runner_of
+from relrecall.probing.activations.capture import capture
+from relrecall.probing.evaluation.correlates import correlation, tfidf_similarity
+from relrecall.probing.evaluation.lexical import alignment, lexical_profiles
+from relrecall.probing.evaluation.relations import per_relation
+from relrecall.probing.explaining.attribution import heads_for_share
+from relrecall.results.intervals import mean_intervals
 
 
 def test_precision_recall_and_confusion():
@@ -98,8 +100,6 @@ def test_lexical_cues_equal_explaining_each_query(recall, probe, passes):
 
 
 def test_intervals():
-    import pandas as pd
-
     (row,) = mean_intervals(pd.DataFrame({"g": "a", "x": [1.0, 2, 3]}), ["g"], "x").itertuples()
     assert (row.low, row.x, row.high) == pytest.approx(
         (2 - 4.30265 / 3**0.5, 2, 2 + 4.30265 / 3**0.5), abs=1e-4
@@ -126,7 +126,7 @@ def test_ablation_finds_the_only_working_head_and_equals_plain_hooks():
     missed = drops["random"].abs() < 1e-4
     assert 0.5 < missed.mean() < 1 and np.allclose(drops["random"][~missed], drops["top"][~missed], atol=1e-4)
 
-    prompt, mean = recall.prompts[0], recall._store.read(["z"])["z"].mean(0)[LAYER, HEAD]
+    prompt, mean = recall.prompts[0], stored_z(recall).mean(0)[LAYER, HEAD]
     ids, t = torch.tensor([prompt.token_ids + prompt.object_ids]), len(prompt.token_ids) - 1
 
     def log_probability():
@@ -143,7 +143,7 @@ def test_ablation_finds_the_only_working_head_and_equals_plain_hooks():
 def test_blocking_equals_hugging_faces_attention_mask(model, recall):
     hf, seen = make_hf("llama"), []
     prompts = [replace(recall.prompts[0], blocked=blocked) for blocked in ((40, 44), ())]
-    found = next(capture(model, prompts, ["z"]))["z"]
+    found = next(capture(runner_of(model), prompts, ["z"]))["z"]
     hf_blocks(hf)[2].self_attn.o_proj.register_forward_pre_hook(
         lambda module, args: seen.append(args[0][:, -1])
     )

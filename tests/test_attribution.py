@@ -5,8 +5,8 @@ from tiny import ARCHITECTURES, hf_blocks, make_hf, make_tokenizer, save_tiny, t
 from torch.testing import assert_close
 
 import relrecall as rr
-from relrecall.probing.classifier import PROBES
-from relrecall.probing.features import FEATURES
+from relrecall.probing.activations.features import FEATURES
+from relrecall.probing.fitting.support import PROBES
 
 SENTENCE = dict(text="Łódź lies on the Ner.", subject="Łódź", object="Ner")
 CLOSE = dict(atol=2e-4, rtol=1e-3)

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 from every_result import HOSTILE, LABEL, SUBJECT
-from playwright.sync_api import sync_playwright
 
+sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
     pytest.mark.slow,

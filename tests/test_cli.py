@@ -1,5 +1,11 @@
+"""Each command prints the numbers that the library gives."""
+
+import dataclasses
+import inspect
 import io
 import json
+import os
+import shutil
 import subprocess
 import sys
 
@@ -8,43 +14,167 @@ from conftest import ROOT
 
 import relrecall as rr
 from relrecall.cli import main
-from relrecall.cli.parser import COMMANDS
+from relrecall.cli.command import COMMANDS
+from relrecall.cli.printing import jsonable
+from relrecall.cli.running import parse
 
-EXAMPLES = str(ROOT / "data/examples/examples.csv")
-FEW = ["--episodes", "2", "--n-features", "5"]
+EXAMPLES, JUDGEMENTS, KNOWN = (
+    str(ROOT / "data" / name)
+    for name in ("examples/examples.csv", "facts/judgements.csv", "facts/known.json")
+)
+FEW, FEW_FLAGS = dict(episodes=2, n_features=5), ["--episodes", "2", "--n-features", "5"]
+OSLO = dict(text="Oslo is in Norway", subject="Oslo", object="Norway")
+
+
+def sample(model, **options):
+    return rr.extract(model, rr.load_examples("sample", **options))
+
+
+def halves(model):
+    recall = sample(model, per_relation=2)
+    return rr.fit_probe(recall[::2]), recall[1::2]
+
+
+def small_study(model):
+    return rr.consistency(model, rr.load_facts("sample", per_relation=2), threshold=-1)
+
+
+def two_traces(model):
+    options = dict(prompt="Oslo is in", subject="Oslo", samples=3, seed=4)
+    return rr.compare([rr.trace(model, **options), rr.trace(model, **options, kind="mlp", window=2)])
+
+
+def demo_explanation(model):
+    sentence = "The Margaret Bridge carries trams over the Danube."
+    return rr.fit_probe(sample(model), probe="ridge").explain(
+        sentence, subject="Margaret Bridge", object="Danube"
+    )
+
+
+# By command: its flags, the same in Python, and the keys under which it prints further results.
 CASES = {
-    "demo": ([], "ridge_probe"),
-    "probe": ([*FEW, "--controls", "--per-layer", "--held-out", "--seed", "1", "2"], "tfidf_accuracy"),
-    "grid": ([*FEW, "--k-shot", "1", "2", "--feature", "mlp", "att_h"], "cells"),
-    "relations": ([*FEW, "--offline"], "correlates"),
-    "lexical": ([*FEW, "--n-way", "2"], "strong_align"),
-    "fit": (["--save", "probe.zip"], "relations"),
-    "explain": (["--text", "Oslo is in Norway", "--subject", "Oslo", "--object", "Norway"], "token_scores"),
-    "predict": (["--input", EXAMPLES, "--abstain", "0.9"], "predictions"),
-    "ablate": (["--per-relation", "2", "--counts", "1", "2"], "curves"),
-    "faithfulness": (["--per-relation", "2", "--counts", "1"], "lead"),
+    "demo": ([], demo_explanation, ["causal_trace", "adam_probe", "ridge_probe"]),
+    "probe": (
+        [*FEW_FLAGS, "--controls", "--per-layer", "--held-out", "--seed", "1", "2"],
+        lambda model: rr.few_shot(
+            sample(model), controls=True, per_layer=True, held_out=True, seed=[1, 2], **FEW
+        ),
+        [],
+    ),
+    "grid": (
+        [*FEW_FLAGS, "--k-shot", "1", "2", "--feature", "mlp", "att_h"],
+        lambda model: rr.few_shot_grid(sample(model), k_shot=[1, 2], feature=["mlp", "att_h"], **FEW),
+        [],
+    ),
+    "relations": (
+        [*FEW_FLAGS, "--offline"],
+        lambda model: rr.score_relations(sample(model), **FEW),
+        ["correlates"],
+    ),
+    "lexical": (
+        [*FEW_FLAGS, "--n-way", "2"],
+        lambda model: rr.lexical_cues(sample(model), n_way=2, **FEW),
+        [],
+    ),
+    "fit": (["--save", "probe.zip", "--seed", "3"], lambda model: rr.fit_probe(sample(model), seed=3), []),
+    "explain": (
+        [f"--{name}={value}" for name, value in OSLO.items()],
+        lambda model: rr.fit_probe(sample(model)).explain(**OSLO),
+        [],
+    ),
+    "predict": (
+        ["--input", EXAMPLES, "--abstain", "0.9"],
+        lambda model: rr.fit_probe(sample(model)).predict(EXAMPLES, abstain=0.9),
+        [],
+    ),
+    "ablate": (
+        ["--per-relation", "2", "--heads", "1.2", "0.3", "--random-sets", "2"],
+        lambda model: rr.ablate_heads(*halves(model), heads=[(1, 2), (0, 3)], random_sets=2),
+        [],
+    ),
+    "faithfulness": (
+        ["--per-relation", "2", "--counts", "1"],
+        lambda model: rr.faithfulness(*halves(model), counts=[1]),
+        [],
+    ),
     "trace": (
-        ["--prompt", "Oslo is in", "--subject", "Oslo", "--kind", "resid", "mlp", "--window", "2"],
-        "traces",
+        [
+            "--prompt=Oslo is in",
+            "--subject=Oslo",
+            "--kind",
+            "resid",
+            "mlp",
+            "--window=2",
+            "--samples=3",
+            "--seed=4",
+        ],
+        two_traces,
+        [],
     ),
     "consistency": (
-        ["--per-relation", "2", "--threshold", "-1", "--judgements", str(ROOT / "data/facts/judgements.csv")],
-        "metric_choice",
+        ["--per-relation", "2", "--threshold", "-1", "--judgements", JUDGEMENTS],
+        small_study,
+        ["metric_choice"],
     ),
-    "trace-facts": (["--data", str(ROOT / "data/facts/known.json"), "--noise-std", "subjects"], "facts"),
-    "repair": (["--per-relation", "2", "--threshold", "-1", "--limit", "2"], "heads"),
-    "check": ([], "passed"),
+    "trace-facts": (
+        ["--data", KNOWN, "--noise-std", "subjects", "--threshold", "-1", "--kind", "attn"],
+        lambda model: rr.trace_facts(model, KNOWN, noise_std="subjects", threshold=-1, kinds=["attn"]),
+        [],
+    ),
+    "repair": (
+        ["--per-relation", "2", "--threshold", "-1", "--limit", "2"],
+        lambda model: rr.repair(model, small_study(model), limit=2),
+        [],
+    ),
+    "check": ([], rr.check, []),
 }
 
 
+@pytest.mark.filterwarnings("ignore:The probe was not fitted on")
 @pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"cache"}))
-def test_each_command_prints_json_and_writes_a_report(command, folder, tmp_path, capsys, monkeypatch):
+def test_each_command_prints_and_saves_what_the_library_gives(command, folder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags, key = CASES[command]
+    flags, in_python, further = CASES[command]
+    expected = in_python(rr.load_model(folder))
     assert main([command, "--model", folder, "--json", "--out", "out", *flags]) == 0
-    printed = json.loads(capsys.readouterr().out)
-    assert key in printed and printed["settings"]["model"] == rr.load("out").settings["model"] == folder
+    printed, saved = json.loads(capsys.readouterr().out), rr.load("out")
+    assert all(printed.pop(key) for key in further)
+    assert printed == jsonable(expected.summary() | {"settings": expected.settings})
+    assert jsonable(saved.tables()) == jsonable(expected.tables())
     assert (tmp_path / "out/report.html").exists() and list(tmp_path.glob("out/*.csv"))
+
+
+@pytest.mark.parametrize(
+    ("command", "function"),
+    [
+        ("probe", "few_shot"),
+        ("grid", "few_shot_grid"),
+        ("relations", "score_relations"),
+        ("lexical", "lexical_cues"),
+        ("ablate", "ablate_heads"),
+        ("trace", "trace"),
+        ("consistency", "consistency"),
+        ("trace-facts", "trace_facts"),
+    ],
+)
+def test_a_flags_default_is_the_librarys(command, function):
+    flags = dataclasses.asdict(
+        parse([command, *(["--prompt=a", "--subject=a"] if command == "trace" else [])])
+    )
+    compared = 0
+    for name, parameter in inspect.signature(getattr(rr, function)).parameters.items():
+        if flags.get(name) is not None and parameter.default is not parameter.empty:
+            assert flags[name] in (parameter.default, [parameter.default]), name
+            compared += 1
+    assert compared
+
+
+@pytest.mark.parametrize(
+    "arguments", [["probe", "--model"], ["probe", "--n-way", "x"], ["probe", "--epi", "3"], ["fit"], []]
+)
+def test_a_misspelt_line_exits_2_before_any_work(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
 
 
 def test_output_that_the_stream_cannot_encode_is_escaped(folder, tmp_path, monkeypatch):
@@ -69,9 +199,7 @@ def test_flags_mirror_the_keywords(folder, capsys):
     )
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     main(["probe", "--model", folder, "--order", "subject-first", "--per-relation", "9", *flags])
-    expected = rr.few_shot(
-        rr.extract(folder, rr.load_examples("sample", order="subject-first", per_relation=9)), **options
-    )
+    expected = rr.few_shot(sample(folder, order="subject-first", per_relation=9), **options)
     assert capsys.readouterr().out == f"{expected!r}\n"
 
 
@@ -89,6 +217,13 @@ def test_a_saved_probe_is_applied_to_a_file(folder, tmp_path, capsys):
     assert main(["predict", "--load", saved, "--data", EXAMPLES, "--probe", "adam"]) == 2
 
 
+def test_a_saved_probes_edits_are_in_force(folder, tmp_path, capsys):
+    probe = rr.fit_probe(sample(rr.load_model(folder).with_edits(rr.Ablate(mlps=[0])), per_relation=3))
+    flags = [f"--{name}={value}" for name, value in OSLO.items()]
+    assert main(["explain", "--load", str(probe.save(tmp_path)), "--json", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["contrast"] == pytest.approx(probe.explain(**OSLO).contrast)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -101,6 +236,8 @@ def test_a_saved_probe_is_applied_to_a_file(folder, tmp_path, capsys):
         (["predict"], "--input FILE"),
         (["trace", "--prompt", "Oslo is", "--subject", "Lima"], "'Lima' is not in"),
         (["check", "--out", EXAMPLES], "Cannot write"),
+        (["check", "--revision", "step1"], "has no revisions"),
+        (["probe", "--data", EXAMPLES, "--encoding", "klingon"], "klingon"),
     ],
 )
 def test_a_mistake_exits_2_with_its_cause(arguments, message, folder, capsys):
@@ -109,12 +246,37 @@ def test_a_mistake_exits_2_with_its_cause(arguments, message, folder, capsys):
     assert message in printed.err and not printed.out
 
 
-def test_repeated_rows_stay_out_of_the_unseen_half(folder, tmp_path):
-    from relrecall.cli.commands import _probe_and_unseen
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["fit", "--data", "mine.csv", "--save", "mine.csv"],
+        ["fit", "--data", "mine.csv", "--save", "./sub/../mine.csv"],
+        ["fit", "--data", "mine.csv", "--save", "soft.zip"],
+        ["fit", "--data", "soft.zip", "--save", "mine.csv"],
+        ["fit", "--data", "mine.csv", "--save", "sub/predictions.csv"],
+        ["fit", "--save", "model/model.safetensors"],
+        ["predict", "--input", "mine.csv", "--out", "sub"],
+        ["predict", "--load", "sub", "--input", EXAMPLES, "--out", "sub"],
+    ],
+)
+def test_no_output_replaces_an_input(arguments, folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(EXAMPLES, "mine.csv")
+    shutil.copytree(folder, "model")
+    rr.fit_probe(sample("model", per_relation=2)).save("sub/")
+    os.symlink("mine.csv", "soft.zip")
+    os.link("mine.csv", "sub/predictions.csv")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    assert main([*arguments, "--model", "model"]) == 2 and "write over" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
 
+
+def test_repeated_rows_stay_out_of_the_unseen_half(folder, tmp_path):
     frame = rr.load_examples("sample", per_relation=2).to_frame()
     frame.loc[frame.index.repeat(2)].to_csv(tmp_path / "twice.csv")
-    probe, unseen = _probe_and_unseen({"model": folder, "data": str(tmp_path / "twice.csv")})
+    probe, unseen = parse(
+        ["ablate", "--model", folder, "--data", str(tmp_path / "twice.csv")]
+    ).probe_and_unseen()
     assert probe.settings["examples"] == 8 and [e.text for e in unseen.examples] == list(frame["text"][1::2])
 
 
@@ -126,9 +288,16 @@ def test_the_cache_command(model, cache, capsys):
 
 
 def test_help_does_not_import_torch():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "relrecall", "probe", "--help"],
-        capture_output=True,
-        text=True,
-    )
+    command = [sys.executable, "-X", "importtime", "-m", "relrecall", "probe", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert "--k-shot" in done.stdout and "argparse" in done.stderr and "torch" not in done.stderr
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(
+        [sys.executable, "-m", "relrecall", "cache"], stdout=writing, stderr=subprocess.PIPE
+    )
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")

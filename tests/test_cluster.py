@@ -8,13 +8,13 @@ import time
 
 import pytest
 import torch
-from distributed import Client, LocalCluster
 from pandas.testing import assert_frame_equal
 
 import relrecall as rr
 from relrecall.cli import main
-from relrecall.probing import extraction
+from relrecall.probing.activations import extraction
 
+distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.slow
 
 
@@ -27,14 +27,17 @@ def client():
         dashboard_address=None,
         worker_dashboard_address=None,
     )
-    with LocalCluster(**options) as cluster, Client(cluster, set_as_default=False) as connected:
+    with (
+        distributed.LocalCluster(**options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as connected,
+    ):
         yield connected
 
 
 def loaded_models():
-    from relrecall.runs.jobs import _worker_models
+    from relrecall.models.workers import _loaded
 
-    return [id(model) for model in _worker_models.values()]
+    return [id(model) for model in _loaded.values()]
 
 
 def test_results_equal_the_local_ones_and_models_load_once(
@@ -81,3 +84,19 @@ def test_a_worker_with_other_weights_is_refused(client, folder):
     model.lens.W_E.data[5] += 1
     with pytest.raises(rr.RelrecallError, match="differs from yours"):
         rr.extract(model, "sample", client=client)
+
+
+def test_declared_edits_travel_to_the_workers_and_a_hook_is_refused(client, folder, cache):
+    model = rr.load_model(folder)
+    mean = rr.Ablate(mlps=[0], mean_over=["Oslo is in Norway"])
+    edited = model.with_edits(rr.Ablate(heads=[(1, 2)]), mean, rr.Steer(1, torch.linspace(-1, 1, 32)))
+    remote = rr.extract(edited, "sample", client=client).features("mlp_h")
+    torch.testing.assert_close(remote, rr.extract(edited, "sample", cache=False).features("mlp_h"))
+    assert not remote[:, 1, 2].any()
+    facts = rr.load_facts("sample", per_relation=1)
+    here, there = (
+        rr.trace_facts(edited, facts, threshold=-1, cache=False, client=where) for where in (None, client)
+    )
+    assert_frame_equal(there.maps, here.maps, atol=0, rtol=1e-3)
+    with pytest.raises(rr.RelrecallError, match="cannot be sent to a cluster"):
+        rr.extract(model.with_edits(rr.Hook("blocks.0.hook_resid_pre", torch.neg)), "sample", client=client)

@@ -1,7 +1,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from conftest import needs_data
@@ -9,10 +8,11 @@ from pandas.testing import assert_frame_equal
 from tiny import hf_blocks, make_hf, make_tokenizer
 
 import relrecall as rr
-from relrecall.tracing import findings
-from relrecall.tracing import study as study_module
-from relrecall.tracing.corruption import noise_level
-from relrecall.tracing.known import average_by_role
+from relrecall.models.model import runner_of
+from relrecall.queries.corruption import noise_level
+from relrecall.tracing.studies import findings
+from relrecall.tracing.studies import study as study_module
+from relrecall.tracing.studies.known import average_by_role
 
 
 def facts_with_candidates(model):
@@ -49,6 +49,8 @@ def test_every_row_equals_a_plain_trace(model):
     for row in result.pairs.itertuples():
         assert row.target_id == predicted(row.base_prompt, row.target_type)
         assert row.consistent == (row.target_id == predicted(row.prompt, row.target_type))
+        assert row.correct == (row.target.strip() == row.object)
+        assert row.paraphrase_correct == (str(row.prediction).strip() == row.object)
         options = dict(
             subject=row.subject,
             target=[row.target_id],
@@ -109,7 +111,9 @@ def test_a_study_where_nothing_passes_still_reports(model, tmp_path):
 
 @needs_data
 def test_romes_noise_level_on_pararel(gpt2):
-    assert noise_level(gpt2, "subjects", rr.load_facts("pararel")) == pytest.approx(0.40, abs=0.005)
+    assert noise_level(runner_of(gpt2), "subjects", rr.load_facts("pararel")) == pytest.approx(
+        0.40, abs=0.005
+    )
 
 
 def with_map(template, values, **changes):
@@ -126,10 +130,8 @@ def test_findings_on_planted_maps(study):
         with_map(study.traces[0], values, subject=s)
         for values, s in ((a, "A"), (a, "A"), (b, "B"), (b, "B"), (b, "A"))
     ]
-    keys, score = (
-        [(0, 0, 7), (0, 1, 7), (1, 0, 7), (1, 1, 7), (0, 0, 8)],
-        findings.Scorer(traces[:4], "cosine", "indirect_effect"),
-    )
+    keys = [findings.TraceKey(*key) for key in [(0, 0, 7), (0, 1, 7), (1, 0, 7), (1, 1, 7), (0, 0, 8)]]
+    score = findings.Scorer(traces[:4], "cosine", "indirect_effect")
     compared = findings.fact_similarity(keys[:4], score, seed=0)
     assert compared.groupby("same_fact")["similarity"].agg(set).to_dict() == {True: {1}, False: {0}}
     assert findings.peak_tokens(traces).to_numpy().tolist() == [[2, 1, 2], [2, 2, 3]]
@@ -137,7 +139,7 @@ def test_findings_on_planted_maps(study):
         findings.two_objects(keys, findings.Scorer(traces, "cosine", "indirect_effect"))["similarity"]
     ) == [0]
 
-    pairs = pd.DataFrame({"base_trace": [0, 0], "trace": [1, 2], "traced": True})
+    pairs = study.pairs[:2].assign(base_trace=[0, 0], trace=[1, 2], traced=True)
     planted = replace(study, traces=tuple(traces), pairs=pairs, fact_similarity=compared)
     judged = [
         {"first": 0, "second": 1, "more_alike": answer}

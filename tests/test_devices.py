@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import relrecall as rr
-from relrecall.probing import adam, selection
+from relrecall.probing.fitting import adam, selection
 
 
 def numbers(model):

@@ -1,5 +1,6 @@
 """Features against plain Hugging Face hooks and autograd."""
 
+import numpy as np
 import pytest
 import torch
 from conftest import HOOKED
@@ -8,8 +9,9 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import relrecall as rr
-from relrecall.probing import features, store
-from relrecall.probing.features import FEATURES
+from relrecall.probing.activations import features, store
+from relrecall.probing.activations.features import FEATURES
+from relrecall.probing.activations.recall import open_feature
 
 CLOSE = dict(atol=5e-5, rtol=1e-4)
 PROJECTION = ("attn.c_proj", "self_attn.o_proj", "attention.dense")
@@ -123,15 +125,16 @@ def test_propagation_is_autograds_jacobian_vector_product(architecture):
 @pytest.mark.parametrize("name", FEATURES)
 def test_chunks_and_columns_equal_the_whole(name, model, monkeypatch):
     recall = rr.extract(model, examples())
-    whole, projection = recall.features(name).flatten(1), recall._projection(name)
+    whole, source = recall.features(name).flatten(1), open_feature(recall, name)
     monkeypatch.setattr(features, "CHUNK_VALUES", 200)
     monkeypatch.setattr(store, "HELD_BYTES", 0)
-    chunks = list(projection.chunks(recall._rows(projection)))
+    projection, rows = source.projection, source.rows(np.arange(len(recall)))
+    chunks = list(projection.chunks(rows))
     values, index = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
     assert len(chunks) > model.n_layers
     assert_close(values[:, index.argsort()], whole, **CLOSE)
     some = torch.arange(1, projection.size, 3)
-    assert_close(projection.columns(recall._rows(projection), some), whole[:, some], **CLOSE)
+    assert_close(projection.columns(rows, some), whole[:, some], **CLOSE)
 
 
 @pytest.mark.parametrize(

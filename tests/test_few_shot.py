@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
-from planted import plant
+from planted import plant, signal_in_one_head, stored_z
 
 import relrecall as rr
-from relrecall.probing import classifier
-from relrecall.probing.classifier import PROBES, Method
-from relrecall.probing.episodes import Bench, Sampler
+from relrecall.probing.activations.recall import open_feature
+from relrecall.probing.evaluation.episodes import Sampler
+from relrecall.probing.fitting import support
+from relrecall.probing.fitting.support import PROBES, Method, Support
 
 SMALL = dict(episodes=4, n_features=20)
 
@@ -35,9 +36,9 @@ def test_one_seed_gives_one_result(recall, probe):
 
 @pytest.mark.parametrize("probe", PROBES)
 def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp_path, monkeypatch):
-    fitted, fit = [], classifier.Support.fit
-    monkeypatch.setattr(classifier.Support, "fit", lambda *a, **k: fitted.append(fit(*a, **k)) or fitted[-1])
-    z = recall._store.read(["z"])["z"]
+    fitted, fit = [], Support.fit
+    monkeypatch.setattr(Support, "fit", lambda *a, **k: fitted.append(fit(*a, **k)) or fitted[-1])
+    z = stored_z(recall)
     before = rr.few_shot(plant(recall, z, tmp_path / "a"), probe=probe, episodes=1, n_features=20)
     z[before.queries["example"][0]] *= -50
     after = rr.few_shot(plant(recall, z, tmp_path / "b"), probe=probe, episodes=1, n_features=20)
@@ -52,18 +53,15 @@ def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp
 @pytest.mark.parametrize("feature", ["att_h", "attention", "mlp_h", "mlp"])
 @pytest.mark.parametrize("probe", PROBES)
 def test_logits_equal_the_plain_product_whole_or_chunked(recall, feature, probe, monkeypatch):
-    episode, bench = (
-        next(iter(Sampler(recall, 4, 3, 5, 1, 0))),
-        Bench(recall._projection(feature), recall._store),
-    )
+    (episode,), source = Sampler(recall, 4, 3, 5, 1, 0), open_feature(recall, feature)
     queries = recall[episode.query.ravel()].features(feature).flatten(1)
-    whole = bench.support(episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
-    monkeypatch.setattr(classifier, "CHUNK_VALUES", 0)
-    chunked = bench.support(episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
+    whole = Support.of(source, episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
+    monkeypatch.setattr(support, "CHUNK_VALUES", 0)
+    chunked = Support.of(source, episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
     assert torch.equal(whole.index, chunked.index)
     expected = (queries[:, whole.index] - whole.centre) @ whole.weight.T + whole.bias
     for each in (whole, chunked):
-        torch.testing.assert_close(each.logits(bench.rows(episode.query)), expected, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(each.logits(source.rows(episode.query)), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_each_grid_cell_equals_few_shot(recall):
@@ -139,8 +137,6 @@ def test_the_tfidf_control_reads_the_sentence_but_not_its_object(model):
 
 
 def test_head_weighting_finds_one_clean_head_among_noise(recall, tmp_path):
-    from planted import signal_in_one_head
-
     weak = plant(recall, signal_in_one_head(recall, strength=1.0), tmp_path)
     cells = rr.few_shot_grid(weak, probe=["ridge", "focus"], episodes=20).cells.set_index("probe")["accuracy"]
     assert cells["focus"] > cells["ridge"] + 0.15

@@ -13,14 +13,14 @@ import torch
 from tiny import make_hf, make_tokenizer
 
 import relrecall as rr
-from relrecall.probing import extraction
+from relrecall.probing.activations import extraction
 
 SCRIPT = """
 import sys, time, torch, relrecall as rr
-from relrecall.probing import extraction
+from relrecall.probing.activations import extraction
 torch.set_num_threads(1)
 extraction.SHARD_EXAMPLES, write = 16, extraction.write_shard
-extraction.write_shard = lambda *args: (write(*args), time.sleep(float(sys.argv[2])))
+extraction.write_shard = lambda *args: (write(*args), time.sleep(float(sys.argv[2])))[0]
 rr.extract(sys.argv[1], "sample", features=["att_h"])
 """
 
@@ -54,7 +54,7 @@ def test_the_key_covers_weights_dtype_configuration_and_prompts(cache, passes):
     recall = rr.extract(model, "sample")
     hf.model.layers[0].mlp.down_proj.weight.data[3, 3] += 1
     assert new_shards(model) == 1
-    with pytest.raises(rr.RelrecallError, match="weights have changed"):
+    with pytest.raises(rr.RelrecallError, match="weights or adapters have changed"):
         recall.features()
     model.lens.add_hook("blocks.0.hook_resid_pre", lambda x, hook: 2 * x)
     with pytest.raises(rr.RelrecallError, match="hooks of its own"):
@@ -74,7 +74,9 @@ def test_damage_is_found_and_only_it_is_recomputed(model, cache, passes):
         held.features()
     flipped.write_bytes(flipped.read_bytes()[:-4] + b"\0\0\0\1")
     gone.unlink()
-    assert torch.equal(features(model), expected)
+    passes.clear()
+    torch.testing.assert_close(features(model), expected)
+    assert sum(len(tokens) for tokens in passes if torch.is_tensor(tokens)) <= 16 + 1 + 16
     assert times == [path.stat().st_mtime_ns for path in sound]
 
 

@@ -10,9 +10,10 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
 import relrecall as rr
-from relrecall.models import loading
-from relrecall.models.identities import record
+from relrecall.models import hub
 from relrecall.models.kernels import linear
+from relrecall.models.model import runner_of
+from relrecall.models.passes import Pass, Resume, Shortcuts
 from relrecall.models.weights import LayerWeights
 
 IDS = [[5, 60, 700, 8, 90, 11]]
@@ -26,7 +27,9 @@ def test_each_architecture_passes_check_and_equals_hugging_face(architecture):
     failing = list(result.checks.loc[~result.checks["holds"], "check"])
     assert HOOKED or failing == ["the MLP reads this layer's attention"] * (architecture == "gpt_neox")
     expected = make_hf(architecture)(torch.tensor(IDS)).logits
-    assert_close(model._run(IDS, logits_at=[2, -1]), expected[:, [2, -1]], atol=2e-5, rtol=1e-4)
+    assert_close(
+        runner_of(model).run(Pass(IDS, logits_at=[2, -1])).logits, expected[:, [2, -1]], atol=2e-5, rtol=1e-4
+    )
 
 
 def test_real_models_pass_check(gpt2, smol):
@@ -39,7 +42,7 @@ def test_a_broken_identity_fails_the_check_and_refuses_the_run(monkeypatch):
     model = rr.load_model(make_hf("llama"), tokenizer=make_tokenizer())
     assert not rr.check(model).passed
     with pytest.raises(rr.RelrecallError, match="do not sum to the attention's output"):
-        rr.extract(model, "sample")
+        rr.extract(model, "sample").features()
 
 
 def test_a_loaded_model_is_left_as_it_was_and_shares_its_weights():
@@ -53,10 +56,11 @@ def test_a_loaded_model_is_left_as_it_was_and_shares_its_weights():
     assert hf.dtype == torch.float32
 
 
+@pytest.mark.filterwarnings("ignore:Hooks that were added")
 def test_torch_hooks_are_refused_before_and_after_loading():
     hf = make_hf("llama")
     model = rr.load_model(hf, tokenizer=make_tokenizer())
-    for own in (hf, model._module):
+    for own in (hf, model.lens.original_model):
         own.model.norm.register_forward_hook(lambda module, args, output: 0 * output)
     for use in (lambda: rr.load_model(hf, tokenizer=make_tokenizer()), lambda: rr.extract(model, "sample")):
         with pytest.raises(rr.RelrecallError, match="hooks of its own"):
@@ -67,7 +71,7 @@ def test_a_folder_and_a_lens_model_load_alike(folder):
     model = rr.load_model(folder)
     again = rr.load_model(model.lens)
     assert again.tokenizer.bos == ()  # though TransformerLens makes its own tokenizer add one
-    assert_close(again._run(IDS), tiny_model()._run(IDS))
+    assert_close(again.logits("Oslo is in"), tiny_model().logits("Oslo is in"))
 
 
 @pytest.mark.skipif(not HOOKED, reason="HookedTransformer needs TransformerLens 3.9")
@@ -90,23 +94,25 @@ def test_processed_weights_are_flagged(folder):
 
 
 def test_resuming_really_skips_the_lower_blocks(model):
-    states, calls = {}, []
-    expected = model._run(IDS, record(states, [("resid", 1)]))
-    assert not model._blocks_return_tuples
+    runner, calls = runner_of(model), []
+    expected, states = runner.run(Pass(IDS, record=[("resid", 1)], logits_at=[-1]))
+    resumed = Pass([[0] * 6], logits_at=[-1], shortcuts=Shortcuts(resume=Resume(2, states["resid", 1])))
+    runner.run(resumed)  # the first such pass also learns what a block returns
     with pytest.MonkeyPatch.context() as patch:
         mlps, forward = [block.mlp for block in model.lens.blocks], type(model.lens.blocks[0].mlp).forward
         patch.setattr(
             type(mlps[0]), "forward", lambda mlp, x: calls.append(mlps.index(mlp)) or forward(mlp, x)
         )
-        found = model._run([[0] * 6], resume=(2, states["resid", 1]))
+        found = runner.run(resumed).logits
     assert calls == [2]
     assert_close(found, expected)
 
 
 def test_a_resumed_pass_runs_the_last_mlp_on_the_unembedded_tokens_alone(model):
-    states, last = {}, ("mlp", model.n_layers - 1)
-    expected = model._run(IDS, record(states, [("resid", 0)]), logits_at=[4, 1], plain=True)
-    found = model._run(IDS, record(states, [last]), logits_at=[4, 1], resume=(1, states["resid", 0]))
+    runner, last = runner_of(model), ("mlp", model.n_layers - 1)
+    expected, states = runner.run(Pass(IDS, record=[("resid", 0)], logits_at=[4, 1], mode="plain"))
+    shortcuts = Shortcuts(resume=Resume(1, states["resid", 0]))
+    found, states = runner.run(Pass(IDS, record=[last], logits_at=[4, 1], shortcuts=shortcuts))
     assert states[last][0].any(-1).nonzero().flatten().tolist() == [1, 4]
     assert_close(found, expected)
 
@@ -147,7 +153,7 @@ def test_a_gated_model_names_the_fix(monkeypatch):
     def refuse(*args, **kwargs):
         raise OSError("You are trying to access a gated repo.") from GatedRepoError.__new__(GatedRepoError)
 
-    monkeypatch.setattr(loading.AutoConfig, "from_pretrained", refuse)
+    monkeypatch.setattr(hub, "cached_file", refuse)
     with pytest.raises(rr.RelrecallError, match="accept its licence"):
         rr.load_model("meta-llama/Llama-3.2-1B-Instruct")
 

@@ -9,9 +9,9 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import average_precision_score
 from torch.testing import assert_close
 
-from relrecall.probing.adam import fit_adam
-from relrecall.probing.ridge import fit_ridge, head_emphasis
-from relrecall.probing.selection import average_precision, rank_features, sorted_ap
+from relrecall.probing.fitting.adam import fit_adam
+from relrecall.probing.fitting.ridge import fit_ridge, head_emphasis
+from relrecall.probing.fitting.selection import average_precision, rank_features, sorted_ap
 
 
 def planted(counts, n_features, seed=0, dtype=torch.float32):

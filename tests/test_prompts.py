@@ -9,7 +9,7 @@ from tiny import CHAT, make_hf, make_tokenizer, tiny_model
 import relrecall as rr
 from relrecall.datasets.examples import make_example
 from relrecall.models.tokenizer import Tokenizer
-from relrecall.probing.prompts import Prompter
+from relrecall.probing.activations.prompts import Prompter
 
 STYLES = [("bytes", False), ("bytes", True), ("pieces", True)]
 USER = "Fill in the blanks in the following text:\n\n{}\n\nProvide only the completed text as your answer."

@@ -9,13 +9,13 @@ from conftest import ROOT
 from every_result import LABEL, SENTENCE, SUBJECT
 
 import relrecall as rr
-from relrecall.runs.results import Result
-from relrecall.views.charts import histograms
+from relrecall.blocks import Histograms
+from relrecall.views.charts import draw
 
 KINDS = [
     name
     for name in rr.__all__
-    if isinstance(getattr(rr, name), type) and issubclass(getattr(rr, name), Result)
+    if isinstance(getattr(rr, name), type) and issubclass(getattr(rr, name), rr.Result) and name != "Result"
 ]
 
 
@@ -88,5 +88,7 @@ def test_a_cut_file_is_refused(results, tmp_path):
 
 @pytest.mark.parametrize(("count", "scale", "title"), [(3, None, "facts"), (300, "log", "facts (log scale)")])
 def test_only_tall_histograms_get_a_log_axis_and_it_is_named(count, scale, title):
-    axis = histograms({"": {"": [0.0] * count + [1.0]}}, "", "", "facts", log=True).layout.yaxis
+    axis = draw(
+        Histograms({"": {"": [0.0] * count + [1.0]}}, title="", x_title="", y_title="facts", log=True)
+    ).layout.yaxis
     assert (axis.type, axis.title.text) == (scale, title)

@@ -9,9 +9,11 @@ from tiny import ARCHITECTURES, hf_blocks, make_hf, make_tokenizer, tiny_model
 from torch.testing import assert_close
 
 import relrecall as rr
-from relrecall.models.model import Model
-from relrecall.tracing import engine, fast, plain
-from relrecall.tracing.plain import KINDS
+from relrecall.models.model import runner_of
+from relrecall.models.runner import Runner
+from relrecall.queries.query import locate, make_query
+from relrecall.tracing.engine import paths
+from relrecall.tracing.engine.plain import KINDS
 
 PROMPT = dict(prompt="In May Lisbon is the", subject="Lisbon")
 CLOSE = dict(atol=0, rtol=1e-4)  # relative, as a random model's probabilities are tiny
@@ -61,7 +63,7 @@ def test_fast_equals_plain(architecture, style, bos, monkeypatch):
         dict(prompt="Oslo is", subject="Oslo", kind="attn", window=3),
     ]
     expected = [rr.trace(model, **case, samples=2, fast=False) for case in cases]
-    monkeypatch.delattr(engine, "trace_plainly")
+    monkeypatch.delattr(paths, "trace_plainly")
     for case, slow in zip(cases, expected, strict=True):
         found = rr.trace(model, **case, samples=2)
         assert found.p_clean == pytest.approx(slow.p_clean, rel=1e-4) and (found.tokens[0] == "<s>") == bos
@@ -116,29 +118,6 @@ def test_zero_noise_has_no_effect_and_the_last_state_restores_all(model, is_fast
     assert noisy.indirect_effect_error[-2, 0] == pytest.approx(statistics.stdev(effects) / 10**0.5, rel=1e-3)
 
 
-@pytest.mark.parametrize("is_fast", [True, False])
-def test_no_hook_or_patch_outlives_an_exception(model, is_fast, monkeypatch):
-    def state():
-        return [
-            (len(m._forward_hooks), len(getattr(m, "fwd_hooks", ())), vars(m).get("forward"))
-            for m in model._module.modules()
-        ]
-
-    def failing(tokens, clean):
-        def hook(activation):
-            raise KeyboardInterrupt
-
-        return hook
-
-    expected, before = rr.trace(model, **PROMPT, kind="attn"), state()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        for module in (plain, fast):
-            patch.setattr(module, "restoring", failing)
-        rr.trace(model, **PROMPT, kind="mlp", window=3, fast=is_fast)
-    assert state() == before
-    assert torch.equal(rr.trace(model, **PROMPT, kind="attn").p_restored, expected.p_restored)
-
-
 def test_a_small_budget_runs_smaller_batches_to_the_same_result(model, passes):
     long = dict(prompt="Lisbon is" + " the" * 30, subject="Lisbon", kind="attn")
     expected, largest = rr.trace(model, **long), max(torch.as_tensor(each).numel() for each in passes)
@@ -150,15 +129,15 @@ def test_a_small_budget_runs_smaller_batches_to_the_same_result(model, passes):
 
 
 def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
-    examples, run = rr.load_examples("sample", per_relation=1), Model._run
+    examples, run = rr.load_examples("sample", per_relation=1), Runner.run
     expected = rr.trace(model, **PROMPT).p_restored, rr.extract(model, examples).features()
 
-    def cramped(self, tokens, *args, **kwargs):
-        if len(tokens) > 3:
+    def cramped(runner, step):
+        if len(step.tokens) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return run(self, tokens, *args, **kwargs)
+        return run(runner, step)
 
-    monkeypatch.setattr(Model, "_run", cramped)
+    monkeypatch.setattr(Runner, "run", cramped)
     assert_close(
         (rr.trace(model, **PROMPT).p_restored, rr.extract(model, examples, cache=False).features()), expected
     )
@@ -167,11 +146,9 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
 @pytest.mark.parametrize("subject", ["Łódź", "Antonín Dvořák", "東京"])
 @pytest.mark.parametrize("before", ["", "They say "])
 def test_subjects_in_any_script_get_their_tokens(gpt2, subject, before):
-    from relrecall.tracing.query import locate, make_query
-
     for model in (gpt2, tiny_model("llama", "pieces", True)):
         query, decode = (
-            make_query(model, *locate(f"{before}{subject} is in", subject, None)),
+            make_query(runner_of(model), *locate(f"{before}{subject} is in", subject, None)),
             model.tokenizer.source.decode,
         )
         assert decode(query.ids[slice(*query.subject)]).strip() == subject

@@ -96,6 +96,27 @@ def save_tiny(folder, architecture="llama", seed=0):
     return str(folder)
 
 
+def adopt(hf, **options):
+    return rr.load_model(hf, tokenizer=make_tokenizer(), **options)
+
+
+def hf_logits(hf, text):
+    """[token, vocab], from the bare model."""
+    with torch.no_grad():
+        return hf(torch.tensor([make_tokenizer()(text).input_ids])).logits[0].float()
+
+
+def assert_near(found, expected, tolerance=1e-4):
+    """Relative to the whole, so that it can fail however small the values are."""
+    found, expected = (torch.as_tensor(values).cpu().double() for values in (found, expected))
+    assert found.shape == expected.shape and expected.norm() > 0
+    assert (found - expected).norm() / expected.norm() < tolerance
+
+
+def assert_far(found, other, distance=1e-2):
+    assert (found - other).norm() / other.norm() > distance
+
+
 def hf_blocks(hf):
     base = hf.base_model
     return base.h if hasattr(base, "h") else base.layers

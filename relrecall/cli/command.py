@@ -24,17 +24,19 @@ Results = dict[str, Any]  # by title; the first is the main one
 
 def flag(help: str, default: Any = None, **options: Any) -> Any:
     """A field with its help. `options` are those of argparse's `add_argument`."""
+    # Left to itself, simple_parsing lets an optional flag stand without a value, and names values by their type.
+    options = {"nargs": None, "metavar": None, "required": False, "help": help} | options
     if isinstance(default, list):
-        return simple_parsing.field(default_factory=default.copy, help=help, **options)
-    return simple_parsing.field(default=default, help=help, **options)
+        return simple_parsing.field(default_factory=default.copy, **options)
+    return simple_parsing.field(default=default, **options)
 
 
 def switch(help: str) -> Any:
-    return flag(help, False, action="store_true")
+    return simple_parsing.field(default=False, help=help, action="store_true")
 
 
 def required(help: str, **options: Any) -> Any:
-    return simple_parsing.field(help=help, **options)
+    return flag(help, dataclasses.MISSING, required=True, **options)
 
 
 def input_file(help: str, default: str | None = None, metavar: str = "FILE") -> Any:

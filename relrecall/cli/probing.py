@@ -27,7 +27,7 @@ class ExamplesAnalysis(DataAnalysis):
         return super().reading_options() | {"token_ends": self.token_ends}
 
     def load_examples(self, source: str | None) -> "rr.Examples":
-        options = self.reading_options() | self.choosing_options() | {"order": self.order}
+        options: dict[str, Any] = self.reading_options() | self.choosing_options() | {"order": self.order}
         return rr.load_examples(source or "sample", **options)
 
     def extract(self, features: Sequence[Any], model: "rr.Model | None" = None) -> "rr.Recall":
@@ -82,7 +82,7 @@ class FewShot(OneSetting, name="probe"):
     held_out: bool = switch("add the AUROC for rejecting relations outside the episode")
 
     def run(self) -> Results:
-        options = self.episode_options() | {"feature": self.feature}
+        options: dict[str, Any] = self.episode_options() | {"feature": self.feature}
         recall = self.extract([self.feature])
         result = rr.few_shot(
             recall, controls=self.controls, per_layer=self.per_layer, held_out=self.held_out, **options
@@ -125,7 +125,7 @@ class Relations(OneSetting, name="relations"):
     offline: bool = switch("query no endpoint")
 
     def run(self) -> Results:
-        options = self.episode_options() | {"feature": self.feature}
+        options: dict[str, Any] = self.episode_options() | {"feature": self.feature}
         scores = rr.score_relations(self.extract([self.feature]), **options)
         service: dict[str, Any] = {"endpoint": None} if self.offline else given(endpoint=self.endpoint)
         try:

@@ -45,7 +45,7 @@ def parse(arguments: Sequence[str]) -> Command:
     )
     chooser.add_argument("--version", action="version", version=f"relrecall {relrecall.__version__}")
     choices = chooser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
+    for name, command in sorted(COMMANDS.items()):
         choices.add_parser(name, help=command.__doc__)
     name = chooser.parse_args(arguments[:1]).command
 

@@ -71,7 +71,7 @@ class Trace(Noising, name="trace"):
     def run(self) -> Results:
         if self.swap and self.swap_from:
             raise RelrecallError("Give --swap or --swap-from, not both.")
-        options = self.noise_options() | {
+        options: dict[str, Any] = self.noise_options() | {
             "subject": self.subject,
             "target": self.target,
             "occurrence": self.occurrence,
@@ -82,8 +82,9 @@ class Trace(Noising, name="trace"):
         model, traces = self.load_model(), []
         for prompt in self.prompt:
             for kind in self.kind:
-                window = None if kind == "resid" and len(self.kind) > 1 else self.window
-                traces.append(rr.trace(model, prompt, **options | {"kind": kind, "window": window}))
+                options["kind"] = kind
+                options["window"] = None if kind == "resid" and len(self.kind) > 1 else self.window
+                traces.append(rr.trace(model, prompt, **options))
                 if options["target"] is None:  # compared maps must trace one target
                     options["target"] = traces[0].target_ids
         return {"Causal trace": traces[0] if len(traces) == 1 else rr.compare(traces)}
@@ -94,7 +95,7 @@ class Study(Noising, DataAnalysis):
     templates: str | None = input_file("a table with relation and template columns")
 
     def load_facts(self) -> "rr.Facts":
-        options = self.reading_options() | self.choosing_options()
+        options: dict[str, Any] = self.reading_options() | self.choosing_options()
         return rr.load_facts(self.data or "sample", templates=self.templates, **options)
 
     def study_options(self) -> dict[str, Any]:
@@ -120,7 +121,11 @@ class Consistency(PairStudy, name="consistency"):
 
     def run(self) -> Results:
         facts = self.load_facts()
-        options = self.study_options() | {"kind": self.kind, "metric": self.metric, "values": self.values}
+        options: dict[str, Any] = self.study_options() | {
+            "kind": self.kind,
+            "metric": self.metric,
+            "values": self.values,
+        }
         study = rr.consistency(self.load_model(), facts, **options)
         results: Results = {"Consistency": study}
         has_both_kinds_of_pair = study.fact_similarity["same_fact"].nunique() == 2
@@ -142,7 +147,7 @@ class TraceFacts(Study, name="trace-facts"):
 
     def run(self) -> Results:
         facts = self.load_facts()
-        options = self.study_options() | {
+        options: dict[str, Any] = self.study_options() | {
             "kinds": [] if self.effects_only else self.kind,
             "swap": self.with_swap,
         }

@@ -180,9 +180,8 @@ def edits_from_settings(settings: Mapping[str, Any]) -> tuple[Edit, ...]:
 def patches_of(edit: Edit, takes_effect: Callable[[Place], bool]) -> list[Patch]:
     if isinstance(edit, Hook):
         view = HookPointView(edit.name, {})
-        call = (
-            functools.partial(edit.fn, **{_second_name(edit.fn): view}) if _second_name(edit.fn) else edit.fn
-        )
+        name = _second_name(edit.fn)
+        call = functools.partial(edit.fn, **{name: view}) if name else edit.fn
         return [Patch(edit.name, functools.partial(_call_hook, edit.name, call, takes_effect(edit.name)))]
     if isinstance(edit, Steer):
         step = edit.scale * edit.vector

@@ -119,5 +119,8 @@ def _likely_cause(reference: Any) -> str:
         if value != defaults.get(option) and not any(word in option for word in _SIZES + _RECORDS)
     ]
     if unusual:
-        return f"Its attention may lack one of these configuration options: {', '.join(unusual)}. Upgrade TransformerLens."
+        options = ", ".join(unusual)
+        return (
+            f"Its attention may lack one of these configuration options: {options}. Upgrade TransformerLens."
+        )
     return "Upgrade TransformerLens, or use another architecture."

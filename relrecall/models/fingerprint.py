@@ -130,7 +130,8 @@ def _library(owner: Any) -> str:
 
 def _flat_bytes(tensor: Tensor) -> Tensor:
     """In memory order, so that a transposed weight is not copied."""
-    by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    strides = tensor.stride()
+    by_stride = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
     return tensor.detach().permute(by_stride).contiguous().view(math.prod(tensor.shape)).view(torch.uint8)
 
 

@@ -62,7 +62,8 @@ class FusedLayer:
 
     def _require_bare(self, fused: Sequence[nn.Module]) -> None:
         for module in fused:
-            if module is not self._owner and (unknown_code(module) or list(module.children())):
+            has_parts = next(module.children(), None) is not None
+            if module is not self._owner and (has_parts or unknown_code(module)):
                 raise RelrecallError(
                     f"The fused weight of {self._name} is wrapped in a {type(module).__name__}, whose code "
                     "TransformerLens would bypass. Fold the change into the weights, or give load_model the PeftModel."

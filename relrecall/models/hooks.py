@@ -25,15 +25,12 @@ class HookWatch:
     """Finds hooks on some modules quickly enough to be asked before every pass."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._tables = [
-            (module, table)
-            for module in modules
-            for table in (module._forward_hooks, module._forward_pre_hooks)
-        ]
-        self._tables += [
+        self._tables: list[tuple[nn.Module | None, Any]] = [
             (None, every_module._global_forward_hooks),
             (None, every_module._global_forward_pre_hooks),
-        ]  # type: ignore[list-item]
+        ]
+        for module in modules:
+            self._tables += [(module, module._forward_hooks), (module, module._forward_pre_hooks)]
 
     def has_foreign_hooks(self) -> bool:
         for module, table in self._tables:

@@ -96,7 +96,7 @@ def load_runner(model: Any) -> Runner:
 def model_from_settings(settings: Mapping[str, Any], *, trust_remote_code: bool = False) -> Model:
     """The model that a result names, with its edits."""
     edits = edits_from_settings(settings)
-    options = {name: settings.get(name) for name in ("dtype", "revision", "compute_dtype")}
+    options: dict[str, Any] = {name: settings.get(name) for name in ("dtype", "revision", "compute_dtype")}
     return load_model(settings["model"], trust_remote_code=trust_remote_code, **options).with_edits(*edits)
 
 

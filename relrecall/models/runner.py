@@ -140,9 +140,9 @@ class Runner:
             return math.inf
         base_error = self.identities.error(identity)
         ablates_heads = any(isinstance(edit, Ablate) and edit.heads for edit in self.edits)
-        if identity == "tokens" and ablates_heads and not self.has_hooks and base_error <= TOLERANCE:
-            if identity not in self.errors_under_edits:
-                self.errors_under_edits |= self._state_identities().errors([identity], self.identities.sample)
+        may_be_broken = identity == "tokens" and ablates_heads and not self.has_hooks
+        if may_be_broken and base_error <= TOLERANCE and identity not in self.errors_under_edits:
+            self.errors_under_edits |= self._state_identities().errors([identity], self.identities.sample)
         return max(base_error, self.errors_under_edits.get(identity, 0))
 
     def holds(self, identity: str) -> bool:

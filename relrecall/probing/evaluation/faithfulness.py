@@ -45,7 +45,8 @@ class Faithfulness(Result):
 
     def page(self) -> Page:
         yield Note(
-            "Attention to each method's top tokens is blocked. The faster the margin falls, the more faithful the method."
+            "Attention to each method's top tokens is blocked. The faster the margin falls, "
+            "the more faithful the method."
         )
         yield Curves(
             self.curves,

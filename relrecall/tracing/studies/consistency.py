@@ -93,7 +93,8 @@ class Consistency(Result):
         consistent = f", {factual['consistent'].mean():.1%} of them consistent" if len(factual) else ""
         return (
             f"Consistency({len(top)} pairs; {len(factual)} have a factual top prediction{consistent}; "
-            f"{top['traced'].sum()} traced, mean {self.settings['metric']} {if_defined(top['similarity'].mean(), '.3f')})"
+            f"{top['traced'].sum()} traced, "
+            f"mean {self.settings['metric']} {if_defined(top['similarity'].mean(), '.3f')})"
         )
 
 

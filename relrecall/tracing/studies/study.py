@@ -132,7 +132,8 @@ class Study:
 def warn_of_unused_window(kinds: Sequence[str], window: int | None) -> None:
     if window not in (None, 1) and set(kinds) == {"resid"}:
         warnings.warn(
-            f"window={window} is ignored: a resid trace restores one layer at a time. Leave it out, or use mlp or attn.",
+            f"window={window} is ignored: a resid trace restores one layer at a time. "
+            "Leave it out, or use mlp or attn.",
             stacklevel=3,
         )
 

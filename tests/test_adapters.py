@@ -1,0 +1,128 @@
+"""Adapted models. The right value always comes from the bare PEFT model."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from tiny import adopt, assert_far, assert_near, hf_blocks, hf_logits, make_hf, save_tiny
+from transformers import AutoModelForCausalLM
+
+import relrecall as rr
+
+TEXT = "Lisbon is the capital of"
+EXAMPLE = [dict(text="Oslo is in Norway", subject="Oslo", object="Norway")]
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:fan_in_fan_out", "ignore:.*tie_word_embeddings", "ignore:Setting `save_"
+)
+
+
+def lora(modules, **options):
+    return peft.LoraConfig(r=4, target_modules=modules, init_lora_weights=False, **options)
+
+
+def adapted(hf, config):
+    model = peft.get_peft_model(hf, config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.add_(0.1 * torch.randn_like(weight))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("gpt2", lora(["c_attn"])),
+        ("gpt2", lora(["c_attn", "c_proj", "c_fc"], use_rslora=True)),
+        ("gpt_neox", lora(["query_key_value"])),
+        ("phi3", lora(["qkv_proj", "gate_up_proj"])),
+        ("llama", lora("all-linear", use_dora=True)),
+        ("llama", lora(["embed_tokens", "q_proj"], modules_to_save=["lm_head"])),
+        ("gpt2", lora(["wte", "lm_head"])),
+        ("llama", peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"])),
+    ],
+)
+def test_an_unmerged_adapter_is_analysed_and_left_as_it_was(architecture, config):
+    given = adapted(make_hf(architecture), copy.deepcopy(config))
+    expected = hf_logits(given, TEXT)
+    assert_far(hf_logits(make_hf(architecture), TEXT), expected)
+    for model in (adopt(given), adopt(given.get_base_model())):
+        assert_near(model.logits(TEXT), expected)
+    found = rr.trace(model, TEXT, subject="Lisbon", samples=1)
+    assert found.p_clean == pytest.approx(float(expected[-1].softmax(0).max()), rel=1e-3)
+    assert found.settings["adapters"] == ["default"] and torch.equal(hf_logits(given, TEXT), expected)
+
+
+def test_head_features_include_the_adapter():
+    given, seen = adapted(make_hf("gpt2"), lora(["c_attn", "attn.c_proj"])), []
+    model = adopt(given)
+    recall = rr.extract(model, EXAMPLE)
+    found = recall.features("att_h")[0, 1]
+    assert rr.check(model).passed
+    projection = hf_blocks(given.get_base_model())[1].attn.c_proj
+    projection.register_forward_pre_hook(lambda module, args: seen.append(args[0][0, -1]))
+    given(torch.tensor([recall.prompts[0].token_ids]))
+    one_head_each = torch.block_diag(*seen[0].view(4, 8))
+    assert_near(found, projection(one_head_each) - projection(torch.zeros(32)))
+
+
+def test_an_adapter_folder_loads_with_its_base(tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base", "gpt2"))
+    given = adapted(base, lora(["c_attn"]))
+    given.save_pretrained(tmp_path / "adapter")
+    model = rr.load_model(tmp_path / "adapter")
+    assert_near(model.logits(TEXT), hf_logits(given, TEXT))
+    assert model.settings["base"] == str(tmp_path / "base")
+    probe = rr.fit_probe(rr.extract(model, rr.load_examples("sample", per_relation=2)))
+    assert_near(
+        rr.load(probe.save(tmp_path)).explain(**EXAMPLE[0]).head_scores,
+        probe.explain(**EXAMPLE[0]).head_scores,
+    )
+
+
+def test_switching_scaling_training_and_merging_are_followed(cache):
+    given = adapted(make_hf("gpt2"), lora(["c_attn"]))
+    given.add_adapter("other", lora(["c_attn", "c_fc"]))
+    model = adopt(given.eval())
+
+    def follows():
+        assert_near(model.logits(TEXT), hf_logits(given, TEXT))
+        cached = rr.extract(model, EXAMPLE).features()
+        assert_near(cached, rr.extract(adopt(given), EXAMPLE, cache=False).features())
+        return cached
+
+    first, held = follows(), rr.extract(model, EXAMPLE)
+    with given.disable_adapter():
+        assert_far(follows(), first)
+        with pytest.raises(rr.RelrecallError, match="have changed since extract"):
+            held.features()
+    assert_near(follows(), first)
+    layer = hf_blocks(given.get_base_model())[0].attn.c_attn
+    layer.scaling["default"] *= 3
+    scaled = follows()
+    assert_far(scaled, first)
+    layer.lora_B["default"].weight.data.neg_()
+    assert_far(follows(), scaled)
+    given.set_adapter("other")
+    other = follows()
+    given.merge_adapter()
+    assert_near(follows(), other)
+    given.unmerge_adapter()
+    assert_near(follows(), other)
+
+
+def test_an_adapter_added_after_loading_is_followed():
+    hf = make_hf("gpt2")
+    model = adopt(hf)
+    assert_near(model.logits(TEXT), hf_logits(hf, TEXT))
+    given = adapted(hf, lora(["c_attn"]))
+    assert_near(model.logits(TEXT), hf_logits(given, TEXT))
+
+
+def test_virtual_tokens_are_refused():
+    given = peft.get_peft_model(
+        make_hf("gpt2"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    with pytest.raises(rr.RelrecallError, match="virtual tokens"):
+        adopt(given)

@@ -1,0 +1,58 @@
+"""Half-precision weights: a warning where rounding can decide, and float32 arithmetic as the remedy."""
+
+import warnings
+
+import pytest
+import torch
+from pandas.testing import assert_frame_equal
+from tiny import ARCHITECTURES, adopt, assert_far, assert_near, hf_logits, make_hf
+
+import relrecall as rr
+
+PROMPT = dict(prompt="Lisbon is the capital of", subject="Lisbon")
+
+
+def pair(architecture, dtype=torch.bfloat16):
+    """The same rounded weights: computed on in float32, and stored in float32."""
+    return adopt(make_hf(architecture).to(dtype), compute_dtype="float32"), make_hf(architecture).to(
+        dtype
+    ).float()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_float32_arithmetic_equals_the_same_weights_in_float32(architecture, dtype):
+    model, hf = pair(architecture, dtype)
+    expected = hf_logits(hf, PROMPT["prompt"])
+    assert_near(model.logits(PROMPT["prompt"]), expected, 1e-5)
+    assert_far(adopt(make_hf(architecture).to(dtype)).logits(PROMPT["prompt"]), expected, 1e-4)
+    assert {weight.dtype for weight in model.lens.parameters()} == {dtype}
+
+
+@pytest.mark.filterwarnings("error:.*rounding can decide")
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
+def test_so_do_gates_traces_and_explanations(architecture):
+    model, hf = pair(architecture)
+    facts, examples = rr.load_facts("sample", per_relation=2), rr.load_examples("sample", per_relation=2)
+
+    def numbers(model):
+        probe = rr.fit_probe(rr.extract(model, examples), feature="mlp_h", probe="ridge", n_features=10**6)
+        return rr.consistency(model, facts, threshold=0.001), probe.explain(examples[0])
+
+    (study, why), (expected_study, expected_why) = numbers(model), numbers(adopt(hf))
+    assert 0 < study.pairs["traced"].mean() < 1
+    assert_frame_equal(study.pairs, expected_study.pairs, atol=1e-6, rtol=1e-3)
+    assert_near(why.token_scores, expected_why.token_scores, 1e-3)
+    assert_near(why.gxa, expected_why.gxa)
+
+
+def test_a_gate_that_rounding_could_decide_is_flagged():
+    model = adopt(make_hf("llama"), dtype="bfloat16")
+    with warnings.catch_warnings(action="error"):
+        effect = rr.trace(model, **PROMPT, threshold=0.5).total_effect
+    with pytest.warns(UserWarning, match="rounding can decide the gate.*compute_dtype='float32'"):
+        rr.trace(model, **PROMPT, threshold=1.01 * effect)
+    with pytest.warns(UserWarning, match=r"\d+ of \d+ total effects are so near"):
+        rr.consistency(model, "sample", threshold=effect)
+    with pytest.warns(UserWarning, match="so near"):
+        rr.trace_facts(model, "sample", kinds=[], threshold=0)
