@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 HOOKED := .venv-hooked
-HOOKED_TESTS := $(addprefix tests/test_,$(addsuffix .py,models prompts features attribution few_shot analyses trace consistency))
+HOOKED_TESTS := $(addprefix tests/test_,$(addsuffix .py,models verbs edits adapters staleness prompts features attribution analyses trace consistency))
 
 .PHONY: setup demo test test-slow test-hooked lint notebooks wheel benchmarks
 

@@ -61,8 +61,8 @@ def test_head_features_include_the_adapter():
     found = recall.features("att_h")[0, 1]
     assert rr.check(model).passed
     projection = hf_blocks(given.get_base_model())[1].attn.c_proj
-    projection.register_forward_pre_hook(lambda module, args: seen.append(args[0][0, -1]))
-    given(torch.tensor([recall.prompts[0].token_ids]))
+    with projection.register_forward_pre_hook(lambda module, args: seen.append(args[0][0, -1])):
+        given(torch.tensor([recall.prompts[0].token_ids]))
     one_head_each = torch.block_diag(*seen[0].view(4, 8))
     assert_near(found, projection(one_head_each) - projection(torch.zeros(32)))
 

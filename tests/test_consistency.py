@@ -79,7 +79,10 @@ def test_every_row_equals_a_plain_trace(model):
 def test_other_settings_reuse_what_is_stored(model, study, passes):
     word = study.tables()["surviving_targets"]["target"][0]
     stricter = rr.consistency(model, "sample", threshold=0.01, metric="kl", non_factual=[word])
-    assert not passes and 0 < stricter.pairs["traced"].sum() < study.pairs["traced"].sum()
+    assert (
+        sum(torch.as_tensor(tokens).numel() for tokens in passes) <= 1
+    )  # one embedding vouches for the noise level
+    assert 0 < stricter.pairs["traced"].sum() < study.pairs["traced"].sum()
     assert word not in set(stricter.pairs.loc[stricter.pairs["traced"], "target"])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.testing import assert_close
+from tiny import assert_near
 
 import relrecall as rr
 from relrecall.probing.fitting import adam, selection
@@ -25,7 +25,8 @@ def numbers(model):
 
 
 def assert_same(found, expected):
-    assert_close(found[0], expected[0], atol=1e-3, rtol=1e-3)
+    for found_values, expected_values in zip(found[0], expected[0], strict=True):
+        assert_near(found_values, expected_values, 1e-3)
     assert found[1] == pytest.approx(expected[1], abs=0.01)
 
 

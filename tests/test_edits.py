@@ -145,8 +145,8 @@ def test_a_hook_sees_whole_prompts_and_nothing_is_cached(model, cache):
     recall = rr.extract(watched, few())
     assert lengths == {(len(prompt.token_ids),) * 2 for prompt in recall.prompts}
     lengths.clear()
-    study = rr.trace_facts(watched, [dict(prompt=TEXT, subject="Lisbon", object="the")], threshold=-1)
-    assert lengths == {(len(study.traces[0].tokens),) * 2} and not cache.exists()
+    rr.trace_facts(watched, [dict(prompt=TEXT, subject="Lisbon", object="the")], threshold=-1)
+    assert lengths == {(len(model.tokenizer.encode(TEXT).ids),) * 2} and not cache.exists()
     assert_near(recall.features(), rr.extract(model, few()).features())
 
 
@@ -176,12 +176,10 @@ def test_what_an_edit_makes_inexact_is_refused(model):
     ):
         edited = model.with_edits(edit)
         assert len(probe.with_model(edited).predict([SENTENCE]).predictions) == 1
-        for use in (
-            lambda: probe.with_model(edited).explain(**SENTENCE),
-            lambda: rr.extract(edited, few()).features("att_e1"),
-        ):  # noqa: B023
-            with pytest.raises(rr.RelrecallError, match="not be exact with the edits"):
-                use()
+        with pytest.raises(rr.RelrecallError, match="TokenScore would not be exact with the edits"):
+            probe.with_model(edited).explain(**SENTENCE)
+        with pytest.raises(rr.RelrecallError, match="att_e1 would not be exact with the edits"):
+            rr.extract(edited, few()).features("att_e1")
     with pytest.raises(rr.RelrecallError, match="mlp_h would not be exact with the edits"):
         rr.extract(model.with_edits(rr.Hook("blocks.1.hook_resid_mid", torch.tanh)), few()).features("mlp_h")
 
@@ -248,6 +246,8 @@ def test_a_saved_result_restores_its_declared_edits(folder, tmp_path):
 def test_every_analysis_takes_an_edited_model_and_records_the_edit(model, results, edit):
     for name, result in every_result(model.with_edits(edit)).items():
         assert result.settings["edits"] == [edit.to_settings()], name
+        if name in ("Trace", "Comparison"):  # their long target has no probability on a random model
+            continue
         assert not all(table.equals(results[name].tables()[key]) for key, table in result.tables().items()), (
             name
         )
@@ -290,6 +290,7 @@ def test_a_foreign_hook_points_to_with_edits():
         model.logits(TEXT)
 
 
+@pytest.mark.filterwarnings("ignore:A forward hook edited")
 @pytest.mark.skipif(HOOKED, reason="the bridge of 3.9 has other hook points")
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_a_hook_at_any_point_acts_or_says_why_not(architecture):

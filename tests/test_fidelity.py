@@ -206,7 +206,7 @@ def test_an_added_token_is_refused_until_it_has_an_embedding():
     model = rr.load_model(hf, tokenizer=tokenizer)
     tokenizer.add_tokens(["Zembla"])
     assert rr.trace(rr.load_model(hf, tokenizer=tokenizer), TEXT, subject="Lisbon").p_clean > 0
-    with pytest.raises(rr.RelrecallError, match="'Zembla' has no embedding.*resize_token_embeddings"):
+    with pytest.raises(rr.RelrecallError, match=r"'Zembla' has no embedding.*resize_token_embeddings"):
         rr.trace(model, "Zembla is", subject="Zembla")
     hf.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     assert_near(model.logits("Zembla is"), hf(torch.tensor([tokenizer("Zembla is").input_ids])).logits[0])

@@ -92,6 +92,6 @@ def test_a_shard_damaged_after_extraction_is_not_read(model, cache, monkeypatch,
     content = bytearray(shard.read_bytes())
     content[-2] ^= 1
     shard.write_bytes(content)
-    with pytest.raises(rr.RelrecallError, match="damaged. Call extract"):
+    with pytest.raises(rr.RelrecallError, match=r"damaged\. Call extract"):
         recall.features()
     assert_near(rr.extract(model, few(), features=["att_h"]).features(), expected)

@@ -23,10 +23,11 @@ _RECORDS = ("architectures", "dtype", "name", "version", "task_specific", "label
 
 def require_faithful(network: Network, reference: Any, ids: Sequence[int], name: str) -> float:
     """Compare each sublayer's output and the logits with `reference`'s, and return the largest error."""
-    sublayers = _sublayer_names(network, reference)
+    sublayers = _sublayers(network)
+    own_sublayers = {part: module for part, module in reference.named_modules() if part in sublayers}
     options = {"use_cache": False} if network.is_bridge else {}
-    found = _outputs(network, network.module, lambda tokens: network.lens(tokens, **options), sublayers, ids)
-    expected = _outputs(network, reference, functools.partial(_own_logits, reference), sublayers, ids)
+    found = _outputs(network, functools.partial(network.lens, **options), ids, sublayers)
+    expected = _outputs(network, functools.partial(_own_logits, reference), ids, own_sublayers)
     errors = {
         part: worst_token_error(found[part], output)
         for part, output in expected.items()
@@ -52,7 +53,7 @@ def require_faithful(network: Network, reference: Any, ids: Sequence[int], name:
 def require_merged_alike(network: Network, merged: Any, adapted: Any, ids: Sequence[int], name: str) -> float:
     """Folding adapters into the weights may change nothing but rounding."""
     found, expected = (
-        _outputs(network, model, functools.partial(_own_logits, model), [], ids)["logits"]
+        _outputs(network, functools.partial(_own_logits, model), ids, {})["logits"]
         for model in (merged, adapted)
     )
     if (error := worst_token_error(found, expected)) > ROUNDING[network.dtype]:
@@ -65,7 +66,7 @@ def require_merged_alike(network: Network, merged: Any, adapted: Any, ids: Seque
 
 def own_forward_error(network: Network, ids: Sequence[int]) -> float:
     """How far a pass of ours, with its faster arithmetic, is from simply calling the TransformerLens model."""
-    expected = _outputs(network, network.module, network.lens, [], ids)["logits"]
+    expected = _outputs(network, network.lens, ids, {})["logits"]
     found = network.run(Pass([ids], logits_at=range(len(ids))), in_float32=True).logits[0].cpu()
     return worst_token_error(found - found.mean(-1, keepdim=True), expected)
 
@@ -75,11 +76,7 @@ def _own_logits(model: Any, tokens: Tensor) -> Tensor:
 
 
 def _outputs(
-    network: Network,
-    root: nn.Module,
-    forward: Callable[[Tensor], Tensor],
-    names: Sequence[str],
-    ids: Sequence[int],
+    network: Network, forward: Callable[[Tensor], Tensor], ids: Sequence[int], sublayers: dict[str, nn.Module]
 ) -> Outputs:
     outputs: Outputs = {}
 
@@ -89,8 +86,8 @@ def _outputs(
 
     def run(undo: Undo) -> None:
         network.prepare(undo, in_float32=True)
-        for name in names:
-            undo.later(root.get_submodule(name).register_forward_hook(functools.partial(keep, name)).remove)
+        for name, module in sublayers.items():
+            undo.later(module.register_forward_hook(functools.partial(keep, name)).remove)
         logits = forward(torch.tensor([ids], device=network.device))[0, -COMPARED_TOKENS:].float().cpu()
         outputs["logits"] = logits - logits.mean(-1, keepdim=True)
 
@@ -98,11 +95,11 @@ def _outputs(
     return outputs
 
 
-def _sublayer_names(network: Network, reference: nn.Module) -> list[str]:
-    """The bridge's attention and MLP modules stand where the model's own did."""
+def _sublayers(network: Network) -> dict[str, nn.Module]:
+    """The bridge's attention and MLP modules, under the names of those that they stand for."""
     parts = {getattr(block, part, None) for block in network.lens.blocks for part in ("attn", "mlp")}
-    own_names = dict(reference.named_modules())
-    return [name for name, module in network.module.named_modules() if module in parts and name in own_names]
+    named = network.module.named_modules()
+    return {name.replace("._original_component", ""): module for name, module in named if module in parts}
 
 
 def _likely_cause(reference: Any) -> str:

@@ -6,6 +6,7 @@ arithmetic whatever the weights' type, so that rounding cannot hide a fault.
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -154,10 +155,11 @@ class Identities:
             return torch.full_like(state, torch.nan) if state.is_floating_point() else state.flip(-1)
 
         if place not in self._effective:
-            untouched, spoilt = (
-                self._network.run(Pass(self._ids, [patch], logits_at=[-1], mode="plain")).logits
-                for patch in (Patch(place, torch.clone), Patch(place, spoil))
-            )
+            with warnings.catch_warnings(action="ignore"):  # TransformerLens may warn of what this finds out
+                untouched, spoilt = (
+                    self._network.run(Pass(self._ids, [patch], logits_at=[-1], mode="plain")).logits
+                    for patch in (Patch(place, torch.clone), Patch(place, spoil))
+                )
             self._effective[place] = not torch.equal(untouched, spoilt)
         return self._effective[place]
 
@@ -213,6 +215,8 @@ class Identities:
 
         n_layers = self._network.n_layers
         patches = [Patch(place, hide_first_token) for place in every_layer("scores", n_layers)]
+        if not self.takes_effect(patches[0].place):
+            return math.inf
         patterns = self._run(Pass(self._ids, patches, record=every_layer("pattern", n_layers))).states
         leaked = max(float(pattern[:, :, 1:, 0].abs().max()) for pattern in patterns.values())
         return max(leaked, StateIdentities(self._network, patches).errors(["tokens"], self.sample)["tokens"])

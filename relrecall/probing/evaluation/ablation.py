@@ -10,7 +10,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.datasets.examples import require_labels
 from relrecall.errors import RelrecallError, require_count
 from relrecall.models.edits import head_pairs
 from relrecall.models.places import Place
@@ -149,7 +148,9 @@ def ablate_heads(
 
 def _mean_head_scores(probe: Probe, recall: Recall) -> dict[str, Float[Tensor, "layer head"]]:
     """For each true relation, against the others."""
-    if unknown := sorted(set(require_labels(recall.examples)) - set(probe.relations)):
+    if unknown := sorted(
+        {example.relation or "(no label)" for example in recall.examples} - set(probe.relations)
+    ):
         raise RelrecallError(f"The probe was not fitted on: {', '.join(unknown)}. Leave those examples out.")
     source = open_feature(recall, probe.settings["feature"])
     projection = source.projection
