@@ -14,6 +14,7 @@ import relrecall as rr
 from relrecall.datasets.examples import make_example
 from relrecall.models.model import runner_of
 from relrecall.probing.activations.capture import capture
+from relrecall.probing.evaluation import lexical
 from relrecall.probing.evaluation.correlates import correlation, tfidf_similarity
 from relrecall.probing.evaluation.lexical import alignment, lexical_profiles
 from relrecall.probing.evaluation.relations import per_relation
@@ -97,6 +98,18 @@ def test_lexical_cues_equal_explaining_each_query(recall, probe, passes):
     wrong = cues.queries["relation"] != cues.queries["prediction"]
     planted = replace(cues, queries=cues.queries.assign(mass=0.5, rho=0.29 + 0.01 * (wrong.cumsum() <= 6)))
     assert planted.strong_align == 6 / wrong.sum()
+
+
+def test_lexical_cues_read_each_episode_once_for_a_group_of_queries(recall, monkeypatch):
+    reads, read = [], lexical.read_arrays
+    monkeypatch.setattr(lexical, "read_arrays", lambda *args: reads.append(args) or read(*args))
+    whole = rr.lexical_cues(recall, n_way=4, episodes=3, n_features=20)
+    assert len(reads) == 2 * 3
+    monkeypatch.setattr(lexical, "GROUP_BYTES", 500_000)
+    pd.testing.assert_frame_equal(
+        rr.lexical_cues(recall, n_way=4, episodes=3, n_features=20).queries, whole.queries
+    )
+    assert 2 * 2 * 3 < len(reads) < len(whole.queries) / 2
 
 
 def test_intervals():

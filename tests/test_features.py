@@ -1,15 +1,17 @@
 """Features against plain Hugging Face hooks and autograd."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from conftest import HOOKED
-from tiny import ARCHITECTURES, hf_blocks, hf_part, make_hf, make_tokenizer, tiny_model
+from tiny import ARCHITECTURES, assert_near, hf_blocks, hf_part, make_hf, make_tokenizer, tiny_model
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import relrecall as rr
-from relrecall.probing.activations import features, store
+from relrecall.probing.activations import columns, store, sweep
 from relrecall.probing.activations.features import FEATURES
 from relrecall.probing.activations.recall import open_feature
 
@@ -122,19 +124,24 @@ def test_propagation_is_autograds_jacobian_vector_product(architecture):
     assert_close(recall.features("mlp_e1")[0, 1], expected.sum(0), **CLOSE)
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("name", FEATURES)
-def test_chunks_and_columns_equal_the_whole(name, model, monkeypatch):
-    recall = rr.extract(model, examples())
+def test_chunks_and_columns_equal_the_whole(name, architecture, monkeypatch):
+    recall = rr.extract(tiny_model(architecture), examples())
     whole, source = recall.features(name).flatten(1), open_feature(recall, name)
-    monkeypatch.setattr(features, "CHUNK_VALUES", 200)
+    monkeypatch.setattr(columns, "CHUNK_VALUES", 2000)
+    monkeypatch.setattr(columns, "TILE", 4)
+    monkeypatch.setattr(sweep, "FEWEST_UNITS", 7)
     monkeypatch.setattr(store, "HELD_BYTES", 0)
     projection, rows = source.projection, source.rows(np.arange(len(recall)))
-    chunks = list(projection.chunks(rows))
-    values, index = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
-    assert len(chunks) > model.n_layers
-    assert_close(values[:, index.argsort()], whole, **CLOSE)
-    some = torch.arange(1, projection.size, 3)
-    assert_close(projection.columns(rows, some), whole[:, some], **CLOSE)
+    for composed, size in itertools.product((False, True), (10, 200, 10**6)):
+        swept = torch.full_like(whole, torch.nan)
+        for layer in range(3):
+            for chunk in sweep.layer_chunks(projection, rows.layer(layer), layer, size, composed=composed):
+                swept[:, chunk.features()] = chunk.values.transpose(0, 1)
+        assert_near(swept, whole, 1e-5)
+    for some in (torch.arange(1, projection.size, 3), torch.tensor([2, projection.size - 1])):
+        assert_near(columns.select_columns(projection, some).values(rows), whole[:, some], 1e-5)
 
 
 @pytest.mark.parametrize(

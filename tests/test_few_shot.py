@@ -5,10 +5,12 @@ from pandas.testing import assert_frame_equal
 from planted import plant, signal_in_one_head, stored_z
 
 import relrecall as rr
-from relrecall.probing.activations.recall import open_feature
+from relrecall.probing.evaluation import running
 from relrecall.probing.evaluation.episodes import Sampler
-from relrecall.probing.fitting import support
-from relrecall.probing.fitting.support import PROBES, Method, Support
+from relrecall.probing.fitting.adam import fit_adam
+from relrecall.probing.fitting.ranking import average_precision, effect_size
+from relrecall.probing.fitting.ridge import fit_ridge
+from relrecall.probing.fitting.support import PROBES, Support
 
 SMALL = dict(episodes=4, n_features=20)
 
@@ -43,25 +45,45 @@ def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp
     z[before.queries["example"][0]] *= -50
     after = rr.few_shot(plant(recall, z, tmp_path / "b"), probe=probe, episodes=1, n_features=20)
     assert all(
-        torch.equal(*(getattr(each, name) for each in fitted))
-        for name in ("index", "weight", "bias", "centre")
+        torch.equal(*(getattr(each, name) for each in fitted)) for name in ("weight", "bias", "centre")
     )
+    assert torch.equal(fitted[0].columns.index, fitted[1].columns.index)
     assert_frame_equal(before.queries[1:], after.queries[1:])
     assert before.queries["probability"][0] != after.queries["probability"][0]
 
 
 @pytest.mark.parametrize("feature", ["att_h", "attention", "mlp_h", "mlp"])
 @pytest.mark.parametrize("probe", PROBES)
-def test_logits_equal_the_plain_product_whole_or_chunked(recall, feature, probe, monkeypatch):
-    (episode,), source = Sampler(recall, 4, 3, 5, 1, 0), open_feature(recall, feature)
-    queries = recall[episode.query.ravel()].features(feature).flatten(1)
-    whole = Support.of(source, episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
-    monkeypatch.setattr(support, "CHUNK_VALUES", 0)
-    chunked = Support.of(source, episode.support, episode.labels).fit(Method(probe, 15, "effect"), 0)
-    assert torch.equal(whole.index, chunked.index)
-    expected = (queries[:, whole.index] - whole.centre) @ whole.weight.T + whole.bias
-    for each in (whole, chunked):
-        torch.testing.assert_close(each.logits(source.rows(episode.query)), expected, atol=1e-3, rtol=1e-3)
+def test_episodes_that_share_a_sweep_equal_plain_ones(recall, feature, probe):
+    result = rr.few_shot(
+        recall, n_way=4, k_shot=3, n_query=5, episodes=3, feature=feature, probe=probe, n_features=15
+    )
+    features, probabilities = recall.features(feature), []
+    for episode in Sampler(recall, 4, 3, 5, 3, 42):
+        x, queries = (features[rows.ravel()].flatten(1) for rows in (episode.support, episode.query))
+        scores = zip(
+            average_precision(x.T, [3] * 4).tolist(), effect_size(x.T, [3] * 4).tolist(), strict=True
+        )
+        best = [sorted(range(x.shape[1]), key=lambda f: (-ap[f], -effect[f]))[:15] for ap, effect in scores]
+        index, labels = torch.tensor(best).unique(), torch.from_numpy(episode.labels)
+        if probe == "adam":
+            weight, bias, centre = *fit_adam(x[:, index], labels, episode.probe_seed, plain=True), 0
+        else:
+            weight, bias, centre = fit_ridge(
+                x[:, index], labels, index // features.shape[-1] if probe == "focus" else None
+            )
+        probabilities += ((queries[:, index] - centre) @ weight.T + bias).softmax(1).amax(1).tolist()
+    assert list(result.queries["probability"]) == pytest.approx(probabilities, abs=1e-3)
+
+
+def test_the_size_of_a_job_changes_nothing(recall, monkeypatch):
+    options = dict(feature="mlp_h", probe="ridge", episodes=5, n_features=20, controls=True, per_layer=True)
+    together = rr.few_shot(recall, **options)
+    monkeypatch.setattr(running, "JOB_BYTES", 1)
+    apart = rr.few_shot(recall, **options)
+    assert_frame_equal(apart.queries, together.queries)
+    assert_frame_equal(apart.layers, together.layers)
+    assert apart.shuffled_accuracy == together.shuffled_accuracy
 
 
 def test_each_grid_cell_equals_few_shot(recall):

@@ -13,6 +13,7 @@ import torch
 from tiny import make_hf, make_tokenizer
 
 import relrecall as rr
+from relrecall.datasets.examples import make_example
 from relrecall.probing.activations import extraction
 
 SCRIPT = """
@@ -78,6 +79,24 @@ def test_damage_is_found_and_only_it_is_recomputed(model, cache, passes):
     torch.testing.assert_close(features(model), expected)
     assert sum(len(tokens) for tokens in passes if torch.is_tensor(tokens)) <= 16 + 1 + 16
     assert times == [path.stat().st_mtime_ns for path in sound]
+
+
+def test_a_stored_prompt_is_never_run_again(model, cache, passes):
+    def extract(examples, features=("att_h",)):
+        passes.clear()
+        recall = rr.extract(model, examples, features=features)
+        return recall, sum(len(tokens) for tokens in passes if torch.is_tensor(tokens))
+
+    assert extract(rr.load_examples("sample", per_relation=4))[1] == 32
+    assert extract(rr.load_examples("sample", per_relation=5))[1] == 8
+    examples = [
+        *rr.load_examples("sample", per_relation=5)[::-1],
+        make_example("Oslo is in Norway", "Oslo", "Norway"),
+    ]
+    recall, n_run = extract(examples)
+    assert n_run == 1 and len(shards(cache)) == 4
+    torch.testing.assert_close(recall.features(), rr.extract(model, examples, cache=False).features())
+    assert extract(examples[:3], ["mlp_h"])[1] == 3 and extract(examples[:3], ["mlp", "att_h"])[1] == 0
 
 
 def test_a_full_disk_keeps_finished_work(model, cache, monkeypatch):

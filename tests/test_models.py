@@ -38,7 +38,7 @@ def test_real_models_pass_check(gpt2, smol):
 
 
 def test_a_broken_identity_fails_the_check_and_refuses_the_run(monkeypatch):
-    monkeypatch.setattr(LayerWeights, "W_O", property(lambda self: self._stored_W_O.flip(0)))
+    monkeypatch.setattr(LayerWeights, "W_O", property(lambda self: self.stored_W_O.flip(0)))
     model = rr.load_model(make_hf("llama"), tokenizer=make_tokenizer())
     assert not rr.check(model).passed
     with pytest.raises(rr.RelrecallError, match="do not sum to the attention's output"):

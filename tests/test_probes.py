@@ -9,9 +9,11 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import average_precision_score
 from torch.testing import assert_close
 
+from relrecall.probing.activations.sweep import Chunk
 from relrecall.probing.fitting.adam import fit_adam
+from relrecall.probing.fitting.counting import CountingBoard
+from relrecall.probing.fitting.ranking import Contest, SortingBoard, average_precision
 from relrecall.probing.fitting.ridge import fit_ridge, head_emphasis
-from relrecall.probing.fitting.selection import average_precision, rank_features, sorted_ap
 
 
 def planted(counts, n_features, seed=0, dtype=torch.float32):
@@ -21,6 +23,20 @@ def planted(counts, n_features, seed=0, dtype=torch.float32):
     return (0.4 * means[labels] + torch.randn(len(labels), n_features, generator=generator)).to(dtype), labels
 
 
+def ranked(board_class, x, counts, count, ties, step):
+    """The columns of x as two heads, offered `step` units at a time, last first."""
+    contest, rows = Contest(tuple(counts), count, ties, None), torch.arange(len(x))[None]
+    board = (
+        CountingBoard(contest, rows)
+        if board_class is CountingBoard
+        else SortingBoard(contest, rows, x.device)
+    )
+    by_head = torch.stack(x.chunk(2, dim=1))
+    for start in reversed(range(0, by_head.shape[2], step)):
+        board.offer(Chunk(by_head[:, :, start : start + step].contiguous(), start, by_head.shape[2]))
+    return board.rankings()[0]
+
+
 @given(
     st.lists(st.integers(1, 7), min_size=2, max_size=4), st.integers(0, 99), st.sampled_from([0.1, 1, 1000])
 )
@@ -28,8 +44,24 @@ def test_ap_equals_scikit_learns_ties_included(counts, seed, grain):
     x, labels = planted(counts, 4, seed)
     x = (x * grain).round()
     expected = [[average_precision_score(labels == c, column) for column in x.T] for c in range(len(counts))]
-    assert_close(average_precision(x, labels), torch.tensor(expected).float(), atol=1e-7, rtol=0)
-    assert torch.equal(average_precision(x, labels), sorted_ap(x, labels))
+    assert_close(average_precision(x.T, counts), torch.tensor(expected).float(), atol=1e-7, rtol=0)
+
+
+@given(
+    counts=st.lists(st.integers(1, 9), min_size=2, max_size=7),
+    seed=st.integers(0, 99),
+    grain=st.sampled_from([0.7, 3, 10_000]),
+    count=st.sampled_from([1, 7, 60, 3000]),
+    ties=st.sampled_from(["effect", "index"]),
+)
+def test_counting_with_its_bound_equals_sorting_everything(counts, seed, grain, count, ties):
+    x = (planted(counts, 3000, seed)[0] * grain).round()
+    x += (
+        0.01 * torch.rand(3000, generator=torch.Generator().manual_seed(0)) * (x == x.amin(0))
+    )  # so that no effect sizes are equal but for rounding
+    assert torch.equal(
+        ranked(CountingBoard, x, counts, count, ties, 300), ranked(SortingBoard, x, counts, count, ties, 1500)
+    )
 
 
 @pytest.mark.parametrize("ties", ["effect", "index"])
@@ -37,17 +69,17 @@ def test_ap_equals_scikit_learns_ties_included(counts, seed, grain):
 def test_ranking_follows_ap_then_the_tie_rule_in_any_chunks(ties, shots):
     x, labels = planted([shots] * 4, 700)
     x[:, 5], x[:, 9] = 1.0, x[:, 600]
-    whole = rank_features([(x, torch.arange(700))], labels, 250, ties)
-    parts = [torch.arange(700)[start::3] for start in (2, 0, 1)]
-    assert torch.equal(rank_features([(x[:, part], part) for part in parts], labels, 250, ties), whole)
-    values = x.double().numpy()
+    values, expected = x.double().numpy(), []
     for label in range(4):
         own = labels.numpy() == label
         effect = (
             (values[own].mean(0) - values.mean(0)) / np.maximum(values.std(0), 1e-30) * (ties == "effect")
         )
         ap = [round(average_precision_score(own, column), 9) for column in values.T]
-        assert whole[label].tolist() == sorted(range(700), key=lambda f: (-ap[f], -effect[f], f))[:250]
+        expected.append(sorted(range(700), key=lambda f: (-ap[f], -effect[f], f))[:250])
+    for board in (CountingBoard, SortingBoard):
+        for step in (37, 350):
+            assert ranked(board, x, [shots] * 4, 250, ties, step).tolist() == expected
 
 
 @pytest.mark.parametrize("counts", [[5] * 5, [2, 3], [1] * 16])

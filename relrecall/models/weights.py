@@ -42,10 +42,10 @@ class LayerWeights:
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        return self._stored_W_O.float()
+        return self.stored_W_O.float()
 
     @functools.cached_property
-    def _stored_W_O(self) -> Tensor:
+    def stored_W_O(self) -> Float[Tensor, "head d_head d_model"]:
         return self._block.attn.W_O.detach()
 
     @property
@@ -78,14 +78,14 @@ class LayerWeights:
     @functools.cached_property
     def joint_norm(self) -> Norm:
         """What they do together to a head's contribution."""
-        gain = torch.ones(self._network.d_model, device=self._stored_W_O.device)
+        gain = torch.ones(self._network.d_model, device=self.stored_W_O.device)
         for norm in self.norms.values():
             gain = gain * norm.gain
         return Norm(gain, any(norm.centres for norm in self.norms.values()))
 
     def _read(self, name: str, undo: Undo) -> Norm:
         """From what the norm does, as architectures store gains differently (Gemma adds one to them)."""
-        ones = torch.ones(self._network.d_model, device=self._stored_W_O.device)
+        ones = torch.ones(self._network.d_model, device=self.stored_W_O.device)
         signs = ones.clone()
         signs[1::2] = -1
         self._network.prepare(undo, in_float32=True)

@@ -13,6 +13,7 @@ from relrecall.errors import RelrecallError
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
+RETRIES = 3
 log = logging.getLogger("relrecall")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
 
@@ -70,6 +71,19 @@ def shrinking(work: Callable[[Sequence[Item]], Output], items: Sequence[Item]) -
     torch.cuda.empty_cache()
     yield from shrinking(work, items[: len(items) // 2])
     yield from shrinking(work, items[len(items) // 2 :])
+
+
+def with_smaller_pieces(work: Callable[[int], Output], size: int) -> Output:
+    """`work(size)`; or, if memory runs out, the same with an eighth of the size, a few times over."""
+    for _ in range(RETRIES):
+        try:
+            return work(size)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        torch.cuda.empty_cache()
+        size //= 8
+    return work(size)
 
 
 def batches(items: Sequence[Item], size: int) -> list[Sequence[Item]]:

@@ -6,11 +6,10 @@ scale frozen, and through the MLP's Jacobian at the real pass. So every feature 
 """
 
 import math
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
-from einops import einsum, rearrange
+from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -42,11 +41,6 @@ FEATURES = {
     "mlp_e1": Feature("z_e1", in_mlp=True, per_head=False),
     "mlp": Feature("", in_mlp=True, per_head=False),
 }
-
-
-class Chunk(NamedTuple):
-    values: Float[Tensor, "example feature"]
-    index: Int[Tensor, " feature"]  # type: ignore[assignment]
 
 
 def needed_factors(runner: Runner, name: str) -> tuple[str, ...]:
@@ -100,8 +94,9 @@ class Projection:
 
         normed = weights.joint_norm(contributions)
         terms = [
-            slope * linear(normed, weights.mlp_inputs[name].T[_beside(normed, units)].float()).to(self.device)
-            for name, slope in self._slopes(factors, layer, units).items()
+            slope[:, None]
+            * linear(normed, weights.mlp_inputs[name].T[_beside(normed, units)].float()).to(self.device)
+            for name, slope in self.slopes(factors, layer, units).items()
         ]
         return sum(terms[1:], terms[0])
 
@@ -113,42 +108,13 @@ class Projection:
         W_O = weights.W_O
         if self.in_mlp:
             terms = [
-                linear((direction * slope).to(W_O.device), weights.mlp_inputs[name].float())
-                for name, slope in self._slopes(factors, layer, EVERY_UNIT).items()
+                linear((direction * slope[:, None]).to(W_O.device), weights.mlp_inputs[name].float())
+                for name, slope in self.slopes(factors, layer, EVERY_UNIT).items()
             ]
             direction = weights.joint_norm.transposed(sum(terms[1:], terms[0]))
         direction = direction.to(W_O.device).expand(-1, len(W_O), -1)
         pulled = einsum(direction, W_O, "example head d_model, head d_head d_model -> example head d_head")
         return pulled.to(self.device)
-
-    def fold(
-        self, index: Int[Tensor, " selected"], weight: Float[Tensor, "class selected"]
-    ) -> Float[Tensor, "class layer head d_head"]:
-        """`pull_back` for `att_h` and `att_e1_h`, reading only the selected columns of `W_O`."""
-        n_layers, n_heads, _ = self.shape
-        layers, heads, units = torch.unravel_index(index, self.shape)
-        layer_sizes = layers.bincount(minlength=n_layers).tolist()
-        is_of_head = heads == torch.arange(n_heads, device=self.device)[:, None]
-        weights_by_head = (weight[:, None] * is_of_head).split(layer_sizes, dim=2)  # [class, head, selected]
-        columns = (units * n_heads + heads).split(layer_sizes)
-        folded = []
-        for layer in range(n_layers):
-            W_O = rearrange(self.runner.weights[layer].W_O, "head d_head d_model -> (d_model head) d_head")
-            selected = W_O.index_select(0, columns[layer].to(W_O.device))
-            folded.append(weights_by_head[layer] @ selected.to(self.device))
-        return torch.stack(folded, dim=1)
-
-    def chunks(self, rows: Rows, only_layer: int | None = None) -> Iterator[Chunk]:
-        """All the features, in pieces of bounded size."""
-        n_layers, n_heads, width = self.shape
-        units_at_once = max(1, CHUNK_VALUES // (len(rows) * n_heads))
-        index_in_layer = torch.arange(n_heads * width, device=self.device).view(n_heads, width)
-        for layer in range(n_layers) if only_layer is None else [only_layer]:
-            factors = rows.layer(layer)
-            for start in range(0, width, units_at_once):
-                units = slice(start, start + units_at_once)
-                index = layer * n_heads * width + index_in_layer[:, units].flatten()
-                yield Chunk(self.layer(factors, layer, units).flatten(1), index)
 
     def everything(self, rows: Rows) -> Float[Tensor, "example layer head unit"]:
         values = torch.empty(len(rows), *self.shape, device=self.device)
@@ -156,22 +122,7 @@ class Projection:
             values[:, layer] = self.layer(rows.layer(layer), layer)
         return values
 
-    def columns(self, rows: Rows, index: Int[Tensor, " selected"]) -> Float[Tensor, "example selected"]:
-        """The features at the ascending flat `index`, computing only the units that it names."""
-        layers, heads, units = torch.unravel_index(index, self.shape)
-        values = torch.empty(len(rows), len(index), device=self.device)
-        units_at_once = max(1, CHUNK_VALUES // (len(rows) * self.shape[1]))
-        for layer in layers.unique().tolist():
-            factors, in_layer = rows.layer(layer), (layers == layer).nonzero()[:, 0]
-            for needed in units[in_layer].unique().split(units_at_once):
-                served = in_layer[torch.isin(units[in_layer], needed)]
-                block = self.layer(factors, layer, needed)
-                values[:, served] = block[:, heads[served], torch.searchsorted(needed, units[served])]
-        return values
-
-    def _slopes(
-        self, factors: Factors, layer: int, units: Units
-    ) -> dict[str, Float[Tensor, "example 1 unit"]]:
+    def slopes(self, factors: Factors, layer: int, units: Units) -> dict[str, Float[Tensor, "example unit"]]:
         """How the MLP's activation moves with each of its pre-activations, over the norm's scale."""
         with torch.inference_mode(False), torch.enable_grad():
             gate = factors["gate"][:, units].clone().requires_grad_()
@@ -180,7 +131,7 @@ class Projection:
         slopes = {"gate": derivative}
         if "up" in factors:
             slopes = {"gate": derivative * factors["up"][:, units], "up": activation.detach()}
-        return {name: (slope / factors["scale"])[:, None] for name, slope in slopes.items()}
+        return {name: slope / factors["scale"] for name, slope in slopes.items()}
 
 
 def _beside(tensor: Tensor, units: Units) -> Units:

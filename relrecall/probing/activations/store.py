@@ -58,7 +58,7 @@ class Rows:
         factors = self._source.read([name], self._device) if isinstance(self._source, Store) else self._source
         return factors[name]
 
-    def subset(self, rows: list[int]) -> "Rows":
+    def subset(self, rows: Sequence[int]) -> "Rows":
         if isinstance(self._source, Store):
             return Rows(self._source.subset(rows), self._names, self._device)
-        return Rows({name: self._source[name][rows] for name in self._names}, self._names, self._device)
+        return Rows({name: self._source[name][list(rows)] for name in self._names}, self._names, self._device)

@@ -7,19 +7,12 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import RidgeClassifier
 
 from relrecall.datasets.examples import Example
-from relrecall.probing.activations.recall import FeatureSource
-from relrecall.probing.activations.store import Rows
 from relrecall.probing.evaluation.episodes import Episode
-from relrecall.probing.fitting.support import Method, Support
 
 
-def shuffled_predictions(
-    source: FeatureSource, episode: Episode, method: Method, queries: Rows
-) -> np.ndarray:
-    """The same selection and probe, after the support set's labels are permuted."""
-    labels = np.random.default_rng(episode.probe_seed).permutation(episode.labels)
-    classifier = Support.of(source, episode.support, labels).fit(method, episode.probe_seed)
-    return classifier.logits(queries).argmax(1).cpu().numpy()
+def shuffled_labels(episode: Episode) -> np.ndarray:
+    """The support set's labels, permuted before any feature is selected."""
+    return np.random.default_rng(episode.probe_seed).permutation(episode.labels)
 
 
 def tfidf_predictions(examples: Sequence[Example], episode: Episode) -> np.ndarray:

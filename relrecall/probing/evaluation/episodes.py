@@ -1,26 +1,17 @@
-"""Drawing few-shot episodes, and running a function over them here or on a cluster."""
+"""Drawing few-shot episodes."""
 
-import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from relrecall.datasets.examples import require_labels
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.runner import Runner
-from relrecall.models.workers import run_on_model
-from relrecall.probing.activations.features import Projection
-from relrecall.probing.activations.recall import FeatureSource, Recall, distinct_rows, require_recall
-from relrecall.probing.activations.store import Store
-from relrecall.probing.fitting.support import Support
-from relrecall.runs.resources import batches
+from relrecall.probing.activations.recall import Recall, distinct_rows, require_recall
 
-Output = TypeVar("Output")
 Seeds = int | Sequence[int]
-EPISODES_PER_JOB = 5
 
 
 @dataclass(frozen=True)
@@ -45,9 +36,6 @@ class Episode:
     @property
     def probe_seed(self) -> int:
         return probe_seed(self.seed, self.number)
-
-
-Work = Callable[[FeatureSource, Episode, Support], Output]
 
 
 class Sampler:
@@ -131,24 +119,5 @@ class Sampler:
         )
 
 
-def run_episodes(
-    source: FeatureSource, sampler: Sampler, work: Work[Output], client: Any
-) -> Iterator[tuple[Episode, Output]]:
-    episodes, feature = list(sampler), source.projection.name
-    task = functools.partial(_run_batch, work, feature, source.store)
-    label = f"Episodes on {feature}, {EPISODES_PER_JOB} at a time"
-    outputs = run_on_model(task, source.projection.runner, batches(episodes, EPISODES_PER_JOB), label, client)
-    return zip(episodes, (output for batch in outputs for output in batch), strict=True)
-
-
 def probe_seed(seed: int, episode: int) -> int:
     return int(np.random.SeedSequence([int(seed), int(episode)]).generate_state(1)[0])
-
-
-def _run_batch(
-    work: Work[Output], feature: str, store: Store, runner: Runner, episodes: Sequence[Episode]
-) -> list[Output]:
-    source = FeatureSource(Projection(runner, feature), store)
-    return [
-        work(source, episode, Support.of(source, episode.support, episode.labels)) for episode in episodes
-    ]

@@ -82,9 +82,8 @@ class Episodic(Result):
         support = self._support(asked["seed"], asked["episode"])
         relations = list(dict.fromkeys(example.relation for example in support.examples))
         method = Method(settings["probe"], settings["n_features"], settings["ties"])
-        probe = fit_classes(
-            support, relations, settings["feature"], method, probe_seed(asked["seed"], asked["episode"])
-        )
+        seed = probe_seed(asked["seed"], asked["episode"])
+        probe = fit_classes(support, relations, settings["feature"], method, seed, among=len(self.episodes))
         why = probe.explain(self.examples[asked["example"]])
         if abs(why.probabilities[asked["prediction"]] - asked["probability"]) > REFIT_TOLERANCE:
             raise RelrecallError(

@@ -1,6 +1,7 @@
 """n-way k-shot accuracy of a linear probe."""
 
 import functools
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,15 +14,18 @@ from torch import Tensor
 
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature
-from relrecall.probing.evaluation.controls import shuffled_predictions, tfidf_predictions
-from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds, run_episodes
+from relrecall.probing.evaluation.controls import shuffled_labels, tfidf_predictions
+from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds
 from relrecall.probing.evaluation.episodic import EpisodeLog, Episodic
-from relrecall.probing.fitting.selection import Ties
+from relrecall.probing.evaluation.running import MAIN, main_support, run_episodes
+from relrecall.probing.fitting.ranking import Ties
+from relrecall.probing.fitting.selection import Request
 from relrecall.probing.fitting.support import Method, ProbeName, Support
 from relrecall.results.result import Page
 from relrecall.views.blocks import Curves, Histograms
 
 CONTROL_TITLES = {"shuffled_accuracy": "shuffled labels", "tfidf_accuracy": "TF-IDF probe"}
+SHUFFLED = "shuffled"
 MEASURES = (*CONTROL_TITLES, "auroc")
 
 
@@ -113,9 +117,11 @@ def few_shot(
     """
     method = Method(probe, n_features, ties)
     sampler = Sampler(recall, n_way, k_shot, n_query, episodes, seed, held_out=held_out)
-    work = functools.partial(_run_episode, method, controls, per_layer)
+    n_layers_alone = recall.model.n_layers if per_layer else 0
+    plan = functools.partial(_plan, method, controls, n_layers_alone)
+    work = functools.partial(_run_episode, method, n_layers_alone)
     log, accuracies_by_layer = EpisodeLog(recall, sampler), []
-    for episode, outcome in run_episodes(open_feature(recall, feature), sampler, work, client):
+    for episode, outcome in run_episodes(open_feature(recall, feature), sampler, plan, work, client):
         if controls:
             outcome.measures["tfidf_accuracy"] = np.mean(
                 tfidf_predictions(recall.examples, episode) == episode.gold
@@ -132,23 +138,36 @@ def few_shot(
     return FewShot(**fields, **means, layers=layers if per_layer else None)
 
 
+def _plan(method: Method, controls: bool, n_layers_alone: int, episode: Episode) -> dict[Hashable, Request]:
+    requests = main_support(method, episode)
+    if controls:
+        requests[SHUFFLED] = method.request(episode.support, shuffled_labels(episode))
+    for layer in range(n_layers_alone):
+        requests[layer] = method.request(episode.support, episode.labels, layer)
+    return requests
+
+
 def _run_episode(
-    method: Method, controls: bool, per_layer: bool, source: FeatureSource, episode: Episode, support: Support
+    method: Method,
+    n_layers_alone: int,
+    source: FeatureSource,
+    episode: Episode,
+    supports: Mapping[Any, Support],
 ) -> _Outcome:
     queries = source.rows(episode.query)
-    classifier = support.fit(method, episode.probe_seed)
-    logits = classifier.logits(queries).cpu()
-    outcome = _Outcome(logits.softmax(1).numpy(), measures={}, accuracy_by_layer=[])
-    if controls:
-        shuffled = shuffled_predictions(source, episode, method, queries)
-        outcome.measures["shuffled_accuracy"] = np.mean(shuffled == episode.gold)
+
+    def accuracy_of(support: Support) -> float:
+        predicted = support.fit(method, episode.probe_seed).logits(queries).argmax(1)
+        return float(np.mean(predicted.cpu().numpy() == episode.gold))
+
+    classifier = supports[MAIN].fit(method, episode.probe_seed)
+    logits, measures = classifier.logits(queries).cpu(), {}
+    if SHUFFLED in supports:
+        measures["shuffled_accuracy"] = accuracy_of(supports[SHUFFLED])
     if len(episode.unseen):
-        outcome.measures["auroc"] = _auroc(logits, classifier.logits(source.rows(episode.unseen)).cpu())
-    if per_layer:
-        for layer in range(source.projection.shape[0]):
-            predicted = support.fit(method, episode.probe_seed, layer=layer).logits(queries).argmax(1)
-            outcome.accuracy_by_layer.append(float(np.mean(predicted.cpu().numpy() == episode.gold)))
-    return outcome
+        measures["auroc"] = _auroc(logits, classifier.logits(source.rows(episode.unseen)).cpu())
+    by_layer = [accuracy_of(supports[layer]) for layer in range(n_layers_alone)]
+    return _Outcome(logits.softmax(1).numpy(), measures, by_layer)
 
 
 def _auroc(seen: Float[Tensor, "query class"], unseen: Float[Tensor, "other class"]) -> float:

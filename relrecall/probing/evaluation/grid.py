@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,10 @@ import pandas as pd
 from relrecall.errors import RelrecallError, require_count
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature, settings_of
-from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds, run_episodes
-from relrecall.probing.fitting.selection import Ties
+from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds
+from relrecall.probing.evaluation.running import run_episodes
+from relrecall.probing.fitting.ranking import Ties
+from relrecall.probing.fitting.selection import Request
 from relrecall.probing.fitting.support import Method, ProbeName, Support
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Table
@@ -94,15 +96,15 @@ def few_shot_grid(
     methods = [
         Method(*choice) for choice in itertools.product(axes["probe"], axes["n_features"], axes["ties"])
     ]
-    methods.sort(key=lambda method: -method.n_features)  # the largest count's ranking serves the others
+    methods.sort(key=lambda method: -method.n_features)  # the order of the table's rows
     sampler = Sampler(recall, max(axes["n_way"]), max(axes["k_shot"]), n_query, episodes, seed)
     sources = {name: open_feature(recall, name) for name in axes["feature"]}  # refuse before hours are spent
 
-    work = functools.partial(_run_episode, sizes, methods)
+    plan, work = functools.partial(_plan, sizes, methods), functools.partial(_run_episode, sizes, methods)
     rows = [
         (name, *cell, episode.seed, episode.number, accuracy)
         for name, source in sources.items()
-        for episode, accuracies in run_episodes(source, sampler, work, client)
+        for episode, accuracies in run_episodes(source, sampler, plan, work, client)
         for cell, accuracy in accuracies.items()
     ]
     table = pd.DataFrame(rows, columns=[*AXES, "seed", "episode", "accuracy"])
@@ -121,19 +123,30 @@ def _axes(**given: Any) -> dict[str, list[Any]]:
     return axes
 
 
+def _plan(sizes: list[tuple[int, int]], methods: list[Method], episode: Episode) -> dict[Hashable, Request]:
+    """The largest count's ranking serves the others."""
+    count = max(method.n_features for method in methods)
+    return {
+        (n_way, k_shot, method.ties): Request.of(
+            episode.support[:n_way, :k_shot], np.arange(n_way).repeat(k_shot), count, method.ties
+        )
+        for n_way, k_shot in sizes
+        for method in methods
+    }
+
+
 def _run_episode(
     sizes: list[tuple[int, int]],
     methods: list[Method],
     source: FeatureSource,
     episode: Episode,
-    whole: Support,
+    supports: Mapping[Any, Support],
 ) -> dict[tuple[Any, ...], float]:
     queries = {n_way: source.rows(episode.query[:n_way]) for n_way in {n_way for n_way, _ in sizes}}
-    places = np.arange(episode.support.size).reshape(episode.support.shape)
     accuracies = {}
     for n_way, k_shot in sizes:
-        support = whole.subset(places[:n_way, :k_shot].ravel().tolist())
         for method in methods:
+            support = supports[n_way, k_shot, method.ties]
             predicted = support.fit(method, episode.probe_seed).logits(queries[n_way]).argmax(1).cpu().numpy()
             cell = (n_way, k_shot, method.probe, method.n_features, method.ties)
             accuracies[cell] = float(np.mean(predicted == episode.gold[: len(predicted)]))

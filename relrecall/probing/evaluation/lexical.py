@@ -8,7 +8,7 @@ import functools
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,10 +23,11 @@ from torch import Tensor
 from relrecall.models.runner import Runner
 from relrecall.probing.activations.capture import Factors, capture_each
 from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature
-from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds, run_episodes
+from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds
 from relrecall.probing.evaluation.episodic import EpisodeLog, Episodic
+from relrecall.probing.evaluation.running import MAIN, main_support, run_episodes
 from relrecall.probing.explaining import attribution
-from relrecall.probing.fitting.selection import Ties
+from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.support import Method, ProbeName, Support
 from relrecall.results.intervals import if_defined
 from relrecall.results.result import Page
@@ -128,11 +129,10 @@ def lexical_cues(
     source = open_feature(recall, "att_h")
     attribution.require_attributable(source.projection, tokens=True)
     log = EpisodeLog(recall, sampler)
+    plan, work = functools.partial(main_support, method), functools.partial(_run_episode, method)
     with tempfile.TemporaryDirectory(prefix="relrecall-") as scratch:
         fitted = _FittedEpisodes(recall, source.projection.runner, sampler, Path(scratch))
-        for episode, (logits, readings) in run_episodes(
-            source, sampler, functools.partial(_run_episode, method), client
-        ):
+        for episode, (logits, readings) in run_episodes(source, sampler, plan, work, client):
             log.add(episode, logits.softmax(1).numpy())
             fitted.add(episode, logits, readings)
         cues = fitted.score_queries()
@@ -251,8 +251,11 @@ class _FittedEpisodes:
 
 
 def _run_episode(
-    method: Method, source: FeatureSource, episode: Episode, support: Support
+    method: Method, source: FeatureSource, episode: Episode, supports: Mapping[Any, Support]
 ) -> tuple[Tensor, Tensor]:
+    support = supports[MAIN]
     classifier = support.fit(method, episode.probe_seed)
-    readings = torch.cat([classifier.directions, classifier.head_offsets(support.rows)[..., None]], dim=-1)
+    readings = torch.cat(
+        [classifier.directions, classifier.head_offsets(support.read_rows())[..., None]], dim=-1
+    )
     return classifier.logits(source.rows(episode.query)).cpu(), readings.cpu()

@@ -1,6 +1,7 @@
 """Precision, recall and F1 for each relation, with where its evidence sits among the heads."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ from torch.nn.functional import one_hot
 
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature
-from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds, run_episodes
+from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds
 from relrecall.probing.evaluation.episodic import EpisodeLog, Episodic
+from relrecall.probing.evaluation.running import MAIN, main_support, run_episodes
 from relrecall.probing.explaining import attribution
-from relrecall.probing.fitting.selection import Ties
+from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.support import Method, ProbeName, Support
 from relrecall.results.result import Page
 from relrecall.views.blocks import HeatMaps, Map, Table
@@ -129,8 +131,8 @@ def score_relations(
     sampler = Sampler(recall, n_way, k_shot, n_query, episodes, seed)
     log, k95, names = EpisodeLog(recall, sampler), [], list(sampler.relations)
     totals = torch.zeros(len(names), recall.model.n_layers, recall.model.n_heads)
-    work = functools.partial(_run_episode, method)
-    for episode, outcome in run_episodes(open_feature(recall, feature), sampler, work, client):
+    plan, work = functools.partial(main_support, method), functools.partial(_run_episode, method)
+    for episode, outcome in run_episodes(open_feature(recall, feature), sampler, plan, work, client):
         log.add(episode, outcome.probabilities)
         k95.append(outcome.k95)
         totals[episode.relations] += outcome.correct_head_scores
@@ -159,15 +161,17 @@ def per_relation(gold: Any, predicted: Any, names: list[str]) -> tuple[pd.DataFr
     return table, pd.DataFrame(counts, index=pd.Index(names, name="true relation"), columns=names)
 
 
-def _run_episode(method: Method, source: FeatureSource, episode: Episode, support: Support) -> _Outcome:
-    queries = source.rows(episode.query)
+def _run_episode(
+    method: Method, source: FeatureSource, episode: Episode, supports: Mapping[Any, Support]
+) -> _Outcome:
+    support, queries = supports[MAIN], source.rows(episode.query)
     classifier = support.fit(method, episode.probe_seed)
     logits = classifier.logits(queries)
     probabilities = logits.softmax(1).cpu()
     if not source.projection.source:  # mlp has no HeadScore
         return _Outcome(probabilities.numpy(), np.full(len(logits), np.nan), torch.tensor(torch.nan))
 
-    offsets = classifier.head_offsets(support.rows)
+    offsets = classifier.head_offsets(support.read_rows())
     read = attribution.reading(classifier, offsets, queries, attribution.contrast_mix(logits))
     scores = attribution.head_scores(read, queries.whole(source.projection.source)).cpu()
     gold = torch.from_numpy(episode.gold)

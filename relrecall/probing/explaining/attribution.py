@@ -12,7 +12,6 @@ import torch
 from einops import einsum, rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from relrecall.errors import RelrecallError
 from relrecall.models.passes import Pass, Patch
@@ -45,7 +44,8 @@ def contrast_mix(
     logits: Float[Tensor, "example class"], chosen: Int[Tensor, " example"] | None = None
 ) -> Float[Tensor, "example class"]:
     """One for the predicted (or `chosen`) class, and minus the softmax over the others: `dW = mix @ W`."""
-    is_chosen = one_hot(logits.argmax(1) if chosen is None else chosen, logits.shape[1]).bool()
+    chosen = logits.argmax(1) if chosen is None else chosen
+    is_chosen = chosen[:, None] == torch.arange(logits.shape[1], device=logits.device)
     return is_chosen.to(logits) - logits.masked_fill(is_chosen, -torch.inf).softmax(1)
 
 
@@ -56,14 +56,9 @@ def reading(
     mix: Float[Tensor, "example class"],
 ) -> Reading:
     mixed = functools.partial(torch.tensordot, mix, dims=1)
-    projection = classifier.projection
-    if not projection.in_mlp:
-        return Reading(mixed(classifier.directions), mixed(offsets))
-    layers = [
-        projection.pull_back(rows.layer(layer), layer, mixed(weight))
-        for layer, weight in enumerate(classifier.layers())
-    ]
-    return Reading(torch.stack(layers, dim=1), mixed(offsets))
+    if classifier.projection.in_mlp:
+        return Reading(classifier.columns.pull_back(mixed(classifier.weight), rows), mixed(offsets))
+    return Reading(mixed(classifier.directions), mixed(offsets))
 
 
 def head_scores(

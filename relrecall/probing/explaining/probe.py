@@ -17,6 +17,7 @@ from relrecall.models.loading import load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
 from relrecall.probing.activations.capture import capture_each
+from relrecall.probing.activations.columns import select_columns
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.prompts import Prompter
@@ -28,12 +29,14 @@ from relrecall.probing.activations.recall import (
     settings_of,
 )
 from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.sweep import is_worth_composing
 from relrecall.probing.explaining import attribution
 from relrecall.probing.explaining.explanation import Explanation, evidence, named
 from relrecall.probing.explaining.predictions import Predictions
 from relrecall.probing.explaining.witness import ModelLink, Witness, require_same_model, take_witness
 from relrecall.probing.fitting.classifier import Classifier
-from relrecall.probing.fitting.selection import Ties
+from relrecall.probing.fitting.ranking import Ties
+from relrecall.probing.fitting.selection import select_features
 from relrecall.probing.fitting.support import Method, ProbeName, Support
 from relrecall.results.result import Page, Result
 from relrecall.runs.progress import progress
@@ -206,24 +209,31 @@ def fit_probe(
     return fit_classes(recall, relations, feature, Method(probe, n_features, ties), seed)
 
 
-def fit_classes(recall: Recall, relations: Sequence[str], feature: str, method: Method, seed: int) -> Probe:
+def fit_classes(
+    recall: Recall, relations: Sequence[str], feature: str, method: Method, seed: int, *, among: int = 1
+) -> Probe:
+    """A refitted episode was one `among` many, and takes their arithmetic so as to select the same features."""
     source = open_feature(recall, feature)
     projection = source.projection
     memory = method.working_memory(len(recall), min(projection.size, len(relations) * method.n_features))
     announce(f"Fitting a probe on {len(recall)} examples", memory=memory, device=projection.device)
     labels = np.array([relations.index(example.relation) for example in recall.examples])
-    support = Support.of(source, np.arange(len(recall)), labels)
+    request = method.request(np.arange(len(recall)), labels)
+    (ranking,) = select_features(
+        source, [request], composed=is_worth_composing(projection, among * len(recall))
+    )
+    support = Support(source, request, ranking)
     classifier = support.fit(method, seed)
     witness = take_witness(projection.runner, feature)
     return Probe(
         settings=settings_of(recall) | {"feature": feature, **vars(method), "seed": seed},
         relations=tuple(relations),
         relation_names=recall.examples.relation_names,
-        index=classifier.index.cpu(),
+        index=classifier.columns.index,
         weight=classifier.weight.cpu(),
         bias=classifier.bias.cpu(),
         centre=classifier.centre.cpu(),
-        head_offsets=classifier.head_offsets(support.rows).cpu(),
+        head_offsets=classifier.head_offsets(support.read_rows()).cpu(),
         feature_shape=projection.shape,
         witness=witness.states,
         witness_ids=witness.ids,
@@ -244,8 +254,10 @@ def runner_for(probe: Probe) -> Runner:
 def classifier_of(probe: Probe, projection: Projection) -> Classifier:
     """The probe on a model as it stands now, which is checked each time."""
     _require_its_model(probe, projection.runner)
-    tensors = (probe.index, probe.weight, probe.bias, probe.centre)
-    return Classifier(projection, *(tensor.to(projection.device) for tensor in tensors))
+    tensors = (probe.weight, probe.bias, probe.centre)
+    return Classifier(
+        select_columns(projection, probe.index), *(tensor.to(projection.device) for tensor in tensors)
+    )
 
 
 def explanations(

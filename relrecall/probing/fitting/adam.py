@@ -17,14 +17,14 @@ Trained = tuple[Float[Tensor, "class feature"], Float[Tensor, " class"]]
 def fit_adam(
     x: Float[Tensor, "example feature"], labels: Int[Tensor, " example"], seed: int, *, plain: bool = False
 ) -> Trained:
-    """The weight and the bias."""
+    """The weight and the bias. `labels` are on the CPU."""
     n_examples, n_features = x.shape
     # nn.Linear's initialisation, without touching torch's global generator.
     uniform = torch.rand(int(labels.max()) + 1, n_features + 1, generator=torch.Generator().manual_seed(seed))
     start = ((2 * uniform - 1) / n_features**0.5).to(x)
     weight, bias = start[:, :-1].clone(), start[:, -1].clone()
     if plain or not x.is_cpu or n_examples > MAX_FUSED_EXAMPLES:
-        return _by_autograd(x, labels, weight, bias)
+        return _by_autograd(x, labels.to(x.device), weight, bias)
     return _by_fused_loop(x, labels, weight, bias)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from relrecall.models.kernels import linear
-from relrecall.probing.fitting.selection import widest
+from relrecall.probing.fitting.ranking import widest
 
 PENALTY = 0.1  # times the mean of the Gram matrix's diagonal
 FOCUS = 2  # chosen on FewRel's val_nyt
@@ -26,7 +26,7 @@ def fit_ridge(
 ) -> tuple[Float[Tensor, "class feature"], Float[Tensor, " class"], Float[Tensor, " feature"]]:
     """The weight, bias and centre of `logits = weight @ (x - centre) + bias`.
 
-    `heads` numbers each feature's head, in ascending order, and turns on the focus.
+    `heads` numbers each feature's head, in ascending order, and turns on the focus. It and `labels` are on the CPU.
     """
     centre = x.mean(0)
     standard = x - centre
@@ -44,7 +44,9 @@ def fit_ridge(
     gram.diagonal().add_((PENALTY * gram.diagonal().mean()).clamp_min(1e-12))
     inverse = torch.linalg.inv(gram)
     dual = inverse @ (targets - prior)
-    sharpness = _sharpness(inverse, dual, targets)
+    # The subtracted term accounts for the intercept, which is refitted too.
+    left_out_errors = dual / (inverse.diagonal() - inverse.mean(1))[:, None]
+    sharpness = _sharpness(left_out_errors.cpu(), one_hot(labels).to(gram.dtype))
     weight = (sharpness * dual.T).to(x) @ standard * scale
     return weight, (sharpness * prior).to(x), centre
 
@@ -72,16 +74,17 @@ def head_emphasis(
     return ((alignment / alignment.max()) ** FOCUS).repeat_interleave(sizes)
 
 
-def _sharpness(inverse: Tensor, dual: Tensor, targets: Tensor) -> float:
+def _sharpness(
+    left_out_errors: Float[Tensor, "example class"], targets: Float[Tensor, "example class"]
+) -> float:
     """The logit scale that best fits the leave-one-out predictions, which ridge gives in closed form."""
     n_examples, n_classes = targets.shape
     scores = targets  # leaving a class's only example out would say nothing
     if targets.sum(0).min() > 1:
-        # The subtracted term accounts for the intercept, which is refitted too.
-        scores = targets - dual / (inverse.diagonal() - inverse.mean(1))[:, None]
+        scores = targets - left_out_errors
     # Laplace's rule, as in Platt scaling: a support set classified perfectly is still a small one.
     soft = (targets * (n_examples + 1) + (1 - targets) / (n_classes - 1)) / (n_examples + 2)
-    soft_array, score_array = soft.cpu().numpy(), scores.cpu().numpy()
+    soft_array, score_array = soft.numpy(), scores.numpy()
 
     def loss(log_scale: float) -> float:
         return float(-(soft_array * log_softmax(np.exp(log_scale) * score_array, axis=1)).sum() / n_examples)

@@ -1,112 +1,98 @@
-"""Ranking features by their average precision (AP) for each class on the support set."""
+"""Selecting features for many support sets in one sweep over the layers.
 
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
+The sets share each layer's reading from disk, its composed weights, and the examples that they have in common.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
-from relrecall.probing.fitting.counting import counted_ap
+from relrecall.probing.activations.recall import FeatureSource
+from relrecall.probing.activations.sweep import layer_chunks
+from relrecall.probing.fitting.counting import CountingBoard
+from relrecall.probing.fitting.ranking import Contest, SortingBoard, Ties
+from relrecall.runs.progress import progress
+from relrecall.runs.resources import shrinking, with_smaller_pieces
 
-Ties = Literal["effect", "index"]
-TIES = ("effect", "index")
+CPU_CHUNK_VALUES = 2**21  # they stay in the cache between being computed and being counted
+DEVICE_CHUNK_VALUES = 2**24
 MAX_COUNTED_EXAMPLES = 2048  # counting is quadratic in the examples
-SORTED_VALUES = 2**22
+Ranking = Int[Tensor, "class count"]  # flat feature indices, best first, on the CPU
 
 
-class _Leaders(NamedTuple):
-    """One class's best features so far, best first."""
+class Request(NamedTuple):
+    """A support set whose features are to be ranked."""
 
-    keys: Int[Tensor, " count"]
-    features: Int[Tensor, " count"]
+    rows: tuple[int, ...]  # class by class
+    contest: Contest
 
-
-def average_precision(
-    values: Float[Tensor, "example feature"], labels: Int[Tensor, " example"]
-) -> Float[Tensor, "class feature"]:
-    """AP of each class against the rest. `labels` ascend.
-
-    Sums are taken in float64 and rounded to float32, so that equal APs compare equal.
-    """
-    if values.is_cpu and len(values) <= MAX_COUNTED_EXAMPLES:
-        bounds = np.concatenate([[0], labels.bincount().cumsum(0).numpy()])
-        return torch.from_numpy(counted_ap(values.contiguous().numpy(), bounds))
-    parts = values.split(SORTED_VALUES // len(values), dim=1)
-    return torch.cat([sorted_ap(part, labels) for part in parts], dim=1)
+    @classmethod
+    def of(
+        cls, rows: np.ndarray, labels: np.ndarray, count: int, ties: Ties, layer: int | None = None
+    ) -> "Request":
+        """From row numbers and their labels, in any order."""
+        by_class = rows.ravel()[labels.argsort(kind="stable")]
+        return cls(tuple(by_class.tolist()), Contest(tuple(np.bincount(labels).tolist()), count, ties, layer))
 
 
-def sorted_ap(
-    values: Float[Tensor, "example feature"], labels: Int[Tensor, " example"]
-) -> Float[Tensor, "class feature"]:
-    def count_at_or_above(group: Float[Tensor, "feature example"]) -> Tensor:
-        return group.shape[1] - torch.searchsorted(group.sort().values, group.contiguous())
+def select_features(source: FeatureSource, requests: Sequence[Request], *, composed: bool) -> list[Ranking]:
+    """When memory runs out, the chunks get smaller, and then the support sets are taken fewer at a time."""
+    size = CPU_CHUNK_VALUES if source.projection.device.type == "cpu" else DEVICE_CHUNK_VALUES
 
-    by_feature = values.T.contiguous()
-    among_all = count_at_or_above(by_feature)
-    scores = []
-    for label in labels.unique():
-        in_class = labels == label
-        among_class = count_at_or_above(by_feature[:, in_class]).to(widest(values.device))
-        scores.append((among_class / among_all[:, in_class]).mean(1))
-    return torch.stack(scores).float()
+    def select(some: Sequence[Request]) -> list[Ranking]:
+        return with_smaller_pieces(lambda size: _sweep(source, some, size, composed), size)
+
+    return [ranking for rankings in shrinking(select, requests) for ranking in rankings]
 
 
-def rank_features(
-    chunks: Iterable[tuple[Float[Tensor, "example feature"], Int[Tensor, " feature"]]],
-    labels: Int[Tensor, " example"],
-    count: int,
-    ties: Ties,
-) -> Int[Tensor, "class count"]:
-    """Each class's best `count` features, best first: by AP, then effect size, then lowest index."""
-    leaders: dict[int, _Leaders] = {}
-    for values, index in chunks:
-        for label, ap in enumerate(average_precision(values, labels)):
-            contenders = _at_least_kth(ap, count)
-            tie_breaker = torch.zeros_like(ap[contenders])
-            if ties == "effect":
-                tie_breaker = effect_size(values.index_select(1, contenders), labels == label)
-            entrants = _Leaders(_sort_key(ap[contenders], tie_breaker), index[contenders])
-            leaders[label] = _best([leaders[label], entrants] if label in leaders else [entrants], count)
-    return torch.stack([best.features for best in leaders.values()])
+def selection_memory(source: FeatureSource, requests: Sequence[Request]) -> int:
+    """The bytes that these support sets add to a sweep: one layer of their examples, and their best features."""
+    n_examples = len({row for request in requests for row in request.rows})
+    layer_bytes = (
+        source.store.size_in_bytes(source.projection.factors)
+        // len(source.store)
+        // source.projection.shape[0]
+    )
+    kept = sum(len(request.contest.class_sizes) * _count(source, request.contest) for request in requests)
+    return 2 * n_examples * layer_bytes + 64 * kept
 
 
-def effect_size(
-    values: Float[Tensor, "example feature"], in_class: Bool[Tensor, " example"]
-) -> Float[Tensor, " feature"]:
-    """(class mean - mean) / standard deviation; zero for a constant feature."""
-    centred = values.to(widest(values.device), copy=True)
-    centred -= centred.mean(0)
-    lead = centred[in_class].mean(0)
-    return (lead / centred.square_().mean(0).sqrt()).nan_to_num(0, 0, 0).float()
+def _sweep(source: FeatureSource, requests: Sequence[Request], size: int, composed: bool) -> list[Ranking]:
+    projection = source.projection
+    examples = np.unique(np.concatenate([request.rows for request in requests]))
+    by_contest = defaultdict(list)
+    for request in dict.fromkeys(requests):
+        by_contest[request.contest].append(request)
+    boards = {
+        contest: _board(source, contest, examples.searchsorted([request.rows for request in entered]))
+        for contest, entered in by_contest.items()
+    }
+
+    rows = source.rows(examples)
+    for layer in progress(range(projection.shape[0]), "Selecting features, by layer"):
+        open_boards = [board for contest, board in boards.items() if contest.layer in (None, layer)]
+        for chunk in layer_chunks(projection, rows.layer(layer), layer, size, composed=composed):
+            for board in open_boards:
+                board.offer(chunk)
+
+    rankings: dict[Request, Ranking] = {}
+    for contest, board in boards.items():
+        rankings.update(zip(by_contest[contest], board.rankings(), strict=True))
+    return [rankings[request] for request in requests]
 
 
-def widest(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+def _board(source: FeatureSource, contest: Contest, rows: np.ndarray) -> CountingBoard | SortingBoard:
+    device, contest = source.projection.device, contest._replace(count=_count(source, contest))
+    if device.type == "cpu" and rows.shape[1] <= MAX_COUNTED_EXAMPLES:
+        return CountingBoard(contest, torch.from_numpy(rows))
+    return SortingBoard(contest, torch.from_numpy(rows), device)
 
 
-def _best(groups: list[_Leaders], count: int) -> _Leaders:
-    keys, features = (torch.cat(column) for column in zip(*groups, strict=True))
-    by_index = features.argsort()
-    order = by_index[keys[by_index].argsort(descending=True, stable=True)[:count]]
-    return _Leaders(keys[order], features[order])
-
-
-def _at_least_kth(scores: Tensor, count: int) -> Tensor:
-    """The places of the `count` highest scores, and of all that tie with the last."""
-    count = min(count, len(scores))
-    if scores.is_cpu:  # NumPy's partition is vectorised, and several times faster than torch's
-        array = scores.numpy()
-        return torch.from_numpy(np.flatnonzero(array >= np.partition(array, -count)[-count]))
-    return (scores >= scores.topk(count).values[-1]).nonzero()[:, 0]
-
-
-def _sort_key(first: Tensor, second: Tensor) -> Tensor:
-    """Sort by two float32 keys at once: integers that order as the pairs do. `first` is not negative.
-
-    The bits of a float that is not negative order as it does. `first`'s fill the upper half.
-    """
-    magnitude = second.abs().view(torch.int32).long()
-    lower_half = 2**31 + torch.where(second < 0, -magnitude, magnitude)
-    return (first.view(torch.int32).long() << 32) + lower_half
+def _count(source: FeatureSource, contest: Contest) -> int:
+    n_layers, n_heads, width = source.projection.shape
+    return min(contest.count, n_heads * width * (n_layers if contest.layer is None else 1))

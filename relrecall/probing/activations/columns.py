@@ -1,0 +1,219 @@
+"""A few thousand selected features, computed without the millions of others.
+
+Their flat `index` ascends, and stays on the CPU, so that no shape has to be waited for from a device.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+from einops import einsum, rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from relrecall.models.kernels import linear
+from relrecall.probing.activations.capture import Factors
+from relrecall.probing.activations.features import CHUNK_VALUES, Projection
+from relrecall.probing.activations.store import Rows
+
+TILE = 32  # features of one head that share a product
+
+
+class Columns(Protocol):
+    projection: Projection
+    index: Int[Tensor, " selected"]
+
+    def values(self, rows: Rows) -> Float[Tensor, "example selected"]: ...
+
+    def pull_back(
+        self, weights: Float[Tensor, "reading selected"], rows: Rows | None = None
+    ) -> Float[Tensor, "reading layer head d_head"]:
+        """The `u` for which `weights . values` is the sum over heads of `z . u`. In the MLP, it is per row."""
+
+    def mean_by_head(
+        self, weights: Float[Tensor, "class selected"], rows: Rows
+    ) -> Float[Tensor, "class layer head"]:
+        """Each head's share of `weights . values`, averaged over the rows."""
+
+
+def select_columns(projection: Projection, index: Int[Tensor, " selected"]) -> Columns:
+    return _HeadColumns(projection, index) if projection.per_head else _SummedColumns(projection, index)
+
+
+class _Tiles(NamedTuple):
+    """One layer's features, head by head, with each head's padded to whole tiles."""
+
+    layer: int
+    features: slice  # among the selected
+    slots: Int[Tensor, " feature"]  # where each stands among the padded
+    heads: Int[Tensor, " tile"]
+    units: Int[Tensor, " padded"]
+    readers: dict[str, Float[Tensor, "tile slot d_head"]]
+
+
+class _HeadColumns:
+    """Each feature is its head's `z` times one short vector, its reader. In the MLP, each pre-activation has one."""
+
+    def __init__(self, projection: Projection, index: Int[Tensor, " selected"]) -> None:
+        self.projection, self.index = projection, index
+        n_layers, n_heads, width = projection.shape
+        heads, units = index // width, index % width  # heads are numbered through all layers
+        counts = heads.bincount(minlength=n_layers * n_heads)
+        n_tiles = -(-counts // TILE)
+        padding = n_tiles * TILE - counts
+        slots = torch.arange(len(index)) + (padding.cumsum(0) - padding)[heads]
+        padded_units = torch.zeros(TILE * int(n_tiles.sum()), dtype=torch.long).index_copy_(0, slots, units)
+        tile_heads = (torch.arange(len(counts)) % n_heads).repeat_interleave(n_tiles)
+        slots, tile_heads, padded_units = (
+            part.to(projection.device) for part in (slots, tile_heads, padded_units)
+        )
+
+        self._layers = []
+        feature = tile = 0
+        for layer, tiles_by_head in enumerate(n_tiles.view(n_layers, n_heads).tolist()):
+            features = slice(feature, feature + int(counts.view(n_layers, n_heads)[layer].sum()))
+            tiles = slice(tile, tile + sum(tiles_by_head))
+            if any(tiles_by_head):
+                heads, units = tile_heads[tiles], padded_units[TILE * tiles.start : TILE * tiles.stop]
+                readers = self._readers(layer, heads, units, tiles_by_head)
+                self._layers.append(
+                    _Tiles(layer, features, slots[features] - TILE * tile, heads, units, readers)
+                )
+            feature, tile = features.stop, tiles.stop
+
+    def values(self, rows: Rows) -> Float[Tensor, "example selected"]:
+        values = torch.empty(len(rows), len(self.index), device=self.projection.device)
+        for tiles in self._layers:
+            for examples, factors in _in_pieces(rows.layer(tiles.layer), len(tiles.units)):
+                values[examples, tiles.features] = self._padded_values(tiles, factors).index_select(
+                    1, tiles.slots
+                )
+        return values
+
+    def pull_back(
+        self, weights: Float[Tensor, "reading selected"], rows: Rows | None = None
+    ) -> Float[Tensor, "reading layer head d_head"]:
+        runner = self.projection.runner
+        pulled = weights.new_zeros(runner.n_layers, runner.n_heads, len(weights), runner.d_head)
+        for tiles in self._layers:
+            padded = _padded(tiles, weights)
+            slopes = (
+                self._slopes(tiles, rows.layer(tiles.layer))
+                if rows is not None and self.projection.in_mlp
+                else {}
+            )
+            for name, reader in tiles.readers.items():
+                weighted = padded * slopes[name] if slopes else padded
+                by_tile = torch.bmm(
+                    rearrange(weighted, "reading (tile slot) -> tile reading slot", slot=TILE), reader
+                )
+                pulled[tiles.layer].index_add_(0, tiles.heads, by_tile)
+        return rearrange(pulled, "layer head reading d_head -> reading layer head d_head")
+
+    def mean_by_head(
+        self, weights: Float[Tensor, "class selected"], rows: Rows
+    ) -> Float[Tensor, "class layer head"]:
+        n_layers, n_heads, _ = self.projection.shape
+        terms, shares = (
+            weights * self.values(rows).mean(0),
+            weights.new_zeros(n_layers, len(weights), n_heads),
+        )
+        for tiles in self._layers:
+            shares[tiles.layer].index_add_(
+                1, tiles.heads, _padded(tiles, terms).unflatten(1, (-1, TILE)).sum(-1)
+            )
+        return shares.transpose(0, 1)
+
+    def _padded_values(self, tiles: _Tiles, factors: Factors) -> Float[Tensor, "example padded"]:
+        z = factors[self.projection.source].transpose(0, 1).index_select(0, tiles.heads)
+        changes = {
+            name: rearrange(torch.bmm(z, reader.mT), "tile example slot -> example (tile slot)")
+            for name, reader in tiles.readers.items()
+        }
+        if not self.projection.in_mlp:
+            return changes["contribution"]
+        terms = [slope * changes[name] for name, slope in self._slopes(tiles, factors).items()]
+        return sum(terms[1:], terms[0])
+
+    def _slopes(self, tiles: _Tiles, factors: Factors) -> dict[str, Float[Tensor, "example padded"]]:
+        return self.projection.slopes(factors, tiles.layer, tiles.units)
+
+    def _readers(
+        self, layer: int, heads: Tensor, units: Tensor, tiles_by_head: list[int]
+    ) -> dict[str, Tensor]:
+        weights, device = self.projection.runner.weights[layer], self.projection.device
+        heads, units = heads.to(weights.stored_W_O.device), units.to(weights.stored_W_O.device)
+        if not self.projection.in_mlp:
+            by_unit = rearrange(weights.stored_W_O, "head d_head d_model -> d_model head d_head")
+            return {"contribution": by_unit[units.view(-1, TILE), heads[:, None]].to(device, torch.float32)}
+        parts: dict[str, list[Tensor]] = {name: [] for name in weights.mlp_inputs}
+        for head, of_head in enumerate(units.split([TILE * count for count in tiles_by_head])):
+            if len(of_head):
+                W_O = weights.joint_norm(weights.stored_W_O[head].float())
+                for name, W_in in weights.mlp_inputs.items():
+                    parts[name].append(linear(W_in.T.index_select(0, of_head).float(), W_O))
+        return {
+            name: torch.cat(readers).unflatten(0, (-1, TILE)).to(device) for name, readers in parts.items()
+        }
+
+
+class _SummedColumns:
+    """Features that are summed over heads, or are the MLP's own. A layer has few enough to be handled densely."""
+
+    def __init__(self, projection: Projection, index: Int[Tensor, " selected"]) -> None:
+        self.projection, self.index = projection, index
+        n_layers, _, width = projection.shape
+        self._counts = (index // width).bincount(minlength=n_layers).tolist()
+        self._units = (index % width).to(projection.device).split(self._counts)
+
+    def values(self, rows: Rows) -> Float[Tensor, "example selected"]:
+        layers = [
+            self.projection.layer(rows.layer(layer), layer, units)[:, 0]
+            for layer, units in enumerate(self._units)
+            if len(units)
+        ]
+        return torch.cat(layers, dim=1)
+
+    def pull_back(
+        self, weights: Float[Tensor, "reading selected"], rows: Rows | None = None
+    ) -> Float[Tensor, "reading layer head d_head"]:
+        projection, layers = self.projection, []
+        for layer, of_layer in enumerate(weights.split(self._counts, dim=1)):
+            dense = weights.new_zeros(len(weights), projection.shape[2]).index_copy_(
+                1, self._units[layer], of_layer
+            )
+            factors = rows.layer(layer) if rows is not None and projection.in_mlp else {}
+            layers.append(projection.pull_back(factors, layer, dense[:, None]))
+        return torch.stack(layers, dim=1)
+
+    def mean_by_head(
+        self, weights: Float[Tensor, "class selected"], rows: Rows
+    ) -> Float[Tensor, "class layer head"]:
+        runner = self.projection.runner
+        if not self.projection.in_mlp:
+            mean_z = rows.whole(self.projection.source).mean(0)
+            return (self.pull_back(weights) * mean_z).sum(-1)
+        shares = weights.new_zeros(len(weights), runner.n_layers, runner.n_heads)
+        for layer, (units, of_layer) in enumerate(
+            zip(self._units, weights.split(self._counts, dim=1), strict=True)
+        ):
+            pieces = _in_pieces(rows.layer(layer), runner.n_heads * max(len(units), runner.d_model))
+            for _, factors in pieces if len(units) else ():
+                by_head = self.projection.layer(factors, layer, units, by_head=True)
+                shares[:, layer] += einsum(
+                    of_layer, by_head.sum(0), "label unit, head unit -> label head"
+                ) / len(rows)
+        return shares
+
+
+def _padded(tiles: _Tiles, weights: Float[Tensor, "reading selected"]) -> Float[Tensor, "reading padded"]:
+    return weights.new_zeros(len(weights), len(tiles.units)).index_copy_(
+        1, tiles.slots, weights[:, tiles.features]
+    )
+
+
+def _in_pieces(factors: Factors, values_per_example: int) -> Iterator[tuple[slice, Factors]]:
+    at_once = max(1, CHUNK_VALUES // (4 * values_per_example))
+    for start in range(0, len(next(iter(factors.values()))), at_once):
+        examples = slice(start, start + at_once)
+        yield examples, {name: factor[examples] for name, factor in factors.items()}

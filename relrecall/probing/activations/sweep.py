@@ -1,0 +1,83 @@
+"""Every value of a feature, for many examples, in pieces that are small enough to stay in the cache."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from relrecall.models.kernels import linear
+from relrecall.probing.activations.capture import Factors
+from relrecall.probing.activations.features import Projection
+
+MOST_UNITS, FEWEST_UNITS = 1024, 64
+
+
+class Chunk(NamedTuple):
+    values: Float[Tensor, "head example unit"]
+    first: int  # the flat index of its first feature
+    head_stride: int  # from there to the next head's first
+
+    def features(self) -> Tensor:
+        """[head, unit]: the flat indices."""
+        n_heads, _, n_units = self.values.shape
+        heads, units = (torch.arange(count, device=self.values.device) for count in (n_heads, n_units))
+        return self.first + self.head_stride * heads[:, None] + units
+
+
+def is_worth_composing(projection: Projection, n_examples: int) -> bool:
+    """Composing `W_O` with the MLP's input weights costs as much as passing `d_head` examples through both.
+
+    Each example then takes `d_head / d_model` of the arithmetic.
+    """
+    return projection.in_mlp and projection.per_head and n_examples > projection.runner.d_head
+
+
+def layer_chunks(
+    projection: Projection, factors: Factors, layer: int, size: int, *, composed: bool
+) -> Iterator[Chunk]:
+    """One layer, about `size` values at a time."""
+    _, n_heads, width = projection.shape
+    n_examples = len(next(iter(factors.values())))
+    if projection.per_head and (composed or not projection.in_mlp):
+        yield from _head_by_head(projection, factors, layer, size)
+        return
+    # Larger pieces, as each repeats the product with W_O.
+    n_units = max(FEWEST_UNITS, 16 * size // (n_examples * n_heads))
+    for unit in range(0, width, n_units):
+        values = projection.layer(factors, layer, slice(unit, unit + n_units))
+        yield Chunk(values.transpose(0, 1).contiguous(), layer * n_heads * width + unit, width)
+
+
+def _head_by_head(projection: Projection, factors: Factors, layer: int, size: int) -> Iterator[Chunk]:
+    _, n_heads, width = projection.shape
+    z = factors[projection.source].transpose(0, 1).contiguous()  # [head, example, d_head]
+    n_examples = z.shape[1]
+    n_units = min(MOST_UNITS, max(FEWEST_UNITS, size // n_examples // FEWEST_UNITS * FEWEST_UNITS))
+    heads_at_once = max(1, size // (n_examples * min(n_units, width)))
+    weights = projection.runner.weights[layer]
+    W_O = weights.joint_norm(weights.W_O) if projection.in_mlp else weights.W_O
+
+    for unit in range(0, width, n_units):
+        units = slice(unit, unit + n_units)
+        if projection.in_mlp:
+            slopes = projection.slopes(factors, layer, units)
+            readers = {
+                name: linear(W_O, weights.mlp_inputs[name].T[units].float()).to(z.device) for name in slopes
+            }
+        else:
+            readers = {"contribution": W_O[:, :, units].to(z.device)}
+        for head in range(0, n_heads, heads_at_once):
+            heads = slice(head, head + heads_at_once)
+            products = {name: torch.bmm(z[heads], reader[heads]) for name, reader in readers.items()}
+            values = _weighted_sum(products, slopes) if projection.in_mlp else products["contribution"]
+            yield Chunk(values, (layer * n_heads + head) * width + unit, width)
+
+
+def _weighted_sum(
+    changes: dict[str, Tensor], slopes: dict[str, Tensor]
+) -> Float[Tensor, "head example unit"]:
+    """In place, as this is bound by memory."""
+    total = changes["gate"].mul_(slopes["gate"])
+    return total.addcmul_(changes["up"], slopes["up"]) if "up" in changes else total
