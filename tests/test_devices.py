@@ -1,5 +1,9 @@
 """Accelerators give the CPU's numbers. The code paths they take are also forced on the CPU."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from tiny import assert_near
@@ -57,6 +61,15 @@ def test_a_model_split_over_two_gpus_equals_the_cpu(folder):
     split = rr.load_model(AutoModelForCausalLM.from_pretrained(folder, device_map=places))
     assert len({weight.device for weight in split.lens.parameters()}) == 2
     assert_same(numbers(split), numbers(rr.load_model(folder, device="cpu")))
+
+
+@pytest.mark.slow
+def test_every_analysis_runs_on_a_fake_device():
+    script = Path(__file__).with_name("on_fake_device.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", script], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
 
 
 def test_the_plain_torch_paths_equal_the_compiled_ones(folder, monkeypatch):

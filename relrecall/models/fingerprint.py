@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ _KNOWN_CODE = (
 _INCIDENTAL_OPTIONS = ("name", "device", "dtype", "version", "architectures", "token", "output_", "use_cache")
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter")
 _CHANGED_BY_A_PASS = ("training", "max_seq_len_cached", "attention_scaling")
-_CHUNK_VALUES = 2**24
+_CHUNK_VALUES = 2**22
 
 
 def digest(tensor: Tensor) -> str:
@@ -31,17 +31,29 @@ def digest(tensor: Tensor) -> str:
 
 
 def mark(tensor: Tensor) -> str:
-    """Changes when the tensor does, however it was written to. A GPU's is computed there."""
-    return digest(tensor) if tensor.is_cpu else checksum(tensor)
+    return marks([tensor])[0]
 
 
-def checksum(tensor: Tensor) -> str:
-    """Each 16 bits times a random multiplier for their place, summed modulo 2**64."""
+def marks(tensors: Sequence[Tensor]) -> list[str]:
+    """Each changes when its tensor does, however that was written to. A device computes its own, and is waited for once."""
+    sums = {place: _checksum(tensor) for place, tensor in enumerate(tensors) if not tensor.is_cpu}
+    fetched: dict[int, int] = {}
+    for device in {total.device for total in sums.values()}:
+        places = [place for place, total in sums.items() if total.device == device]
+        fetched.update(zip(places, torch.stack([sums[place] for place in places]).tolist(), strict=True))
+    return [
+        digest(tensor) if tensor.is_cpu else f"{tensor.dtype}{tuple(tensor.shape)}{fetched[place]}"
+        for place, tensor in enumerate(tensors)
+    ]
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    """Each 16 bits times a random odd multiplier for their place, summed modulo 2**64."""
     raw = _flat_bytes(tensor)
     words = raw.view(torch.int16) if len(raw) % 2 == 0 else raw
     multipliers = _multipliers(tensor.device)
-    sums = [(part * multipliers[: len(part)]).sum() for part in words.split(_CHUNK_VALUES)]
-    return f"{tensor.dtype}{tuple(tensor.shape)}{torch.stack(sums).tolist()}"
+    sums = torch.stack([(part * multipliers[: len(part)]).sum() for part in words.split(_CHUNK_VALUES)])
+    return (sums * multipliers[-len(sums) :]).sum()
 
 
 class Fingerprints:
@@ -53,8 +65,8 @@ class Fingerprints:
     def of(self, module: nn.Module, config: Any, *, with_buffers: bool = True) -> str:
         """Buffers are computed on loading, so their last bits can differ between machines."""
         parts = [options(module, config)]
-        for name, tensor in tensors(module, with_buffers=with_buffers):
-            now = mark(tensor)
+        named = dict(tensors(module, with_buffers=with_buffers))
+        for (name, tensor), now in zip(named.items(), marks(list(named.values())), strict=True):
             if name not in self._digests or self._digests[name][0] != now:
                 self._digests[name] = now, now if tensor.is_cpu else digest(tensor)
             parts.append(self._digests[name][1])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from relrecall.errors import RelrecallError
-from relrecall.models.fingerprint import mark, unknown_code
+from relrecall.models.fingerprint import mark, marks, unknown_code
 from relrecall.models.network import Network
 
 _SPLITTERS = {"split_qkv_matrix": ("q", "k", "v"), "split_gate_up_matrix": ("gate", "in")}
@@ -18,14 +18,15 @@ class FusedLayer:
     def __init__(self, name: str, owner: nn.Module, split: Callable[..., Any], parts: Sequence[Any]) -> None:
         self._name, self._owner, self._split, self._parts = name, owner, split, parts
         self._fused_marks: list[str] = []
-        self._split_marks = [mark(tensor) for tensor in self.copies()]
+        self._split_marks = marks(self.copies())
 
-    def follow(self) -> None:
-        """Carry any change of the fused weights over to their copies."""
+    def fused_weights(self) -> list[Tensor]:
         fused = self._fused_modules()
         self._require_bare(fused)
-        marks = [mark(weight) for module in fused for weight in module.parameters()]
-        if marks == self._fused_marks:
+        return [weight for module in fused for weight in module.parameters()]
+
+    def follow(self, fused_marks: list[str]) -> None:
+        if fused_marks == self._fused_marks:
             return
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             fresh = _weights(self._split(self._owner))
@@ -40,7 +41,7 @@ class FusedLayer:
                     )
                 copy.data = new.detach()
             self._split_marks[place] = new_mark
-        self._fused_marks = marks
+        self._fused_marks = fused_marks
 
     @property
     def has_edited_copies(self) -> bool:
@@ -68,6 +69,14 @@ class FusedLayer:
                     f"The fused weight of {self._name} is wrapped in a {type(module).__name__}, whose code "
                     "TransformerLens would bypass. Fold the change into the weights, or give load_model the PeftModel."
                 )
+
+
+def follow(layers: Sequence[FusedLayer]) -> None:
+    """Carry any change of the fused weights over to their copies."""
+    weights = [layer.fused_weights() for layer in layers]
+    remaining = iter(marks([weight for of_layer in weights for weight in of_layer]))
+    for layer, of_layer in zip(layers, weights, strict=True):
+        layer.follow([next(remaining) for _ in of_layer])
 
 
 def fused_layers(network: Network) -> list[FusedLayer]:

@@ -68,7 +68,12 @@ class StateIdentities:
         sites = {site for name in names for site in self._sites(name)}
         step = Pass([ids], record=[(site, layer) for site in sites for layer in layers], mode="plain")
         recorded = self._network.run(step, self._edits, in_float32=True).states
-        states = [{site: recorded[site, layer][0].float() for site in sites} for layer in layers]
+        # On a split model, a block's input is seen before it moves to the block's device.
+        devices = [weights.stored_W_O.device for weights in self._weights]
+        states = [
+            {site: recorded[site, layer][0].to(devices[layer], torch.float32) for site in sites}
+            for layer in layers
+        ]
         return {
             name: max(getattr(self, f"_{name}")(layer, states[layer], tokens) for layer in layers)
             for name in names
@@ -195,10 +200,11 @@ class Identities:
 
         def patched(places: Sequence[Place]) -> dict[Place, Tensor]:
             patches = [Patch(place, functools.partial(_instead, states[place])) for place in places]
-            return self._run(Pass(other_ids, patches, record=[first, last])).states
+            recorded = self._run(Pass(other_ids, patches, record=[first, last])).states
+            return {place: state.cpu() for place, state in recorded.items()}
 
         by_sublayers = patched(sublayers)
-        endings = (by_sublayers[last] - by_sublayers[first] + states[first], patched([first])[last])
+        endings = (by_sublayers[last] - by_sublayers[first] + states[first].cpu(), patched([first])[last])
         from_last = Pass(other_ids, [Patch(last, functools.partial(_instead, states[last]))], logits_at=[-1])
         return max(
             *(worst_token_error(ending[0], states[last][0]) for ending in endings),
@@ -225,7 +231,9 @@ class Identities:
         """A block adds its two sublayers' outputs to the residual stream."""
         layers, parts = range(self._network.n_layers), ("resid_pre", "attn", "mlp")
         places = [(site, layer) for site in (*parts, "resid") for layer in layers]
-        states = self._run(Pass(self._ids, record=places)).states
+        states = {
+            place: state.cpu() for place, state in self._run(Pass(self._ids, record=places)).states.items()
+        }
         sums = [torch.stack([states[site, layer][0] for site in parts]).sum(0) for layer in layers]
         return max(worst_token_error(sums[layer], states["resid", layer][0]) for layer in layers)
 

@@ -123,7 +123,8 @@ class Network:
             replace_forwards(self._fast_forwards, undo)
         if resume is not None:
             replace_forwards(self._skipping(resume), undo)
-        if resume is not None and step.mode == "fast":
+        needs_logits_alone = step.shortcuts.packing is not None and not step.record
+        if step.mode == "fast" and (resume is not None or needs_logits_alone):
             replace_forwards(self._trimming(kept, ids.shape), undo)
         visitor = self._attach(step, edits, undo)
         try:

@@ -122,7 +122,7 @@ class Runner:
         return embedded
 
     def require_finite(self, values: Tensor) -> Tensor:
-        if not all(map(torch.isfinite, torch.aminmax(values.detach()))):
+        if not torch.stack(torch.aminmax(values.detach())).isfinite().all():
             fix = (
                 "Load it with dtype='bfloat16' or 'float32'"
                 if self.compute_dtype == "float16"

@@ -9,7 +9,7 @@ import torch
 
 from relrecall.errors import RelrecallError
 from relrecall.models import fidelity, fingerprint, twins
-from relrecall.models.fused import fused_layers
+from relrecall.models.fused import follow, fused_layers
 from relrecall.models.hooks import HookWatch
 from relrecall.models.identities import SAMPLE_TEXT, Identities
 from relrecall.models.lenses import make_lens
@@ -93,8 +93,7 @@ class Tracker:
         self.network.guarded(lambda _: self._follow_lens())
 
     def _follow_lens(self) -> None:
-        for layer in self._fused:
-            layer.follow()
+        follow(self._fused)
         if self._lens_state() != self._adopted_state:
             self._adopt(self.network.lens)
         self.network.hook_watch.require_none()
@@ -123,8 +122,7 @@ class Tracker:
     def _faithful_network(self, source: Source, length: int) -> tuple[Network, float]:
         reference = twins.with_adapters_merged(source.twin())
         network = Network(make_lens(twins.twin(reference), source.name, self.tokenizer.source))
-        for layer in fused_layers(network):
-            layer.follow()
+        follow(fused_layers(network))
         ids = _lengthened(self._sample(network), min(length, network.lens.cfg.n_ctx))
         error = fidelity.require_faithful(network, reference, ids, source.name)
         if twins.active_adapters(source.model):
@@ -136,8 +134,7 @@ class Tracker:
     def _adopt(self, lens: Any) -> None:
         network = Network(lens)
         fused = fused_layers(network)
-        for layer in fused:
-            layer.follow()
+        follow(fused)
         self.network, self._fused = network, fused
         self.identities = Identities(network, self._sample(network))
         self._adopted_state = self._lens_state()
@@ -194,17 +191,14 @@ class _SourceWatch:
             )
 
     def _state_of_source(self) -> list[Any]:
-        weights = [
-            (name, tensor.data_ptr(), tensor.shape, tensor.stride())
-            if _address(tensor) in self._shared
-            else (name, fingerprint.mark(tensor))
-            for name, tensor in fingerprint.tensors(self._model)
-        ]
-        return [
-            fingerprint.structure(self._model),
-            fingerprint.options(self._model, self._model.config),
-            weights,
-        ]
+        places, copied = [], []
+        for name, tensor in fingerprint.tensors(self._model):
+            if _address(tensor) in self._shared:
+                places.append((name, tensor.data_ptr(), tensor.shape, tensor.stride()))
+            else:
+                copied.append(tensor)
+        options = fingerprint.options(self._model, self._model.config)
+        return [fingerprint.structure(self._model), options, places, fingerprint.marks(copied)]
 
     def _state_of_lens(self) -> tuple[list[Any], dict[str, str]]:
         """Its modules, and those of its own weights that are not split from fused ones."""

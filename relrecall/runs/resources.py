@@ -41,10 +41,11 @@ def announce(work: str, *, memory: int, device: torch.device, disk: int = 0, fol
 
 def available_memory(device: torch.device) -> int:
     """The bytes that a run may take. A CPU can swap and MPS shares its memory, so those count all of it."""
-    if device.type != "cuda":
+    backend = torch.get_device_module(device)
+    if not hasattr(backend, "mem_get_info"):
         return int(psutil.virtual_memory().total)
-    unreserved, _ = torch.cuda.mem_get_info(device)
-    return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    unreserved, _ = backend.mem_get_info(device)
+    return int(unreserved + backend.memory_reserved(device) - backend.memory_allocated(device))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

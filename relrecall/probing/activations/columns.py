@@ -11,7 +11,6 @@ from einops import einsum, rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from relrecall.models.kernels import linear
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.features import CHUNK_VALUES, Projection
 from relrecall.probing.activations.store import Rows
@@ -70,15 +69,20 @@ class _HeadColumns:
 
         self._layers = []
         feature = tile = 0
-        for layer, tiles_by_head in enumerate(n_tiles.view(n_layers, n_heads).tolist()):
-            features = slice(feature, feature + int(counts.view(n_layers, n_heads)[layer].sum()))
-            tiles = slice(tile, tile + sum(tiles_by_head))
-            if any(tiles_by_head):
-                heads, units = tile_heads[tiles], padded_units[TILE * tiles.start : TILE * tiles.stop]
-                readers = self._readers(layer, heads, units, tiles_by_head)
-                self._layers.append(
-                    _Tiles(layer, features, slots[features] - TILE * tile, heads, units, readers)
+        for layer in range(n_layers):
+            of_layer = slice(layer * n_heads, (layer + 1) * n_heads)
+            features = slice(feature, feature + int(counts[of_layer].sum()))
+            tiles = slice(tile, tile + int(n_tiles[of_layer].sum()))
+            if tiles.stop > tile:
+                layout = _Tiles(
+                    layer=layer,
+                    features=features,
+                    slots=slots[features] - TILE * tile,
+                    heads=tile_heads[tiles],
+                    units=padded_units[TILE * tile : TILE * tiles.stop],
+                    readers={},
                 )
+                self._layers.append(layout._replace(readers=self._readers(layout, counts[of_layer].tolist())))
             feature, tile = features.stop, tiles.stop
 
     def values(self, rows: Rows) -> Float[Tensor, "example selected"]:
@@ -139,22 +143,25 @@ class _HeadColumns:
         return self.projection.slopes(factors, tiles.layer, tiles.units)
 
     def _readers(
-        self, layer: int, heads: Tensor, units: Tensor, tiles_by_head: list[int]
-    ) -> dict[str, Tensor]:
-        weights, device = self.projection.runner.weights[layer], self.projection.device
-        heads, units = heads.to(weights.stored_W_O.device), units.to(weights.stored_W_O.device)
+        self, tiles: _Tiles, counts_by_head: list[int]
+    ) -> dict[str, Float[Tensor, "tile slot d_head"]]:
+        weights, device = self.projection.runner.weights[tiles.layer], self.projection.device
+        W_O = weights.stored_W_O
         if not self.projection.in_mlp:
-            by_unit = rearrange(weights.stored_W_O, "head d_head d_model -> d_model head d_head")
-            return {"contribution": by_unit[units.view(-1, TILE), heads[:, None]].to(device, torch.float32)}
-        parts: dict[str, list[Tensor]] = {name: [] for name in weights.mlp_inputs}
-        for head, of_head in enumerate(units.split([TILE * count for count in tiles_by_head])):
-            if len(of_head):
-                W_O = weights.joint_norm(weights.stored_W_O[head].float())
-                for name, W_in in weights.mlp_inputs.items():
-                    parts[name].append(linear(W_in.T.index_select(0, of_head).float(), W_O))
-        return {
-            name: torch.cat(readers).unflatten(0, (-1, TILE)).to(device) for name, readers in parts.items()
-        }
+            units, heads = tiles.units.view(-1, TILE).to(W_O.device), tiles.heads[:, None].to(W_O.device)
+            by_unit = rearrange(W_O, "head d_head d_model -> d_model head d_head")
+            return {"contribution": by_unit[units, heads].to(device, torch.float32)}
+        units, readers = tiles.units[tiles.slots].to(W_O.device), {}
+        for name, W_in in weights.mlp_inputs.items():
+            by_head = weights.joint_norm.transposed(W_in.T.index_select(0, units).float()).split(
+                counts_by_head
+            )
+            folded = torch.cat(
+                [rows @ W_O[head].T.float() for head, rows in enumerate(by_head) if len(rows)]
+            ).to(device)
+            padded = folded.new_zeros(len(tiles.units), folded.shape[1]).index_copy_(0, tiles.slots, folded)
+            readers[name] = padded.unflatten(0, (-1, TILE))
+        return readers
 
 
 class _SummedColumns:

@@ -57,7 +57,7 @@ def _head_by_head(projection: Projection, factors: Factors, layer: int, size: in
     n_units = min(MOST_UNITS, max(FEWEST_UNITS, size // n_examples // FEWEST_UNITS * FEWEST_UNITS))
     heads_at_once = max(1, size // (n_examples * min(n_units, width)))
     weights = projection.runner.weights[layer]
-    W_O = weights.joint_norm(weights.W_O) if projection.in_mlp else weights.W_O
+    W_O = weights.joint_norm(weights.W_O).contiguous() if projection.in_mlp else weights.W_O
 
     for unit in range(0, width, n_units):
         units = slice(unit, unit + n_units)

@@ -63,7 +63,7 @@ def head_emphasis(
     targets = one_hot(labels).to(standard)
     targets -= targets.mean(0)
     target_diagonal = targets.square().sum(1)
-    _, sizes = heads.unique_consecutive(return_counts=True)
+    _, head_places, sizes = heads.unique_consecutive(return_inverse=True, return_counts=True)
     alignments = []
     for x in standard.split(sizes.tolist(), dim=1):
         diagonal = x.square().sum(1)
@@ -71,7 +71,7 @@ def head_emphasis(
         agreement = (targets.T @ x).square().sum() - diagonal @ target_diagonal
         alignments.append(agreement / (gram.square().sum() - diagonal @ diagonal).clamp_min(1e-12).sqrt())
     alignment = torch.stack(alignments).clamp_min(1e-6)
-    return ((alignment / alignment.max()) ** FOCUS).repeat_interleave(sizes)
+    return ((alignment / alignment.max()) ** FOCUS)[head_places]
 
 
 def _sharpness(
