@@ -3,7 +3,7 @@ VENV := .venv
 HOOKED := .venv-hooked
 HOOKED_TESTS := $(addprefix tests/test_,$(addsuffix .py,models verbs edits adapters staleness prompts features attribution analyses trace consistency))
 
-.PHONY: setup demo test test-slow test-hooked lint notebooks wheel benchmarks
+.PHONY: setup demo test test-slow test-hooked lint notebooks wheel benchmarks gpu-check
 
 setup: $(VENV)/.installed
 
@@ -44,3 +44,6 @@ wheel: setup
 
 benchmarks: setup
 	$(VENV)/bin/python benchmarks/run.py
+
+gpu-check: setup
+	$(VENV)/bin/python benchmarks/gpu_check.py

@@ -2,15 +2,16 @@
 
 import numpy as np
 import torch
-from measuring import GPT2
-from transformers import AutoModelForCausalLM
+from workloads import bare_gpt2
 
-hf = AutoModelForCausalLM.from_pretrained(GPT2).eval().requires_grad_(False)
-NOISE_STD, SAMPLES, LAYERS = 0.4, 10, 12
+hf = bare_gpt2()
+NOISE_STD, SAMPLES, WINDOW = 0.4, 10, 3
 
 
 def noise(n_subject: int) -> torch.Tensor:
-    return torch.from_numpy(NOISE_STD * np.random.RandomState(1).randn(SAMPLES, n_subject, 768)).float()
+    return torch.from_numpy(
+        NOISE_STD * np.random.RandomState(1).randn(SAMPLES, n_subject, hf.config.n_embd)
+    ).float()
 
 
 def run(
@@ -35,7 +36,7 @@ def run(
 
 
 def trace(ids: list[int], n_subject: int, kind: str, n_tokens: int, targets: list[int]) -> torch.Tensor:
-    """[token, layer, target]; an mlp window of 3 is GPT-2's default."""
+    """[token, layer, target]; the mlp window is GPT-2's default, 3."""
     blocks = list(hf.transformer.h)
     cells = [
         (block,) if kind == "resid" else tuple(b.mlp for b in blocks[max(0, n - 1) : n + 2])

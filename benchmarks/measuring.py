@@ -15,8 +15,6 @@ import torch
 
 from relrecall.models import kernels
 
-SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
-
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
     """The median seconds, and the last result."""
@@ -28,26 +26,26 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
     return sorted(seconds)[repeats // 2], result
 
 
-@functools.cache
 def matmul_throughput() -> tuple[float, float]:
     """Float32 operations per second on 2048-square matrices: torch's default product, and the best one."""
-    a, b = torch.randn(2, 2048, 2048)
+    size = 64 if "--tiny" in sys.argv else 2048
+    a, b = torch.randn(2, size, size)
     rates = [
-        2 * 2048**3 / timed(functools.partial(product, a, b), 15)[0]
+        2 * size**3 / timed(functools.partial(product, a, b), 15)[0]
         for product in (torch.matmul, kernels.linear)
     ]
     return rates[0], max(rates)
 
 
 @contextmanager
-def products() -> Iterator[dict[str, float]]:
-    """Count the operations and seconds of the model's weight products."""
+def products(repeats: int = 1) -> Iterator[dict[str, float]]:
+    """Count the operations and seconds of the model's weight products, for one of several repeats."""
     totals, linear = {"operations": 0.0, "seconds": 0.0}, kernels.linear
 
     def counted(x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
         seconds, result = timed(lambda: linear(x, weight, bias))
-        totals["operations"] += 2 * x.numel() * len(weight)
-        totals["seconds"] += seconds
+        totals["operations"] += 2 * x.numel() * len(weight) / repeats
+        totals["seconds"] += seconds / repeats
         return result
 
     kernels.linear = counted
@@ -57,14 +55,15 @@ def products() -> Iterator[dict[str, float]]:
         kernels.linear = linear
 
 
-def compare(work: str, plain: float, fast: float, totals: dict[str, float], agreement: str) -> None:
-    default, best = (totals["operations"] / fast / rate for rate in matmul_throughput())
-    inside = f", {totals['seconds'] / fast:.0%} of the time in weight products" if "seconds" in totals else ""
-    print(
-        f"{work}: plain {plain:.3g} s, fast {fast:.3g} s, {plain / fast:.1f}x; {best:.0%} of the best matmul rate "
-        f"({default:.0%} of torch's default){inside}; {agreement}",
-        flush=True,
-    )
+def compare(work: str, plain: float, fast: float, totals: dict[str, float] | None, agreement: str) -> None:
+    line = f"{work}: plain {plain:.3g} s, fast {fast:.3g} s, {plain / fast:.1f}x; {agreement}"
+    if totals is not None:
+        _, best = matmul_throughput()  # measured anew, as the machine's speed drifts
+        line += (
+            f"; {totals['operations'] / fast / best:.0%} of the best matmul rate ({best / 1e9:.0f} GFLOP/s), "
+            f"{totals['seconds'] / fast:.0%} of the time in weight products"
+        )
+    print(line, flush=True)
 
 
 def agree(found: torch.Tensor, expected: torch.Tensor, limit: float) -> str:

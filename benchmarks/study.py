@@ -4,32 +4,40 @@ from collections import defaultdict
 
 import loops
 import torch
-from measuring import GPT2, agree, compare, products, timed
+from measuring import agree, compare, products, timed
+from workloads import THRESHOLD, study_facts, tracing_model
 
 import relrecall as rr
 from relrecall.datasets.templates import fill
+from relrecall.models.model import runner_of
 from relrecall.queries.query import make_query
-from relrecall.tracing.studies.consistency import _candidates
-from relrecall.tracing.trace import NON_FACTUAL
+from relrecall.tracing.gate import NON_FACTUAL
 
-model, facts = rr.load_model(GPT2, device="cpu"), rr.load_facts("pararel", per_relation=4)
+model, facts = tracing_model(), study_facts()
+runner = runner_of(model)
+objects = {
+    relation: [model.tokenizer.continuation("in", f" {name}") for name in names]
+    for relation, names in facts.objects.items()
+}
+candidates = {
+    relation: {ids[0] for ids in tokenised if len(ids) == 1} for relation, tokenised in objects.items()
+}
 
 
 def plain() -> dict[tuple[str, int], torch.Tensor]:
     maps = {}
     for fact in facts:
         queries = [
-            make_query(model, *fill(template, fact.subject)) for template in facts.templates[fact.relation]
+            make_query(runner, *fill(template, fact.subject)) for template in facts.templates[fact.relation]
         ]
         runs = [loops.run(list(query.ids), query.n_subject) for query in queries]
-        ranked, candidates = (
-            runs[0][0].topk(10).indices.tolist(),
-            _candidates(model, facts.objects[fact.relation]),
-        )
+        ranked = runs[0][0].topk(10).indices.tolist()
         needed = defaultdict(list)
-        for target in {ranked[0], *[token for token in ranked if token in candidates][:1]}:
+        for target in {ranked[0], *[token for token in ranked if token in candidates[fact.relation]][:1]}:
             passing = [
-                n for n, (clean, corrupted) in enumerate(runs) if clean[target] - corrupted[target] >= 0.1
+                n
+                for n, (clean, corrupted) in enumerate(runs)
+                if clean[target] - corrupted[target] >= THRESHOLD
             ]
             if (
                 len(passing) > 1
@@ -45,7 +53,11 @@ def plain() -> dict[tuple[str, int], torch.Tensor]:
 
 
 with products() as totals:
-    quick, study = timed(lambda: rr.consistency(model, facts, noise_std=loops.NOISE_STD, cache=False))
+    quick, study = timed(
+        lambda: rr.consistency(
+            model, facts, noise_std=loops.NOISE_STD, window=loops.WINDOW, threshold=THRESHOLD, cache=False
+        )
+    )
 slow, expected = timed(plain)
 found = {(each.prompt, *each.target_ids): each.p_restored for each in study.traces}
 if found.keys() != expected.keys():

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import loops
 import torch
-from measuring import GPT2, agree, compare, products, timed
+from measuring import agree, compare, products, timed
+from workloads import TINY, tracing_model
 
 import relrecall as rr
 
 PROMPT, SUBJECT = "The Space Needle is in the city of", "The Space Needle"
 HERE = Path(__file__).parent
-model = rr.load_model(GPT2, device="cpu")
+model = tracing_model()
 ids = list(model.tokenizer.encode(PROMPT).ids)
 fast = functools.partial(rr.trace, model, PROMPT, subject=SUBJECT, noise_std=loops.NOISE_STD)
 first = fast()
@@ -37,7 +38,10 @@ def with_hooks() -> torch.Tensor:
         return float(logits[:, -1].softmax(-1)[:, target].mean())
 
     return torch.tensor(
-        [[cell(token, f"blocks.{n}.hook_resid_post") for n in range(12)] for token in range(len(ids))]
+        [
+            [cell(token, f"blocks.{n}.hook_resid_post") for n in range(model.n_layers)]
+            for token in range(len(ids))
+        ]
     )
 
 
@@ -54,18 +58,20 @@ def in_nnsight() -> tuple[float, torch.Tensor]:
 
 
 for kind in ("resid", "mlp"):
-    with products() as totals:
-        quick, found = timed(functools.partial(fast, kind=kind), repeats=3)
-    totals = {name: value / 3 for name, value in totals.items()}
+    run = functools.partial(fast, kind=kind, window=loops.WINDOW if kind == "mlp" else None)
+    with products(repeats=3) as totals:
+        quick, found = timed(run, repeats=3)
     baselines = {
         "ROME-style loop": timed(
             lambda kind=kind: loops.trace(ids, n_subject, kind, len(ids), [target])[..., 0]
         )
     }
     if kind == "resid":
-        baselines |= {"run_with_hooks loop": timed(with_hooks), "nnsight": in_nnsight()}
+        baselines["run_with_hooks loop"] = timed(with_hooks)
+    if kind == "resid" and not TINY:  # it installs an environment of its own
+        baselines["nnsight"] = in_nnsight()
     for name, (slow, expected) in baselines.items():
         compare(f"{kind} trace, {name}", slow, quick, totals, agree(found.p_restored, expected, 1e-5))
     with torch.backends.mkldnn.flags(enabled=False):
-        quick, _ = timed(functools.partial(fast, kind=kind))
+        quick, _ = timed(run)
     print(f"{kind} trace on torch's default product: {baselines['ROME-style loop'][0] / quick:.1f}x")

@@ -47,6 +47,16 @@ class Backend(_DummyBackendModule):
 
 backend = Backend()
 _setup_privateuseone_for_python_backend(NAME, backend)
+_grad = torch.autograd.grad
+
+
+def _grad_on_this_thread(*args, **kwargs):
+    """Autograd has a thread of its own for only one such device."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return _grad(*args, **kwargs)
+
+
+torch.autograd.grad = _grad_on_this_thread
 
 
 class OnDevice(torch.Tensor):

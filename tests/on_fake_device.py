@@ -6,9 +6,11 @@ import pandas as pd
 import pytest
 import torch
 from accelerate.hooks import attach_align_device_hook_on_blocks
+from conftest import ROOT
 from every_result import every_result
 from fake_device import NAME, backend, transfers
 from test_devices import assert_same, numbers
+from test_scripts import run
 from tiny import adopt, assert_near, make_hf
 
 import relrecall as rr
@@ -24,6 +26,11 @@ EDITS = [
 @functools.cache
 def on_device(architecture="llama", **changes):
     return adopt(make_hf(architecture, **changes), device=NAME)
+
+
+@pytest.fixture(autouse=True)
+def _no_allocator_to_clear(monkeypatch):
+    monkeypatch.setattr("accelerate.utils.modeling.clear_device_cache", lambda: None)
 
 
 def split(architecture):
@@ -45,9 +52,9 @@ def split(architecture):
                 setattr(module, key, torch.nn.Parameter(weight.data.to(device)))
             for key, buffer in module.named_buffers(recurse=False):
                 setattr(module, key, buffer.to(device))
-    attach_align_device_hook_on_blocks(
-        hf, devices | {"": torch.device(NAME, 0)}, offload=dict.fromkeys(devices, False)
-    )
+    offloaded = dict.fromkeys(devices, False)
+    devices[""] = torch.device(NAME, 0)
+    attach_align_device_hook_on_blocks(hf, devices, offloaded, skip_keys=hf._skip_keys_device_placement)
     return adopt(hf)
 
 
@@ -123,14 +130,14 @@ def test_verbs_and_edits(load, model):
 def test_an_episode_waits_a_fixed_number_of_times(feature, probe, waits):
     def per_episode(n_layers, n_way):
         recall = rr.extract(on_device(num_hidden_layers=n_layers), rr.load_examples("sample", per_relation=4))
-        run = functools.partial(
+        few_shot = functools.partial(
             rr.few_shot, recall, n_way=n_way, k_shot=2, n_query=2, feature=feature, probe=probe, n_features=9
         )
-        run(episodes=1)
-        return counted(lambda: run(episodes=2)) - counted(lambda: run(episodes=1))
+        few_shot(episodes=1)
+        return counted(lambda: few_shot(episodes=2)) - counted(lambda: few_shot(episodes=1))
 
     small, large = per_episode(3, 2), per_episode(6, 8)
-    assert small == large and small["waits"] == waits and small["uploads"] <= 12
+    assert small == large and small["waits"] == waits and small["uploads"] <= 16
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
@@ -153,13 +160,13 @@ def test_an_edit_on_the_device_that_keeps_the_sum_changes_the_fingerprint():
 def test_the_devices_memory_is_checked_before_a_run(monkeypatch):
     recall = rr.extract(on_device(), "sample")
     monkeypatch.setattr(backend, "free_bytes", 10_000)
-    for run in (
+    for work in (
         lambda: rr.extract(on_device(), "sample", cache=False),
         lambda: rr.few_shot(recall),
         lambda: rr.fit_probe(recall),
     ):
         with pytest.raises(rr.RelrecallError, match=f"of memory, and {NAME}:0 has 0.0 MB"):
-            run()
+            work()
 
 
 def test_selection_and_fitting_go_on_in_smaller_pieces(monkeypatch):
@@ -173,3 +180,9 @@ def test_selection_and_fitting_go_on_in_smaller_pieces(monkeypatch):
     monkeypatch.setattr(backend, "largest_tensor", 20_000)
     with pytest.raises(rr.RelrecallError, match="Out of memory"):
         rr.few_shot(recall, **options)
+
+
+def test_the_gpu_check_passes(monkeypatch, capsys):
+    run(ROOT / "benchmarks/gpu_check.py", ["--tiny", "--device", NAME], monkeypatch)
+    printed = capsys.readouterr().out
+    assert printed.count("  ok ") == 19 and "FAIL" not in printed and "bfloat16: mlp_h episode" in printed

@@ -131,10 +131,9 @@ def test_chunks_and_columns_equal_the_whole(name, architecture, monkeypatch):
     whole, source = recall.features(name).flatten(1), open_feature(recall, name)
     monkeypatch.setattr(columns, "CHUNK_VALUES", 2000)
     monkeypatch.setattr(columns, "TILE", 4)
-    monkeypatch.setattr(sweep, "FEWEST_UNITS", 7)
     monkeypatch.setattr(store, "HELD_BYTES", 0)
     projection, rows = source.projection, source.rows(np.arange(len(recall)))
-    for composed, size in itertools.product((False, True), (10, 200, 10**6)):
+    for composed, size in itertools.product((False, True), (40, 300, 10**6)):
         swept = torch.full_like(whole, torch.nan)
         for layer in range(3):
             for chunk in sweep.layer_chunks(projection, rows.layer(layer), layer, size, composed=composed):

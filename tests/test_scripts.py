@@ -2,7 +2,9 @@
 
 import re
 import runpy
+import subprocess
 import sys
+import warnings
 
 import pytest
 from conftest import ROOT
@@ -37,3 +39,23 @@ def test_an_analysis_writes_its_report_and_tables(name, folder, ten_relations, t
     printed, tables = capsys.readouterr().out, [path.read_text() for path in tmp_path.rglob("*.txt")]
     assert list(tmp_path.rglob("report.html")) and tables
     assert all(table in printed for table in tables) and re.search(r"\d\.\d", printed)
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("extraction", r"att_h alone: .*x; largest difference"),
+        ("episodes", r"adam episode, 8-way: .*% of predictions equal"),
+        ("tracing", r"mlp trace, ROME-style loop: .*x; largest difference"),
+        ("study", r"[1-9]\d* traces: .*x; largest difference"),
+        ("release", r"mlp_h episode, .*x; relative difference"),
+        ("precision", r"Of \d+ gates"),
+        ("memory", r"mlp_h episodes at .* MB"),
+    ],
+)
+def test_a_benchmark_agrees_with_its_baseline_and_prints_its_line(name, line, monkeypatch, capsys):
+    if name == "release" and subprocess.run(["git", "cat-file", "-e", "10bb12a"], cwd=ROOT).returncode:
+        pytest.skip("this clone lacks the release's commit")
+    with warnings.catch_warnings():
+        run(ROOT / "benchmarks" / f"{name}.py", ["--tiny"], monkeypatch)
+    assert re.search(line, capsys.readouterr().out)

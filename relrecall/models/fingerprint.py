@@ -35,7 +35,7 @@ def mark(tensor: Tensor) -> str:
 
 
 def marks(tensors: Sequence[Tensor]) -> list[str]:
-    """Each changes when its tensor does, however that was written to. A device computes its own, and is waited for once."""
+    """Each changes with its tensor, however that is written to. A device computes its own, with one wait."""
     sums = {place: _checksum(tensor) for place, tensor in enumerate(tensors) if not tensor.is_cpu}
     fetched: dict[int, int] = {}
     for device in {total.device for total in sums.values()}:

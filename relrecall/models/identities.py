@@ -148,6 +148,8 @@ class Identities:
             self._network.guarded(lambda _: self._network.hook_watch.require_none())
             if name in STATE_IDENTITIES:
                 error = _or_infinite(lambda: StateIdentities(self._network).errors([name], self.sample)[name])
+            elif name == "causal":  # it takes plain passes alone, so a failure is the model's and must show
+                error = self._causal()
             else:
                 error = _or_infinite(getattr(self, f"_{name}"))
             self._errors[name] = error

@@ -115,7 +115,9 @@ class Network:
         options = self._options(step, ids, torch.float32 if in_float32 else self._embeddings.dtype)
         trims_itself = self.is_bridge and step.mode != "plain" and len(kept) > 0
         if trims_itself:
-            options["logits_to_keep"] = kept
+            options["logits_to_keep"] = (
+                kept.tolist()
+            )  # on a split model, a tensor would be sent to the wrong device
 
         self.prepare(undo, in_float32=in_float32, gradient=step.mode == "gradient")
         resume = step.shortcuts.resume

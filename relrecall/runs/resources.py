@@ -13,7 +13,7 @@ from relrecall.errors import RelrecallError
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
-RETRIES = 3
+RETRIES = 4
 log = logging.getLogger("relrecall")
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
 

@@ -11,7 +11,7 @@ from relrecall.models.kernels import linear
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.features import Projection
 
-MOST_UNITS, FEWEST_UNITS = 1024, 64
+MOST_UNITS = 1024
 
 
 class Chunk(NamedTuple):
@@ -44,7 +44,7 @@ def layer_chunks(
         yield from _head_by_head(projection, factors, layer, size)
         return
     # Larger pieces, as each repeats the product with W_O.
-    n_units = max(FEWEST_UNITS, 16 * size // (n_examples * n_heads))
+    n_units = max(1, 4 * size // (n_examples * n_heads))
     for unit in range(0, width, n_units):
         values = projection.layer(factors, layer, slice(unit, unit + n_units))
         yield Chunk(values.transpose(0, 1).contiguous(), layer * n_heads * width + unit, width)
@@ -54,7 +54,7 @@ def _head_by_head(projection: Projection, factors: Factors, layer: int, size: in
     _, n_heads, width = projection.shape
     z = factors[projection.source].transpose(0, 1).contiguous()  # [head, example, d_head]
     n_examples = z.shape[1]
-    n_units = min(MOST_UNITS, max(FEWEST_UNITS, size // n_examples // FEWEST_UNITS * FEWEST_UNITS))
+    n_units = min(MOST_UNITS, _power_of_two_within(size // n_examples))
     heads_at_once = max(1, size // (n_examples * min(n_units, width)))
     weights = projection.runner.weights[layer]
     W_O = weights.joint_norm(weights.W_O).contiguous() if projection.in_mlp else weights.W_O
@@ -73,6 +73,10 @@ def _head_by_head(projection: Projection, factors: Factors, layer: int, size: in
             products = {name: torch.bmm(z[heads], reader[heads]) for name, reader in readers.items()}
             values = _weighted_sum(products, slopes) if projection.in_mlp else products["contribution"]
             yield Chunk(values, (layer * n_heads + head) * width + unit, width)
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << (max(1, limit).bit_length() - 1)
 
 
 def _weighted_sum(

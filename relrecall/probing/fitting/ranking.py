@@ -15,6 +15,8 @@ from relrecall.probing.activations.sweep import Chunk
 
 Ties = Literal["effect", "index"]
 TIES = ("effect", "index")
+Values = Float[Tensor, "*support feature example"]
+Scores = Float[Tensor, "*support class feature"]
 NO_KEY = -1  # below every feature's
 
 
@@ -37,17 +39,21 @@ class SortingBoard:
         self._features = torch.zeros_like(self._keys)
 
     def offer(self, chunk: Chunk) -> None:
-        sizes = self._contest.class_sizes
-        features = chunk.features().flatten().expand(len(sizes), -1)
-        for support, rows in enumerate(self._rows):
-            values = rearrange(chunk.values.index_select(1, rows), "head example unit -> (head unit) example")
+        """Support sets are taken as many at a time as have about the chunk's size together."""
+        sizes, at_once = self._contest.class_sizes, max(1, chunk.values.shape[1] // self._rows.shape[1])
+        features = chunk.features().flatten()
+        for start in range(0, len(self._rows), at_once):
+            some = slice(start, start + at_once)
+            values = rearrange(
+                chunk.values[:, self._rows[some]], "head support example unit -> support (head unit) example"
+            )
             ap = average_precision(values, sizes)
             keys = sort_key(
                 ap, effect_size(values, sizes) if self._contest.ties == "effect" else torch.zeros_like(ap)
             )
-            self._keys[support], self._features[support] = best_first(
-                torch.cat([self._keys[support], keys], dim=1),
-                torch.cat([self._features[support], features], dim=1),
+            self._keys[some], self._features[some] = best_first(
+                torch.cat([self._keys[some], keys], dim=-1),
+                torch.cat([self._features[some], features.expand_as(keys)], dim=-1),
                 self._contest.count,
             )
 
@@ -55,35 +61,29 @@ class SortingBoard:
         return self._features.cpu()
 
 
-def average_precision(
-    values: Float[Tensor, "feature example"], class_sizes: Sequence[int]
-) -> Float[Tensor, "class feature"]:
+def average_precision(values: Values, class_sizes: Sequence[int]) -> Scores:
     """Of each class against the rest. Sums are in float64, so that equal APs round to equal float32s."""
 
     def count_at_or_above(group: Tensor) -> Tensor:
-        return group.shape[1] - torch.searchsorted(group.sort().values, group.contiguous())
+        group = group.contiguous()
+        return group.shape[-1] - torch.searchsorted(group.sort().values, group)
 
-    by_class = zip(
-        values.split(list(class_sizes), 1),
-        count_at_or_above(values.contiguous()).split(list(class_sizes), 1),
-        strict=True,
-    )
-    precise = widest(values.device)
-    scores = [
-        (count_at_or_above(members.contiguous()).to(precise) / among_all).mean(1)
-        for members, among_all in by_class
-    ]
-    return torch.stack(scores).float()
+    sizes, scores = list(class_sizes), []
+    for members, among_all in zip(
+        values.split(sizes, -1), count_at_or_above(values).split(sizes, -1), strict=True
+    ):
+        precisions = count_at_or_above(members).to(widest(values.device)) / among_all
+        scores.append(precisions.mean(-1))
+    return torch.stack(scores, dim=-2).float()
 
 
-def effect_size(
-    values: Float[Tensor, "feature example"], class_sizes: Sequence[int]
-) -> Float[Tensor, "class feature"]:
+def effect_size(values: Values, class_sizes: Sequence[int]) -> Scores:
     """(class mean - mean) / standard deviation; zero for a constant feature."""
     centred = values.to(widest(values.device), copy=True)
-    centred -= centred.mean(1, keepdim=True)
-    leads = torch.stack([members.mean(1) for members in centred.split(list(class_sizes), 1)])
-    return (leads / centred.square_().mean(1).sqrt()).nan_to_num(0, 0, 0).float()
+    centred -= centred.mean(-1, keepdim=True)
+    leads = torch.stack([members.mean(-1) for members in centred.split(list(class_sizes), -1)], dim=-2)
+    deviations = centred.square_().mean(-1).sqrt().unsqueeze(-2)
+    return (leads / deviations).nan_to_num(0, 0, 0).float()
 
 
 def sort_key(first: Tensor, second: Tensor) -> Tensor:
