@@ -34,5 +34,5 @@ for title, features in (("all features", None), ("att_h alone", ["att_h"])):
         quick, found = timed(lambda features=features: fast(features), repeats=3)
     agreement = agree(found / expected.abs().max(), expected / expected.abs().max(), 1e-5)
     compare(f"Extraction, {len(sentences)} examples, {title}", slow, quick, totals, agreement)
-with torch.backends.mkldnn.flags(enabled=False):
+with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
     print(f"Extraction on torch's default product: {slow / timed(fast)[0]:.1f}x")

@@ -10,7 +10,7 @@ import torch
 from measuring import peak_growth, resident, settled
 from random_models import LLAMA_8B, TINY_LLAMA, llama_of_one_block, make_tokenizer, random_model
 from synthetic import synthetic_recall
-from workloads import TINY, examples, probing_model, sized
+from workloads import TINY, examples, gpt2_tokenizer, probing_model, sized
 
 import relrecall as rr
 
@@ -23,7 +23,7 @@ def random_gpt2(layers: int, width: int) -> rr.Model:
         "n_head": 4,
         "vocab_size": sized(50257, 1500),
     }
-    return rr.load_model(random_model(sizes), tokenizer=make_tokenizer(), device="cpu")
+    return rr.load_model(random_model(sizes), tokenizer=gpt2_tokenizer(), device="cpu")
 
 
 def episodes(folder: Path) -> None:

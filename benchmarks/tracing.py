@@ -72,6 +72,6 @@ for kind in ("resid", "mlp"):
         baselines["nnsight"] = in_nnsight()
     for name, (slow, expected) in baselines.items():
         compare(f"{kind} trace, {name}", slow, quick, totals, agree(found.p_restored, expected, 1e-5))
-    with torch.backends.mkldnn.flags(enabled=False):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         quick, _ = timed(run)
     print(f"{kind} trace on torch's default product: {baselines['ROME-style loop'][0] / quick:.1f}x")

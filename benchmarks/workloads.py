@@ -35,9 +35,12 @@ def bare_gpt2() -> Any:
     )
 
 
+def gpt2_tokenizer() -> Any:
+    return make_tokenizer() if TINY else AutoTokenizer.from_pretrained(GPT2)
+
+
 def tracing_model(**options: Any) -> rr.Model:
-    tokenizer = make_tokenizer() if TINY else AutoTokenizer.from_pretrained(GPT2)
-    return rr.load_model(bare_gpt2(), tokenizer=tokenizer, device="cpu", **options)
+    return rr.load_model(bare_gpt2(), tokenizer=gpt2_tokenizer(), device="cpu", **options)
 
 
 def examples(per_relation: int | None, order: Any = "both") -> rr.Examples:

@@ -93,12 +93,7 @@ def check(model: Any) -> Check:
     own_forward = _Identity(
         "it equals the model's own forward pass", "every result would be wrong", required=True
     )
-    # Only folding an adapter into half-precision weights may take an error past the usual tolerance.
-    add(
-        own_forward,
-        _own_forward_error(runner),
-        runner.rounding if "adapters" in runner.settings else TOLERANCE,
-    )
+    add(own_forward, _own_forward_error(runner), TOLERANCE)
     for name, identity in IDENTITIES.items():
         add(identity, runner.error(name), TOLERANCE)
 

@@ -120,6 +120,43 @@ def test_an_adapter_added_after_loading_is_followed():
     assert_near(model.logits(TEXT), hf_logits(given, TEXT))
 
 
+@pytest.mark.parametrize(
+    ("architecture", "modules"), [("llama", ["v_proj", "embed_tokens"]), ("gpt2", ["c_attn", "c_fc"])]
+)
+def test_a_small_adapter_is_not_rounded_into_half_precision_weights(architecture, modules):
+    given = adapted(make_hf(architecture).bfloat16(), lora(modules))
+    for weight in given.parameters():
+        if weight.requires_grad:
+            weight.data.mul_(0.03)
+    model, exact = adopt(given), copy.deepcopy(given).float()
+    found, expected = model.logits(TEXT), hf_logits(exact, TEXT)
+    with exact.disable_adapter():
+        assert_near(found - hf_logits(exact, TEXT), expected - hf_logits(exact, TEXT), 1e-2)
+    assert (model.dtype, model.settings["compute_dtype"]) == ("bfloat16", "float32") and rr.check(
+        model
+    ).passed
+
+
+def test_a_probe_does_not_fall_back_on_the_bare_base_model(tmp_path):
+    given = adapted(AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base")), lora(["v_proj"]))
+    path = rr.fit_probe(rr.extract(given, rr.load_examples("sample", per_relation=2))).save(tmp_path)
+    with pytest.raises(rr.RelrecallError, match="with the adapter"):
+        rr.load(path).explain(**EXAMPLE[0])
+    assert rr.load(path, model=given).explain(**EXAMPLE[0]).settings["adapters"] == ["default"]
+
+
+def test_an_interrupt_while_a_switch_is_taken_up_leaves_no_wrong_model(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    given = adapted(make_hf("gpt2"), lora(["c_attn"]))
+    model = adopt(given)
+    with monkeypatch.context() as patch, given.disable_adapter(), pytest.raises(KeyboardInterrupt):
+        patch.setattr("relrecall.models.tracking._SourceWatch", interrupt)
+        model.logits(TEXT)
+    assert_near(model.logits(TEXT), hf_logits(given, TEXT))
+
+
 def test_virtual_tokens_are_refused():
     given = peft.get_peft_model(
         make_hf("gpt2"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)

@@ -79,9 +79,10 @@ def test_a_study_survives_a_worker_killed_midway(client, folder, cache):
     assert_frame_equal(remote.pairs, local.pairs, atol=1e-4)
 
 
-def test_a_worker_with_other_weights_is_refused(client, folder):
+@pytest.mark.parametrize("changed", [lambda lens: lens.W_E, lambda lens: next(lens.original_model.buffers())])
+def test_a_worker_with_other_weights_or_buffers_is_refused(client, folder, changed):
     model = rr.load_model(folder)
-    model.lens.W_E.data[5] += 1
+    changed(model.lens).data[-1] *= 2
     with pytest.raises(rr.RelrecallError, match="differs from yours"):
         rr.extract(model, "sample", client=client)
 

@@ -283,6 +283,13 @@ def test_a_bad_edit_names_its_fault(model, edit, message):
         model.with_edits(edit()).logits(TEXT)
 
 
+def test_a_module_serves_as_a_hook(model):
+    as_module, as_function = (
+        model.with_edits(rr.Hook("blocks.1.hook_resid_post", fn)) for fn in (torch.nn.Tanh(), torch.tanh)
+    )
+    assert torch.equal(as_module.logits(TEXT), as_function.logits(TEXT))
+
+
 def test_a_foreign_hook_points_to_with_edits():
     model = rr.load_model(make_hf("llama"), tokenizer=make_tokenizer())
     model.lens.add_hook("blocks.0.hook_resid_pre", lambda state, hook: 2 * state)

@@ -217,6 +217,12 @@ def test_results_record_the_commit_and_a_revision_is_resolved_to_one(gpt2, tmp_p
     assert len(commit) == 40 and hub.Checkpoint(gpt2.name, "main", False).resolved().revision == commit
     found = rr.trace(gpt2, "Oslo is", subject="Oslo", samples=1, subject_only=True, noise_std=0.1)
     assert rr.load(found.save(tmp_path)).settings["revision"] == commit
+    loaded = make_hf("gpt2")
+    loaded.name_or_path = gpt2.name
+    assert [adopt(loaded, revision=stated).settings["revision"] for stated in ("main", None)] == [
+        commit,
+        None,
+    ]
     with pytest.raises(rr.RelrecallError, match="revision 'step7'"):
         rr.load_model(gpt2.name, revision="step7")
 

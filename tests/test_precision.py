@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 from pandas.testing import assert_frame_equal
-from tiny import ARCHITECTURES, adopt, assert_far, assert_near, hf_logits, make_hf
+from tiny import ARCHITECTURES, adopt, assert_far, assert_near, hf_logits, make_hf, make_tokenizer
 
 import relrecall as rr
 
@@ -27,6 +27,13 @@ def test_float32_arithmetic_equals_the_same_weights_in_float32(architecture, dty
     assert_near(model.logits(PROMPT["prompt"]), expected, 1e-5)
     assert_far(adopt(make_hf(architecture).to(dtype)).logits(PROMPT["prompt"]), expected, 1e-4)
     assert {weight.dtype for weight in model.lens.parameters()} == {dtype}
+
+
+def test_so_does_a_gemma_whose_embedding_scale_half_precision_cannot_hold(tmp_path):
+    make_hf("gemma2", hidden_size=40).bfloat16().save_pretrained(tmp_path)
+    options = ({"dtype": "bfloat16", "compute_dtype": "float32"}, {})
+    half, full = (rr.load_model(tmp_path, tokenizer=make_tokenizer(), **chosen) for chosen in options)
+    assert_near(half.logits(PROMPT["prompt"]), full.logits(PROMPT["prompt"]), 1e-5)
 
 
 @pytest.mark.filterwarnings("error:.*rounding can decide")

@@ -45,6 +45,8 @@ class Applying(Fitting):
     load: str | None = input_file("use this saved probe; --data is then what it is applied to")
 
     def saved_probe(self, path: str) -> "tuple[rr.Probe, rr.Model]":
+        from relrecall.models.loading import require_saved_adapters
+
         probe = rr.load(path)
         if not isinstance(probe, rr.Probe):
             raise RelrecallError(f"{path} holds a {type(probe).__name__}. Save a probe with `relrecall fit`.")
@@ -59,6 +61,8 @@ class Applying(Fitting):
             else ("model", "dtype", "compute_dtype", "revision")
         )
         model = self.load_model(**{name: probe.settings.get(name) for name in saved}).with_edits(*probe.edits)
+        if not self.model:
+            require_saved_adapters(model, probe.settings)
         return probe.with_model(model), model
 
 

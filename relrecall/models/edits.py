@@ -114,7 +114,8 @@ class Hook:
     """Run a function of your own at a TransformerLens hook point.
 
     The function sees whole prompts, without padding or packing, and may see several copies of one in a
-    batch. Nothing that is computed under it is cached, saved with a result or sent to a cluster.
+    batch. Where a target of several tokens is scored, all but its last follow the prompt. Nothing that is
+    computed under it is cached, and it is neither saved with a result nor sent to a cluster.
 
     Attributes:
         name: The hook point, such as "blocks.5.attn.hook_pattern".
@@ -218,6 +219,7 @@ def _fill(index: Any, value: Tensor, state: Tensor) -> Tensor:
 
 def _second_name(function: Callable[..., Any]) -> str | None:
     """The parameter that takes the hook point: one named `hook`, or a second one that has no default."""
+    function = function.forward if isinstance(function, torch.nn.Module) else function
     try:
         parameters = list(inspect.signature(function).parameters.values())[1:]
     except ValueError:  # torch's own functions have no signature
@@ -225,7 +227,9 @@ def _second_name(function: Callable[..., Any]) -> str | None:
     if any(parameter.name == "hook" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return "hook"
     named = [
-        each for each in parameters if each.default is each.empty and each.kind is not each.VAR_POSITIONAL
+        parameter
+        for parameter in parameters
+        if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
     ]
     return named[0].name if named else None
 

@@ -12,7 +12,6 @@ from relrecall.models.fingerprint import unknown_code
 from relrecall.models.identities import TOLERANCE, worst_token_error
 from relrecall.models.network import Network
 from relrecall.models.passes import Pass
-from relrecall.models.precision import ROUNDING
 from relrecall.runs.threads import Undo
 
 COMPARED_TOKENS = 16
@@ -56,10 +55,10 @@ def require_merged_alike(network: Network, merged: Any, adapted: Any, ids: Seque
         _outputs(network, functools.partial(_own_logits, model), ids, {})["logits"]
         for model in (merged, adapted)
     )
-    if (error := worst_token_error(found, expected)) > ROUNDING[network.dtype]:
+    if (error := worst_token_error(found, expected)) > TOLERANCE:
         raise RelrecallError(
-            f"Folding the adapter of {name} into its {network.dtype} weights changes the logits by {error:.1%}. "
-            "Load it with dtype='float32', or use an adapter that is a change of weights, such as LoRA."
+            f"Folding the adapter of {name} into its weights changes the logits by {error:.1%}. "
+            "Use an adapter that is a change of weights, such as LoRA."
         )
     return error
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 _KNOWN_CODE = (
     "torch",
@@ -21,13 +22,15 @@ _KNOWN_CODE = (
 _INCIDENTAL_OPTIONS = ("name", "device", "dtype", "version", "architectures", "token", "output_", "use_cache")
 _ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter")
 _CHANGED_BY_A_PASS = ("training", "max_seq_len_cached", "attention_scaling")
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_SAMPLES = 256
 _CHUNK_VALUES = 2**22
 
 
 def digest(tensor: Tensor) -> str:
     """A hash of every byte, which is the same on any device."""
     in_memory_order = _flat_bytes(tensor).cpu().numpy()
-    return f"{tensor.dtype}{tuple(tensor.shape)}{xxhash.xxh3_128_hexdigest(in_memory_order.data)}"
+    return f"{_form(tensor)}{xxhash.xxh3_128_hexdigest(in_memory_order.data)}"
 
 
 def mark(tensor: Tensor) -> str:
@@ -42,7 +45,7 @@ def marks(tensors: Sequence[Tensor]) -> list[str]:
         places = [place for place, total in sums.items() if total.device == device]
         fetched.update(zip(places, torch.stack([sums[place] for place in places]).tolist(), strict=True))
     return [
-        digest(tensor) if tensor.is_cpu else f"{tensor.dtype}{tuple(tensor.shape)}{fetched[place]}"
+        digest(tensor) if tensor.is_cpu else f"{_form(tensor)}{fetched[place]}"
         for place, tensor in enumerate(tensors)
     ]
 
@@ -111,6 +114,21 @@ def unknown_code(module: nn.Module) -> list[str]:
     ]
 
 
+def own_attributes(module: nn.Module) -> list[Any]:
+    """The tensors and plain values that modules of a user's own keep outside their parameters."""
+    parts = [part for part in module.modules() if not _is_known(type(part).forward)]
+    kept = [value for part in parts for name, value in vars(part).items() if name not in _MODULE_INTERNALS]
+    leaves = tree_leaves(kept)
+    return [*filter(_is_plain, leaves), *marks([leaf for leaf in leaves if isinstance(leaf, Tensor)])]
+
+
+def buffer_samples(module: nn.Module) -> tuple[float, ...]:
+    """Values from all over each buffer. Unlike a hash, they can be compared to within rounding."""
+    weights = set(map(id, module.parameters()))
+    buffers = [tensor.flatten() for _, tensor in tensors(module) if id(tensor) not in weights]
+    return tuple(value for flat in buffers for value in flat[:: 1 + len(flat) // _SAMPLES].float().tolist())
+
+
 def _is_option(name: str, value: Any) -> bool:
     is_public = not name.startswith("_") and name not in _CHANGED_BY_A_PASS
     return (is_public or name in _ADAPTER_SWITCHES) and _is_plain(value)
@@ -140,11 +158,25 @@ def _library(owner: Any) -> str:
     return str(getattr(owner, "__module__", "")).partition(".")[0]
 
 
+def _form(tensor: Tensor) -> str:
+    """A square matrix and its transpose have the same shape and bytes, in another order of axes."""
+    return f"{tensor.dtype}{tuple(tensor.shape)}{_memory_order(tensor)}"
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
+
+
 def _flat_bytes(tensor: Tensor) -> Tensor:
     """In memory order, so that a transposed weight is not copied."""
-    strides = tensor.stride()
-    by_stride = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
-    return tensor.detach().permute(by_stride).contiguous().view(math.prod(tensor.shape)).view(torch.uint8)
+    return (
+        tensor.detach()
+        .permute(_memory_order(tensor))
+        .contiguous()
+        .view(math.prod(tensor.shape))
+        .view(torch.uint8)
+    )
 
 
 @functools.cache

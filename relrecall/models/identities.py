@@ -174,20 +174,21 @@ class Identities:
     def logit_rounding(self) -> float:
         """How far the weights' own precision may move a likely token's log-odds, in nats."""
         rounded = self._network.run(Pass(self._ids, logits_at=range(len(self.sample)))).logits[0]
-        likely = self._logits.topk(LIKELY_TOKENS).indices
-        errors = (rounded.log_softmax(-1) - self._logits.log_softmax(-1)).gather(1, likely)
+        exact = self._plain_logits()
+        likely = exact.topk(LIKELY_TOKENS).indices
+        errors = (rounded.log_softmax(-1) - exact.log_softmax(-1)).gather(1, likely)
         return ROUNDING_ALLOWANCE * float(errors.abs().max())
 
     def _run(self, step: Pass) -> Output:
         return self._network.run(step, in_float32=True)
 
-    @functools.cached_property
-    def _logits(self) -> Float[Tensor, "token vocab"]:
+    def _plain_logits(self) -> Float[Tensor, "token vocab"]:
+        """Never kept, as the weights may be edited between two measurements."""
         return self._run(Pass(self._ids, logits_at=range(len(self.sample)), mode="plain")).logits[0]
 
     def _logit_error(self, found: Float[Tensor, "kept vocab"], tokens: Sequence[int]) -> float:
         """Softmax ignores a common shift, which in GPT-2 is far larger than the rest."""
-        expected = self._logits[list(tokens)]
+        expected = self._plain_logits()[list(tokens)]
         return worst_token_error(found - found.mean(-1, True), expected - expected.mean(-1, True))
 
     def _causal(self) -> float:

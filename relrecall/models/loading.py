@@ -15,7 +15,7 @@ from relrecall.models.edits import edits_from_settings
 from relrecall.models.hub import DECODERS_ONLY, Checkpoint, out_of_memory, require_decoder
 from relrecall.models.lenses import quietly
 from relrecall.models.model import Model, runner_of
-from relrecall.models.precision import ROUNDING, dtype_name
+from relrecall.models.precision import ROUNDING, dtype_name, restore_embedding_scale
 from relrecall.models.runner import Runner
 from relrecall.models.tokenizer import MAX_PROMPT_TOKENS, Tokenizer
 from relrecall.models.tracking import Provenance, Source, Tracker
@@ -44,6 +44,7 @@ def load_model(
         tokenizer: A Hugging Face tokenizer. By default the one stored with the model.
         trust_remote_code: Let the model's repository run its own code.
         revision: A branch, tag or commit on the hub, such as Pythia's "step1000". Results record the commit.
+            With a loaded model, it only says which one that was, as transformers does not keep it.
         compute_dtype: "float32" computes in full precision on half-precision weights.
     """
     weights_type, compute_type = (
@@ -59,8 +60,6 @@ def load_model(
         return model
     if revision is not None:
         require_text(revision=revision)
-        if not isinstance(model, str | os.PathLike):
-            raise RelrecallError("A loaded model has its weights already. Give revision= with a hub name.")
 
     provenance = Provenance(revision, compute_dtype=compute_type, trust_remote_code=trust_remote_code)
     try:
@@ -97,7 +96,18 @@ def model_from_settings(settings: Mapping[str, Any], *, trust_remote_code: bool 
     """The model that a result names, with its edits."""
     edits = edits_from_settings(settings)
     options: dict[str, Any] = {name: settings.get(name) for name in ("dtype", "revision", "compute_dtype")}
-    return load_model(settings["model"], trust_remote_code=trust_remote_code, **options).with_edits(*edits)
+    model = load_model(settings["model"], trust_remote_code=trust_remote_code, **options)
+    require_saved_adapters(model, settings)
+    return model.with_edits(*edits)
+
+
+def require_saved_adapters(model: Model, settings: Mapping[str, Any]) -> None:
+    """A PeftModel goes by its base model's name."""
+    if settings.get("adapters") and "adapters" not in model.settings:
+        raise RelrecallError(
+            f"This needs {model.name} with the adapter {settings['adapters']}, which is not stored under that name. "
+            "Save the adapter to a folder and load that, or give the model itself, as in rr.load(path, model=...)."
+        )
 
 
 def _from_name(
@@ -108,6 +118,8 @@ def _from_name(
     provenance.revision = checkpoint.revision
     base = checkpoint.base()
     loaded = (base or checkpoint).load(placement, dtype or "float32")
+    if provenance.compute_dtype:
+        restore_embedding_scale(loaded)
     if tokenizer is None:
         tokenizer = (checkpoint if base is None or checkpoint.has_tokenizer() else base).tokenizer()
     if base is not None:
@@ -130,9 +142,9 @@ def _from_module(
         raise RelrecallError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
     twins.require_plain_weights(module, name)
     require_choice("dtype", dtype or dtype_name(module.dtype), ROUNDING)
+    checkpoint = _origin(name, provenance)
     if tokenizer is None:
-        tokenizer = Checkpoint(name, None, provenance.trust_remote_code).tokenizer()
-    provenance.revision = getattr(module.config, "_commit_hash", None)
+        tokenizer = checkpoint.tokenizer()
     return _ready(
         Source(module, name, dtype, None if device == "auto" else _device(device)),
         name,
@@ -145,10 +157,20 @@ def _from_lens(lens: Any, tokenizer: Any, provenance: Provenance) -> Model:
     name = lens.cfg.model_name
     twins.require_plain_weights(getattr(lens, "original_model", lens), name)
     require_choice("dtype", dtype_name(lens.W_E.dtype), ROUNDING)
+    _origin(name, provenance)
     if tokenizer is None:  # not the lens's own: TransformerLens makes that one add a BOS
         location = getattr(lens.tokenizer, "name_or_path", name)
         tokenizer = Checkpoint(location, None, provenance.trust_remote_code).tokenizer()
     return _ready(lens.eval(), name, tokenizer, provenance)
+
+
+def _origin(name: str, provenance: Provenance) -> Checkpoint:
+    """A loaded model does not know its commit. It is recorded if the user says which revision it was."""
+    checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code)
+    if provenance.revision is not None:
+        checkpoint = checkpoint.resolved()
+        provenance.revision = checkpoint.revision
+    return checkpoint
 
 
 def _ready(

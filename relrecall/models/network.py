@@ -38,6 +38,7 @@ class Network:
         self.hook_watch = hooks.HookWatch({*self.module.modules(), *lens.hook_dict.values()})
         self._guard = _guards.setdefault(lens, Guard())
         self._embeddings: Tensor = lens.W_E
+        self._dtypes = {weight.dtype for weight in self.module.parameters()}
         self._points = dict(lens.hook_dict)
         self._fast_forwards = fast_forwards(self.module)
         self._blocks_return_tuples: bool | None = None
@@ -48,7 +49,8 @@ class Network:
 
     @property
     def dtype(self) -> str:
-        return dtype_name(self._embeddings.dtype)
+        """The narrowest: weights with an adapter folded in are float32 whatever the rest are."""
+        return dtype_name(min(self._dtypes, key=lambda dtype: dtype.itemsize))
 
     @property
     def vocabulary(self) -> int:

@@ -30,6 +30,13 @@ def compute_in_float32(undo: Undo) -> None:
     mode.__enter__()
 
 
+def restore_embedding_scale(model: Any) -> None:
+    """Gemma's is no stored weight, yet loading rounds it to the weights' type."""
+    embeddings = model.get_input_embeddings()
+    if hasattr(embeddings, "scalar_embed_scale"):
+        embeddings.embed_scale = torch.tensor(embeddings.scalar_embed_scale, device=embeddings.weight.device)
+
+
 def _leave(mode: overrides.TorchFunctionMode) -> None:
     if overrides._get_current_function_mode() is mode:
         mode.__exit__(None, None, None)

@@ -49,7 +49,8 @@ class Runner:
         self.n_layers, self.n_heads = self.network.n_layers, self.network.n_heads
         self.d_head, self.d_model = self.network.d_head, self.network.d_model
         self.device, self.vocabulary = self.network.device, self.network.vocabulary
-        self.compute_dtype = tracker.provenance.compute_dtype or self.network.dtype
+        needs_float32 = tracker.provenance.compute_dtype or tracker.provenance.adapters
+        self.compute_dtype = "float32" if needs_float32 else self.network.dtype
         self.has_hooks = any(isinstance(edit, Hook) for edit in edits)
         self.live_heads = live_heads(edits, self.n_layers, self.n_heads)
         self.weights = [LayerWeights(self.network, layer) for layer in range(self.n_layers)]
@@ -65,7 +66,7 @@ class Runner:
     def settings(self) -> dict[str, Any]:
         provenance = self.tracker.provenance
         optional = {
-            "compute_dtype": provenance.compute_dtype,
+            "compute_dtype": self.compute_dtype if self.compute_dtype != self.network.dtype else None,
             "base": provenance.base,
             "adapters": list(provenance.adapters),
             "edits": self._edit_settings,

@@ -110,8 +110,9 @@ class Tracker:
     @torch.inference_mode(False)  # GxA needs gradients through these weights
     def _build(self, source: Source, *, is_watched: bool) -> None:
         twins.require_plain_weights(source.model, source.name)
-        if self._watch is None:
-            HookWatch(source.model.modules()).require_none()
+        HookWatch(source.model.modules()).require_none()
+        if self._watch is not None:
+            self._watch.is_outdated = True  # in case of an interrupt before the new one stands
         network, self.own_forward_error = self._faithful_network(source, fidelity.COMPARED_TOKENS)
         self._adopt(network.lens)
         self._checked_length = 0
@@ -169,12 +170,13 @@ class _SourceWatch:
 
     def __init__(self, model: Any, network: Network) -> None:
         self._model, self._network = model, network
+        self.is_outdated = False
         self._shared = _addresses(model) & _addresses(network.module)
         self._source_state, self._lens_state = self._state_of_source(), self._state_of_lens()
         self._hook_watch = HookWatch(model.modules())
 
     def has_changed(self) -> bool:
-        return self._state_of_source() != self._source_state
+        return self.is_outdated or self._state_of_source() != self._source_state
 
     def lens_has_changed(self) -> bool:
         structure, copies = self._state_of_lens()
@@ -198,7 +200,8 @@ class _SourceWatch:
             else:
                 copied.append(tensor)
         options = fingerprint.options(self._model, self._model.config)
-        return [fingerprint.structure(self._model), options, places, fingerprint.marks(copied)]
+        structure, attributes = fingerprint.structure(self._model), fingerprint.own_attributes(self._model)
+        return [structure, options, attributes, places, fingerprint.marks(copied)]
 
     def _state_of_lens(self) -> tuple[list[Any], dict[str, str]]:
         """Its modules, and those of its own weights that are not split from fused ones."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import prune
+from torch.utils._pytree import tree_leaves
 
 from relrecall.errors import RelrecallError
 
@@ -49,7 +51,11 @@ def twin(model: Any, dtype: str | None = None, device: torch.device | None = Non
         id(weight): nn.Parameter(weight.data.to(device, cast), requires_grad=False)
         for weight in model.parameters()
     }
-    copied = copy.deepcopy(model, shared).eval()
+    attributes = tree_leaves([vars(module) for module in model.modules()])
+    in_a_graph = {
+        id(value): value.detach() for value in attributes if torch.is_tensor(value) and not value.is_leaf
+    }
+    copied = copy.deepcopy(model, shared | in_a_graph).eval().apply(_apply_pruning)
     copied.config._attn_implementation = "eager"
     return copied if device is None else copied.to(device)
 
@@ -83,16 +89,26 @@ def _is_adapter_layer(module: nn.Module) -> bool:
 
 
 def _merged(layer: Any, name: str) -> nn.Module:
+    """In float32, as half precision would round a small adapter away."""
     base = layer.get_base_layer()
+    if layer.disable_adapters != layer.merged:  # the weights already are what the layer computes
+        return base
     for key, weight in list(base.named_parameters(recurse=False)):  # merging writes in place
-        setattr(base, key, nn.Parameter(weight.detach().clone(), requires_grad=False))
+        copied = weight.detach().to(weight.dtype if layer.merged else torch.float32, copy=True)
+        setattr(base, key, nn.Parameter(copied, requires_grad=False))
     try:
-        if layer.disable_adapters and layer.merged:
+        if layer.merged:
             layer.unmerge()
-        elif not layer.disable_adapters and not layer.merged:
-            layer.merge()
+        else:
+            layer.float().merge()
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise RelrecallError(
             f"The adapter on {name} cannot be folded into its weights ({error}). Use one that can, such as LoRA."
         ) from error
     return base
+
+
+def _apply_pruning(module: nn.Module) -> None:
+    for hook in list(module._forward_pre_hooks.values()):
+        if isinstance(hook, prune.BasePruningMethod):
+            prune.remove(module, hook._tensor_name)

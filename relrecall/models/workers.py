@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from relrecall.errors import RelrecallError
 from relrecall.models.edits import edits_from_settings
+from relrecall.models.fingerprint import buffer_samples
 from relrecall.models.loading import model_from_settings
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
@@ -27,6 +30,7 @@ class Recipe:
 
     settings: str  # as JSON
     weights_hash: str
+    buffers: tuple[float, ...]
     trust_remote_code: bool
 
     @classmethod
@@ -36,14 +40,20 @@ class Recipe:
                 "A model with a Hook, or with modules of your own, cannot be sent to a cluster. Leave client out, "
                 "or use rr.Ablate and rr.Steer."
             )
-        trust_remote_code = runner.tracker.provenance.trust_remote_code
         return cls(
-            json.dumps(runner.unedited.settings), runner.hash_weights(with_buffers=False), trust_remote_code
+            settings=json.dumps(runner.unedited.settings),
+            weights_hash=runner.hash_weights(with_buffers=False),
+            buffers=buffer_samples(runner.network.module),
+            trust_remote_code=runner.tracker.provenance.trust_remote_code,
         )
 
     def load(self) -> Model:
         model = model_from_settings(json.loads(self.settings), trust_remote_code=self.trust_remote_code)
-        if runner_of(model).hash_weights(with_buffers=False) != self.weights_hash:
+        loaded = Recipe.of(runner_of(model))
+        has_same_buffers = len(loaded.buffers) == len(self.buffers) and np.allclose(
+            loaded.buffers, self.buffers, rtol=1e-3, atol=1e-7, equal_nan=True
+        )
+        if loaded.weights_hash != self.weights_hash or not has_same_buffers:
             raise RelrecallError(
                 f"A worker's {model.name} differs from yours. Save your model to a folder that the workers "
                 "share, load it from there, and install the same versions everywhere."

@@ -44,10 +44,41 @@ class _Tiles(NamedTuple):
 
     layer: int
     features: slice  # among the selected
+    counts_by_head: list[int]
     slots: Int[Tensor, " feature"]  # where each stands among the padded
     heads: Int[Tensor, " tile"]
     units: Int[Tensor, " padded"]
-    readers: dict[str, Float[Tensor, "tile slot d_head"]]
+
+    def padded(self, weights: Float[Tensor, "reading selected"]) -> Float[Tensor, "reading padded"]:
+        zeros = weights.new_zeros(len(weights), len(self.units))
+        return zeros.index_copy_(1, self.slots, weights[:, self.features])
+
+
+def _tiles_by_layer(projection: Projection, index: Int[Tensor, " selected"]) -> Iterator[_Tiles]:
+    """All layers are laid out together, so that the device is sent three tensors in all."""
+    n_layers, n_heads, width = projection.shape
+    heads, units = index // width, index % width  # heads are numbered through all layers
+    counts = heads.bincount(minlength=n_layers * n_heads)
+    padding = -counts % TILE
+    n_tiles = (counts + padding) // TILE
+    padding_before = padding.cumsum(0) - padding
+    slots = torch.arange(len(index)) + padding_before[heads]
+    padded_units = torch.zeros(TILE * int(n_tiles.sum()), dtype=torch.long).index_copy_(0, slots, units)
+    tile_heads = torch.arange(n_heads).repeat(n_layers).repeat_interleave(n_tiles)
+    slots, tile_heads, padded_units = (
+        part.to(projection.device) for part in (slots, tile_heads, padded_units)
+    )
+
+    features = tiles = slice(0, 0)
+    for layer, counts_by_head in enumerate(counts.view(n_layers, n_heads).tolist()):
+        features = slice(features.stop, features.stop + sum(counts_by_head))
+        tiles = slice(tiles.stop, tiles.stop + int(n_tiles.view(n_layers, n_heads)[layer].sum()))
+        if any(counts_by_head):
+            first_slot = TILE * tiles.start
+            units = padded_units[first_slot : TILE * tiles.stop]
+            yield _Tiles(
+                layer, features, counts_by_head, slots[features] - first_slot, tile_heads[tiles], units
+            )
 
 
 class _HeadColumns:
@@ -55,43 +86,15 @@ class _HeadColumns:
 
     def __init__(self, projection: Projection, index: Int[Tensor, " selected"]) -> None:
         self.projection, self.index = projection, index
-        n_layers, n_heads, width = projection.shape
-        heads, units = index // width, index % width  # heads are numbered through all layers
-        counts = heads.bincount(minlength=n_layers * n_heads)
-        n_tiles = -(-counts // TILE)
-        padding = n_tiles * TILE - counts
-        slots = torch.arange(len(index)) + (padding.cumsum(0) - padding)[heads]
-        padded_units = torch.zeros(TILE * int(n_tiles.sum()), dtype=torch.long).index_copy_(0, slots, units)
-        tile_heads = (torch.arange(len(counts)) % n_heads).repeat_interleave(n_tiles)
-        slots, tile_heads, padded_units = (
-            part.to(projection.device) for part in (slots, tile_heads, padded_units)
-        )
-
-        self._layers = []
-        feature = tile = 0
-        for layer in range(n_layers):
-            of_layer = slice(layer * n_heads, (layer + 1) * n_heads)
-            features = slice(feature, feature + int(counts[of_layer].sum()))
-            tiles = slice(tile, tile + int(n_tiles[of_layer].sum()))
-            if tiles.stop > tile:
-                layout = _Tiles(
-                    layer=layer,
-                    features=features,
-                    slots=slots[features] - TILE * tile,
-                    heads=tile_heads[tiles],
-                    units=padded_units[TILE * tile : TILE * tiles.stop],
-                    readers={},
-                )
-                self._layers.append(layout._replace(readers=self._readers(layout, counts[of_layer].tolist())))
-            feature, tile = features.stop, tiles.stop
+        self._layers = list(_tiles_by_layer(projection, index))
+        self._readers = {tiles.layer: self._make_readers(tiles) for tiles in self._layers}
 
     def values(self, rows: Rows) -> Float[Tensor, "example selected"]:
         values = torch.empty(len(rows), len(self.index), device=self.projection.device)
         for tiles in self._layers:
             for examples, factors in _in_pieces(rows.layer(tiles.layer), len(tiles.units)):
-                values[examples, tiles.features] = self._padded_values(tiles, factors).index_select(
-                    1, tiles.slots
-                )
+                padded = self._padded_values(tiles, factors)
+                values[examples, tiles.features] = padded.index_select(1, tiles.slots)
         return values
 
     def pull_back(
@@ -100,51 +103,39 @@ class _HeadColumns:
         runner = self.projection.runner
         pulled = weights.new_zeros(runner.n_layers, runner.n_heads, len(weights), runner.d_head)
         for tiles in self._layers:
-            padded = _padded(tiles, weights)
-            slopes = (
-                self._slopes(tiles, rows.layer(tiles.layer))
-                if rows is not None and self.projection.in_mlp
-                else {}
-            )
-            for name, reader in tiles.readers.items():
-                weighted = padded * slopes[name] if slopes else padded
-                by_tile = torch.bmm(
-                    rearrange(weighted, "reading (tile slot) -> tile reading slot", slot=TILE), reader
-                )
-                pulled[tiles.layer].index_add_(0, tiles.heads, by_tile)
+            slopes = {}
+            if rows is not None and self.projection.in_mlp:
+                slopes = self.projection.slopes(rows.layer(tiles.layer), tiles.layer, tiles.units)
+            for name, reader in self._readers[tiles.layer].items():
+                weighted = tiles.padded(weights) * slopes[name] if slopes else tiles.padded(weights)
+                by_tile = rearrange(weighted, "reading (tile slot) -> tile reading slot", slot=TILE)
+                pulled[tiles.layer].index_add_(0, tiles.heads, by_tile @ reader)
         return rearrange(pulled, "layer head reading d_head -> reading layer head d_head")
 
     def mean_by_head(
         self, weights: Float[Tensor, "class selected"], rows: Rows
     ) -> Float[Tensor, "class layer head"]:
         n_layers, n_heads, _ = self.projection.shape
-        terms, shares = (
-            weights * self.values(rows).mean(0),
-            weights.new_zeros(n_layers, len(weights), n_heads),
-        )
+        terms = weights * self.values(rows).mean(0)
+        shares = weights.new_zeros(n_layers, len(weights), n_heads)
         for tiles in self._layers:
-            shares[tiles.layer].index_add_(
-                1, tiles.heads, _padded(tiles, terms).unflatten(1, (-1, TILE)).sum(-1)
-            )
+            by_tile = tiles.padded(terms).unflatten(1, (-1, TILE)).sum(-1)
+            shares[tiles.layer].index_add_(1, tiles.heads, by_tile)
         return shares.transpose(0, 1)
 
     def _padded_values(self, tiles: _Tiles, factors: Factors) -> Float[Tensor, "example padded"]:
         z = factors[self.projection.source].transpose(0, 1).index_select(0, tiles.heads)
         changes = {
-            name: rearrange(torch.bmm(z, reader.mT), "tile example slot -> example (tile slot)")
-            for name, reader in tiles.readers.items()
+            name: rearrange(z @ reader.mT, "tile example slot -> example (tile slot)")
+            for name, reader in self._readers[tiles.layer].items()
         }
         if not self.projection.in_mlp:
             return changes["contribution"]
-        terms = [slope * changes[name] for name, slope in self._slopes(tiles, factors).items()]
+        slopes = self.projection.slopes(factors, tiles.layer, tiles.units)
+        terms = [slope * changes[name] for name, slope in slopes.items()]
         return sum(terms[1:], terms[0])
 
-    def _slopes(self, tiles: _Tiles, factors: Factors) -> dict[str, Float[Tensor, "example padded"]]:
-        return self.projection.slopes(factors, tiles.layer, tiles.units)
-
-    def _readers(
-        self, tiles: _Tiles, counts_by_head: list[int]
-    ) -> dict[str, Float[Tensor, "tile slot d_head"]]:
+    def _make_readers(self, tiles: _Tiles) -> dict[str, Float[Tensor, "tile slot d_head"]]:
         weights, device = self.projection.runner.weights[tiles.layer], self.projection.device
         W_O = weights.stored_W_O
         if not self.projection.in_mlp:
@@ -153,14 +144,13 @@ class _HeadColumns:
             return {"contribution": by_unit[units, heads].to(device, torch.float32)}
         units, readers = tiles.units[tiles.slots].to(W_O.device), {}
         for name, W_in in weights.mlp_inputs.items():
-            by_head = weights.joint_norm.transposed(W_in.T.index_select(0, units).float()).split(
-                counts_by_head
-            )
+            before_norm = weights.joint_norm.transposed(W_in.T.index_select(0, units).float())
+            by_head = enumerate(before_norm.split(tiles.counts_by_head))
             folded = torch.cat(
-                [rows @ W_O[head].T.float() for head, rows in enumerate(by_head) if len(rows)]
-            ).to(device)
-            padded = folded.new_zeros(len(tiles.units), folded.shape[1]).index_copy_(0, tiles.slots, folded)
-            readers[name] = padded.unflatten(0, (-1, TILE))
+                [directions @ W_O[head].T.float() for head, directions in by_head if len(directions)]
+            )
+            padded = torch.zeros(len(tiles.units), folded.shape[1], device=device)
+            readers[name] = padded.index_copy_(0, tiles.slots, folded.to(device)).unflatten(0, (-1, TILE))
         return readers
 
 
@@ -211,12 +201,6 @@ class _SummedColumns:
                     of_layer, by_head.sum(0), "label unit, head unit -> label head"
                 ) / len(rows)
         return shares
-
-
-def _padded(tiles: _Tiles, weights: Float[Tensor, "reading selected"]) -> Float[Tensor, "reading padded"]:
-    return weights.new_zeros(len(weights), len(tiles.units)).index_copy_(
-        1, tiles.slots, weights[:, tiles.features]
-    )
 
 
 def _in_pieces(factors: Factors, values_per_example: int) -> Iterator[tuple[slice, Factors]]:

@@ -54,7 +54,10 @@ def take_witness(runner: Runner, feature: str) -> Witness:
 def require_same_model(runner: Runner, saved: Witness, settings: Mapping[str, Any]) -> None:
     """`settings` are those of the probe that `saved` belongs to."""
     found = take_witness(runner, settings["feature"])
-    tolerance = max(ROUNDING[runner.network.dtype], ROUNDING[settings["dtype"]])
+    precisions = [runner.compute_dtype, settings.get("compute_dtype") or settings["dtype"]]
+    if runner.network.dtype != settings["dtype"]:  # then the weights' own rounding differs too
+        precisions += [runner.network.dtype, settings["dtype"]]
+    tolerance = max(ROUNDING[precision] for precision in precisions)
     has_same_states = (
         found.states.shape == saved.states.shape and relative_error(found.states, saved.states) <= tolerance
     )
