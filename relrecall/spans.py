@@ -4,4 +4,5 @@ Span = tuple[int, int]  # the first, and one past the last
 
 
 def overlap(first: Span, second: Span) -> bool:
-    return max(first[0], second[0]) < min(first[1], second[1])
+    (start, end), (other_start, other_end) = first, second
+    return other_start < end and start < other_end and start < end and other_start < other_end

@@ -21,7 +21,7 @@ from relrecall.probing.activations.prompts import Prompt
 from relrecall.runs.resources import shrinking
 
 Factors = dict[str, Tensor]
-CPU_BATCH_TOKENS = 768  # a CPU is fastest while activations stay in its cache
+CPU_BATCH_TOKENS = 1024  # a CPU is fastest while activations stay in its cache
 DEVICE_BATCH_TOKENS = 16384
 
 
