@@ -32,8 +32,13 @@ def test_each_architecture_passes_check_and_equals_hugging_face(architecture):
     )
 
 
-def test_real_models_pass_check(gpt2, smol):
-    assert all(rr.check(model).passed for model in (gpt2, smol))
+@pytest.mark.slow
+def test_smollm_passes_check(smol):
+    assert rr.check(smol).passed
+
+
+def test_gpt2_passes_check(gpt2):
+    assert rr.check(gpt2).passed
     assert type(gpt2.lens).__name__ == ("HookedTransformer" if HOOKED else "TransformerBridge")
 
 
