@@ -39,9 +39,9 @@ def required(help: str, **options: Any) -> Any:
     return flag(help, dataclasses.MISSING, required=True, **options)
 
 
-def input_file(help: str, default: str | None = None, metavar: str = "FILE") -> Any:
+def input_file(help: str, metavar: str = "FILE") -> Any:
     """A flag that names something to read, which no output may then replace."""
-    return flag(help, default, metavar=metavar, metadata={"is_input": True})
+    return flag(help, metavar=metavar, metadata={"is_input": True})
 
 
 def given(**arguments: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from relrecall.datasets.facts import Fact, Facts, as_facts
 from relrecall.errors import RelrecallError, require_count
 from relrecall.models.edits import Hook
 from relrecall.models.passes import Pass, Past, Resume, Shortcuts
-from relrecall.models.places import LENS_SPELLINGS, SITES, Place
+from relrecall.models.places import LENS_SPELLINGS, SITES, Place, every_layer
 from relrecall.models.runner import Runner
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import batches, shrinking
@@ -82,7 +82,7 @@ def activations(runner: Runner, texts: Sequence[str], site: str, layer: int | No
     def run(prompts: list[Ids]) -> list[Tensor]:
         states = runner.run(Pass(prompts, record=places)).states
         stacked = torch.stack([states[place].to(runner.device, torch.float32) for place in places])
-        if site not in ("scores", "attn_scores") and not site.endswith("attn_scores"):  # a mask may be -inf
+        if site != "scores" and not site.endswith("attn_scores"):  # a mask may be -inf
             runner.require_finite(stacked)
         if isinstance(places[0], str):  # a few hook points have no batch axis
             return [stacked[0].squeeze(0)]
@@ -159,7 +159,7 @@ def _places(runner: Runner, site: str, layer: int | None) -> list[Place]:
             f"site={site!r} is not known. Give a hook point's full name, or one of: {', '.join(SITES)}."
         )
     if layer is None:
-        return [(site, layer) for layer in range(runner.n_layers)]
+        return every_layer(site, runner.n_layers)
     require_count(-runner.n_layers, layer=layer)
     require_layer(runner, layer)
     return [(site, layer % runner.n_layers)]

@@ -194,8 +194,10 @@ class _SummedColumns:
         for layer, (units, of_layer) in enumerate(
             zip(self._units, weights.split(self._counts, dim=1), strict=True)
         ):
+            if not len(units):
+                continue
             pieces = _in_pieces(rows.layer(layer), runner.n_heads * max(len(units), runner.d_model))
-            for _, factors in pieces if len(units) else ():
+            for _, factors in pieces:
                 by_head = self.projection.layer(factors, layer, units, by_head=True)
                 shares[:, layer] += einsum(
                     of_layer, by_head.sum(0), "label unit, head unit -> label head"

@@ -60,7 +60,7 @@ def _run_job(
     episodes: Sequence[Episode],
 ) -> list[Output]:
     source, plans = FeatureSource(Projection(runner, feature), store), list(map(plan, episodes))
-    requests = [request for requests in plans for request in requests.values()]
+    requests = [request for named in plans for request in named.values()]
     rankings = dict(zip(requests, select_features(source, requests, composed=composed), strict=True))
     outputs = []
     for episode, named in progress(zip(episodes, plans, strict=True), "Fitting probes", len(episodes)):
