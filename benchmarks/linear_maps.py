@@ -7,11 +7,11 @@ from torch import Tensor
 from workloads import sized, tracing_model
 
 import relrecall as rr
-from relrecall.flow.linear.estimation import Training
-from relrecall.flow.linear.prompts import Demonstrated, read_states
+from relrecall.linear_maps.estimation import Training
+from relrecall.linear_maps.prompts import Demonstrated, read_states
 from relrecall.models.model import runner_of
-from relrecall.queries.framing import Framing
-from relrecall.queries.query import Query
+from relrecall.questions.framing import Framing
+from relrecall.questions.query import Query
 
 TEMPLATE, BUDGET = "[X] is the capital of", 2**30
 model = tracing_model()

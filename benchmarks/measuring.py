@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from relrecall.models import kernels
+from relrecall.models.running import kernels
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import relrecall
-from relrecall.models.loading import load_model
+from relrecall.models.load import load_model
 from relrecall.results.archive import archive_path, read_archive
 from relrecall.results.result import Result
 

@@ -1,4 +1,4 @@
-"""Verifying on any model the identities that the analyses rest on."""
+"""Verifying on any model the invariants that the analyses rest on."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 
 from relrecall.datasets.examples import make_example
-from relrecall.models.fidelity import own_forward_error
-from relrecall.models.identities import TOLERANCE, relative_error
-from relrecall.models.loading import load_model
+from relrecall.models.load import load_model
+from relrecall.models.loading.fidelity import own_forward_error
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
+from relrecall.models.running.invariants import TOLERANCE, relative_error
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.prompts import Prompter
 from relrecall.results.phrases import describe_model
@@ -22,29 +22,29 @@ from relrecall.tracing.trace import trace
 from relrecall.views.blocks import Lead, Table
 
 
-class _Identity(NamedTuple):
+class _Invariant(NamedTuple):
     says: str
     otherwise: str
     required: bool = False  # by a main analysis
 
 
-IDENTITIES = {
-    "causal": _Identity("later tokens change no earlier one", "the model is refused", required=True),
-    "heads": _Identity("heads sum to the attention output", "head features are refused", required=True),
-    "tokens": _Identity("tokens sum to heads", "TokenScore and the e1 features are refused", required=True),
-    "patches": _Identity("patches take effect", "tracing and ablation are refused", required=True),
-    "scores": _Identity("edits to attention scores take effect", "faithfulness and knockout are refused"),
-    "activation": _Identity("pre-activations give the MLP's activation", "all MLP features are refused"),
-    "propagation": _Identity("the MLP reads this layer's attention", "propagated MLP features are refused"),
-    "additive": _Identity(
+INVARIANTS = {
+    "causal": _Invariant("later tokens change no earlier one", "the model is refused", required=True),
+    "heads": _Invariant("heads sum to the attention output", "head features are refused", required=True),
+    "tokens": _Invariant("tokens sum to heads", "TokenScore and the e1 features are refused", required=True),
+    "patches": _Invariant("patches take effect", "tracing and ablation are refused", required=True),
+    "scores": _Invariant("edits to attention scores take effect", "faithfulness and knockout are refused"),
+    "activation": _Invariant("pre-activations give the MLP's activation", "all MLP features are refused"),
+    "propagation": _Invariant("the MLP reads this layer's attention", "propagated MLP features are refused"),
+    "additive": _Invariant(
         "a block adds its sublayers' outputs",
         "direct effects are refused, and mlp traces take the plain path",
     ),
-    "unembedding": _Identity(
+    "unembedding": _Invariant(
         "the last residual gives the logits", "unembed, lenses and linear maps are refused"
     ),
-    "prefix": _Identity("a shared prefix can be reused", "whole prompts are run"),
-    "packing": _Identity("sequences can be packed and resumed", "traces take the plain path"),
+    "prefix": _Invariant("a shared prefix can be reused", "whole prompts are run"),
+    "packing": _Invariant("sequences can be packed and resumed", "traces take the plain path"),
 }
 SENTENCES = [("Oslo is in Norway.", "Oslo", "Norway"), ("Lima is the capital city of Peru.", "Lima", "Peru")]
 
@@ -91,25 +91,25 @@ class Check(Result):
 
 
 def check(model: Any) -> Check:
-    """Compare a model with its own forward pass, measure every identity, and test each fast path.
+    """Compare a model with its own forward pass, measure every invariant, and test each fast path.
 
     Args:
         model: A `Model`, whose edits are then in force; or anything that `load_model` takes.
     """
     model = load_model(model)
     runner = runner_of(model)
-    runner = runner.measured_on([runner.identities.sample])
+    runner = runner.measured_on([runner.invariants.sample])
     rows = []
 
-    def add(identity: _Identity, error: float, tolerance: float) -> None:
-        rows.append((identity.says, error, error <= tolerance, identity.otherwise, identity.required))
+    def add(invariant: _Invariant, error: float, tolerance: float) -> None:
+        rows.append((invariant.says, error, error <= tolerance, invariant.otherwise, invariant.required))
 
-    own_forward = _Identity(
+    own_forward = _Invariant(
         "it equals the model's own forward pass", "every result would be wrong", required=True
     )
     add(own_forward, _own_forward_error(runner), TOLERANCE)
-    for name, identity in IDENTITIES.items():
-        add(identity, runner.error(name), TOLERANCE)
+    for name, invariant in INVARIANTS.items():
+        add(invariant, runner.error(name), TOLERANCE)
 
     fast_paths = {}
     if runner.holds("heads"):
@@ -118,7 +118,7 @@ def check(model: Any) -> Check:
         fast_paths |= {f"fast {kind} trace equals plain": _tracing_error(model, kind) for kind in KINDS}
     for says, error in fast_paths.items():
         add(
-            _Identity(says, "the default path would be wrong: do not use it", required=True),
+            _Invariant(says, "the default path would be wrong: do not use it", required=True),
             error,
             runner.rounding,
         )
@@ -128,7 +128,7 @@ def check(model: Any) -> Check:
 
 def _own_forward_error(runner: Runner) -> float:
     """The Hugging Face model against TransformerLens, as measured on loading; and that against our own pass."""
-    return max(runner.tracker.own_forward_error, own_forward_error(runner.network, runner.identities.sample))
+    return max(runner.tracker.own_forward_error, own_forward_error(runner.network, runner.invariants.sample))
 
 
 def _batching_error(runner: Runner) -> float:

@@ -175,7 +175,7 @@ def test_selection_and_fitting_go_on_in_smaller_pieces(monkeypatch):
     options = dict(n_way=8, k_shot=20, n_query=1, episodes=2, feature="mlp_h", probe="ridge", n_features=50)
     expected = rr.few_shot(recall, **options).queries
     monkeypatch.setattr(backend, "largest_tensor", 150_000)
-    monkeypatch.setattr("relrecall.models.fingerprint._CHUNK_VALUES", 1000)
+    monkeypatch.setattr("relrecall.models.loading.fingerprint._CHUNK_VALUES", 1000)
     pd.testing.assert_frame_equal(rr.few_shot(recall, **options).queries, expected, rtol=1e-3)
     monkeypatch.setattr(backend, "largest_tensor", 20_000)
     with pytest.raises(rr.RelrecallError, match="Out of memory"):

@@ -11,8 +11,8 @@ from scipy import stats
 from tiny import ARCHITECTURES, assert_far, assert_near, hf_blocks, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
-from relrecall.flow.following import blocking
-from relrecall.flow.following.probe_against_model import correlations
+from relrecall.flow import blocking
+from relrecall.flow.probe_against_model import correlations
 
 PROMPT = dict(prompt="The city of Oslo is in", subject="Oslo")
 IDS = torch.tensor([make_tokenizer()(f"<s>{PROMPT['prompt']}").input_ids])

@@ -10,8 +10,8 @@ import torch
 from tiny import ARCHITECTURES, adopt, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
-from relrecall.flow.knowing import asking
-from relrecall.flow.knowing.knowledge import _by_fact
+from relrecall.knowledge_scores import asking
+from relrecall.knowledge_scores.knowledge import _by_fact
 
 FACTS = rr.load_facts("sample", per_relation=2)
 

@@ -9,10 +9,10 @@ from conftest import DATA, HOOKED, needs_data
 from tiny import ARCHITECTURES, adopt, assert_near, hf_blocks, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
-from relrecall.flow.linear.estimation import Training, apply_maps, inverse_changes
-from relrecall.flow.linear.prompts import Demonstrated
+from relrecall.linear_maps.estimation import Training, apply_maps, inverse_changes
+from relrecall.linear_maps.prompts import Demonstrated
 from relrecall.models.model import runner_of
-from relrecall.queries.framing import Framing
+from relrecall.questions.framing import Framing
 
 PAIRS = [("Oslo", "Norway"), ("Lima", "Peru")]
 

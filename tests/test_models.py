@@ -10,11 +10,11 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel
 
 import relrecall as rr
-from relrecall.models import hub
-from relrecall.models.kernels import linear
+from relrecall.models.loading import hub
 from relrecall.models.model import runner_of
-from relrecall.models.passes import Pass, Resume, Shortcuts
-from relrecall.models.weights import LayerWeights
+from relrecall.models.running.kernels import linear
+from relrecall.models.running.passes import Pass, Resume, Shortcuts
+from relrecall.models.running.weights import LayerWeights
 
 IDS = [[5, 60, 700, 8, 90, 11]]
 

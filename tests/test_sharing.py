@@ -39,9 +39,9 @@ def run_until(line, work):
         return on_line
 
     watched = (
-        "models/network.py",
-        "models/hooks.py",
-        "models/kernels.py",
+        "models/running/network.py",
+        "models/running/hooks.py",
+        "models/running/kernels.py",
         "runs/threads.py",
         "hook_points.py",
     )

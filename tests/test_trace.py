@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import relrecall as rr
 from relrecall.models.model import runner_of
 from relrecall.models.runner import Runner
-from relrecall.queries.framing import Framing
+from relrecall.questions.framing import Framing
 from relrecall.tracing.engine import paths
 from relrecall.tracing.engine.restoration import KINDS
 

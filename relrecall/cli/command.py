@@ -117,7 +117,7 @@ class Analysis(Command):
 
     def model_of(self, saved: rr.Result) -> rr.Model:
         """The model that a saved result names, with its edits; or that of --model."""
-        from relrecall.models.loading import require_saved_adapters
+        from relrecall.models.load import require_saved_adapters
 
         names = ["model", "dtype", "compute_dtype", *([] if self.model else ["revision"])]
         model = self.load_model(**{name: saved.settings.get(name) for name in names}).with_edits(*saved.edits)

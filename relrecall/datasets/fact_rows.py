@@ -11,7 +11,7 @@ from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
 from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
 from relrecall.datasets.templates import Templates, fill, parse_template, require_open_end, templates_in
 from relrecall.errors import RelrecallError
-from relrecall.spans import Span
+from relrecall.extents import Extent
 
 _PLACEHOLDER = re.compile(r"\[X\]|\{\}")
 
@@ -99,7 +99,7 @@ def _has_slot_for(subject: str, prompt: str) -> bool:
     return not (is_final_blank and whole_word_spans(prompt, subject))  # that blank would be the object's
 
 
-def _offset_by_template(row: Row, mentions: Sequence[Span]) -> int:
+def _offset_by_template(row: Row, mentions: Sequence[Extent]) -> int:
     """ROME's facts come with the template that their prompt began as, which says which mention is meant."""
     template = row.cells.get("template")
     if isinstance(template, str) and _PLACEHOLDER.search(template):

@@ -13,7 +13,7 @@ from relrecall.datasets.readers.rows import Row, convert_rows
 from relrecall.datasets.readers.sources import read_rows, require_one_version
 from relrecall.datasets.records import choose_relations
 from relrecall.errors import RelrecallError
-from relrecall.spans import Span
+from relrecall.extents import Extent
 
 Templates = dict[str, list[str]]  # as written, by relation, the base template first
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
@@ -22,7 +22,7 @@ _OPENS_A_WORD = regex.compile(rf"(?!['\u2019]s(\s|$)|-\p{{L}})[^\w\s]*(?![{_UNSP
 _ENDS_A_WORD = regex.compile(rf"""(?<![\s\p{{Ps}}\p{{Pi}}$/>\-{_UNSPACED}]|\s["'])\Z""")
 
 
-def fill(template: str, subject: str) -> tuple[str, Span]:
+def fill(template: str, subject: str) -> tuple[str, Extent]:
     """The prompt, and where the subject stands in it."""
     before, after = template.split("[X]")
     return before + subject + after, (len(before), len(before) + len(subject))

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from relrecall.datasets.mentions import find_mentions, is_inside_word
 from relrecall.datasets.readers.rows import Row, whole_number
 from relrecall.errors import RelrecallError
-from relrecall.spans import Span
+from relrecall.extents import Extent
 
 
-def spans_in_text(row: Row) -> tuple[str, list[Span], list[Span]]:
+def spans_in_text(row: Row) -> tuple[str, list[Extent], list[Extent]]:
     """The text, the subject's mentions and the object's."""
     text = row.text("text")
     subjects, objects = _mentions(row, "subject"), _mentions(row, "object")
     return text, _outside(subjects, objects), _outside(objects, subjects)
 
 
-def warn_of_cut_words(marked: Sequence[tuple[str, Span]]) -> None:
+def warn_of_cut_words(marked: Sequence[tuple[str, Extent]]) -> None:
     """Offsets whose ends are inclusive cut off the last letter of nearly every (text, span)."""
     cut = [
         text[start:end]
@@ -32,17 +32,17 @@ def warn_of_cut_words(marked: Sequence[tuple[str, Span]]) -> None:
         )
 
 
-def _mentions(row: Row, role: str) -> list[Span]:
+def _mentions(row: Row, role: str) -> list[Extent]:
     marked = _marked_span(row, role)
     return [marked] if marked else list(find_mentions(row.text("text"), row.text(role), role))
 
 
-def _outside(spans: list[Span], others: list[Span]) -> list[Span]:
+def _outside(spans: list[Extent], others: list[Extent]) -> list[Extent]:
     """In "New York", "York" is a part of that mention, not one of its own."""
     return [(start, end) for start, end in spans if not any(a <= start and end <= b for a, b in others)]
 
 
-def _marked_span(row: Row, role: str) -> Span | None:
+def _marked_span(row: Row, role: str) -> Extent | None:
     """The span given for an entity, moved to where it stands in the trimmed, composed text."""
     given = [row.text(f"{role}_{edge}", required=False) for edge in ("start", "end")]
     if not any(given):

@@ -18,7 +18,7 @@ import numpy as np
 from relrecall.datasets.readers.example_layouts import ROLES
 from relrecall.datasets.readers.rows import Row, whole_number
 from relrecall.errors import RelrecallError
-from relrecall.spans import Span
+from relrecall.extents import Extent
 
 TokenEnds = Literal["inclusive", "exclusive"]
 TOKEN_ENDS: tuple[TokenEnds, ...] = ("inclusive", "exclusive")
@@ -33,7 +33,7 @@ class _Range(NamedTuple):
     end: int
     name: str
 
-    def span(self, ends: TokenEnds) -> Span:
+    def span(self, ends: TokenEnds) -> Extent:
         return self.start, self.end + 1 if ends == "inclusive" else self.end
 
     def is_possible(self, ends: TokenEnds) -> bool:
@@ -68,7 +68,7 @@ def settle_token_ends(rows: Sequence[Row], asked: TokenEnds | None) -> TokenEnds
     return ends
 
 
-def spans_in_tokens(row: Row, ends: TokenEnds | None) -> tuple[str, list[Span], list[Span]]:
+def spans_in_tokens(row: Row, ends: TokenEnds | None) -> tuple[str, list[Extent], list[Extent]]:
     """The tokens joined by spaces, and the characters of the subject's mentions and the object's."""
     tokens = _tokens(row)
     if "subject_start" in row.cells:
@@ -119,7 +119,7 @@ def _warn_of_other_names(ranges: list[_Range], ends: TokenEnds) -> None:
         )
 
 
-def _ranged_mention(entity: _Range, ends: TokenEnds) -> Span:
+def _ranged_mention(entity: _Range, ends: TokenEnds) -> Extent:
     if not entity.spells_name(ends) and any(map(entity.spells_name, TOKEN_ENDS)):
         raise RelrecallError(
             f"with {ends} ends, tokens {entity.start} to {entity.end} are {entity.words(ends)!r}, not "
@@ -137,7 +137,7 @@ def _range(row: Row, role: str) -> _Range:
     return _Range(_tokens(row), start, end, name if isinstance(name, str) else "")
 
 
-def _listed_mentions(row: Row, role: str) -> list[Span]:
+def _listed_mentions(row: Row, role: str) -> list[Extent]:
     try:
         entity = row.cells[role]
         mentions = entity["indices"] if isinstance(entity, Mapping) else entity[2]

@@ -1,1 +1,1 @@
-"""What a model knows, and how a fact travels through it."""
+"""How a fact travels through a model: knockout, the logit lens and direct effects."""

@@ -9,11 +9,11 @@ from torch import Tensor
 from relrecall.datasets.examples import Example
 from relrecall.datasets.facts import Fact
 from relrecall.models import verbs
-from relrecall.models.editing import prepared
-from relrecall.models.edits import Edit
+from relrecall.models.editing.edits import Edit
+from relrecall.models.loading.tracking import Provenance, Tracker
+from relrecall.models.preparing import prepared
 from relrecall.models.runner import Runner
-from relrecall.models.tokenizer import Tokenizer
-from relrecall.models.tracking import Provenance, Tracker
+from relrecall.models.running.tokenizer import Tokenizer
 
 
 class Model:
@@ -41,7 +41,7 @@ class Model:
     @property
     def lens(self) -> Any:
         """The TransformerBridge or HookedTransformer. Calling it directly leaves the edits out."""
-        return self._tracker.network.lens
+        return self._tracker.network.bridge
 
     @property
     def tokenizer(self) -> Tokenizer:

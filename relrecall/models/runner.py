@@ -12,19 +12,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.edits import Ablate, Edit, Hook, live_heads, needs_whole_prompts, patches_of
-from relrecall.models.fingerprint import unknown_code
-from relrecall.models.identities import STATE_IDENTITIES, TOLERANCE, StateIdentities
-from relrecall.models.passes import Output, Pass, Patch
-from relrecall.models.places import Place
-from relrecall.models.precision import ROUNDING
-from relrecall.models.tracking import Tracker
-from relrecall.models.weights import LayerWeights, norm_names
+from relrecall.models.editing.edits import Ablate, Edit, Hook, live_heads, needs_whole_prompts, patches_of
+from relrecall.models.loading.fingerprint import unknown_code
+from relrecall.models.loading.tracking import WEIGHTS_SETTINGS, Tracker
+from relrecall.models.running.invariants import STATE_INVARIANTS, TOLERANCE, StateInvariants
+from relrecall.models.running.passes import Output, Pass, Patch
+from relrecall.models.running.places import Place
+from relrecall.models.running.precision import ROUNDING
+from relrecall.models.running.weights import LayerWeights, norm_names
 from relrecall.runs.cache import content_key
 from relrecall.runs.progress import progress
 
-MODEL_SETTINGS = ("model", "dtype", "revision", "compute_dtype", "base", "adapters", "edits")
-WITHOUT = {  # why an analysis is refused when an identity fails
+MODEL_SETTINGS = ("model", *WEIGHTS_SETTINGS, "edits")
+WITHOUT = {  # why an analysis is refused when an invariant fails
     "heads": "its heads' contributions do not sum to the attention's output",
     "tokens": "its attention pattern and values do not give each head's output",
     "activation": "it needs a dense MLP whose pre-activations give its activation",
@@ -44,13 +44,13 @@ class Runner:
 
     def __init__(self, tracker: Tracker, name: str, edits: Sequence[Edit] = ()) -> None:
         self.name, self.edits = name, tuple(edits)
-        self.tracker, self.network, self.identities = tracker, tracker.network, tracker.identities
+        self.tracker, self.network, self.invariants = tracker, tracker.network, tracker.invariants
         self.tokenizer = tracker.tokenizer
         self.n_layers, self.n_heads = self.network.n_layers, self.network.n_heads
         self.d_head, self.d_model = self.network.d_head, self.network.d_model
         self.device, self.vocabulary = self.network.device, self.network.vocabulary
-        needs_float32 = tracker.provenance.compute_dtype or tracker.provenance.adapters
-        self.compute_dtype = "float32" if needs_float32 else self.network.dtype
+        self.compute_dtype = tracker.compute_dtype
+        self._weight_hashes: dict[bool, str] = {}
         self.has_hooks = any(isinstance(edit, Hook) for edit in edits)
         self.live_heads = live_heads(edits, self.n_layers, self.n_heads)
         self.weights = [LayerWeights(self.network, layer) for layer in range(self.n_layers)]
@@ -63,15 +63,12 @@ class Runner:
 
     @property
     def settings(self) -> dict[str, Any]:
-        provenance = self.tracker.provenance
-        optional = {
-            "compute_dtype": self.compute_dtype if self.compute_dtype != self.network.dtype else None,
-            "base": provenance.base,
-            "adapters": list(provenance.adapters),
-            "edits": self._edit_settings,
-        }
-        always = {"model": self.name, "dtype": self.network.dtype, "revision": provenance.revision}
-        return always | {name: value for name, value in optional.items() if value}
+        edits = {"edits": self._edit_settings} if self.edits else {}
+        return {"model": self.name} | self._weights_settings | edits
+
+    @functools.cached_property
+    def _weights_settings(self) -> dict[str, Any]:
+        return self.tracker.settings(self.hash_weights)
 
     @functools.cached_property
     def _edit_settings(self) -> list[dict[str, Any]]:
@@ -83,10 +80,9 @@ class Runner:
         return content_key(self.hash_weights(with_buffers=True), self.compute_dtype, self._edit_settings)
 
     def hash_weights(self, *, with_buffers: bool) -> str:
-        network = self.network
-        return network.guarded(
-            lambda _: self.tracker.fingerprints.of(network.module, network.config, with_buffers=with_buffers)
-        )
+        if with_buffers not in self._weight_hashes:
+            self._weight_hashes[with_buffers] = self.tracker.hash_weights(with_buffers=with_buffers)
+        return self._weight_hashes[with_buffers]
 
     @functools.cached_property
     def is_cacheable(self) -> bool:
@@ -113,7 +109,7 @@ class Runner:
 
     def embed(self, ids: Sequence[int]) -> Float[Tensor, "token d_model"]:
         """Embeddings as the first block receives them (Gemma scales its own), less any learnt position."""
-        is_learnt = self.network.lens.cfg.positional_embedding_type == "standard" and self.network.has(
+        is_learnt = self.network.bridge.cfg.positional_embedding_type == "standard" and self.network.has(
             "hook_pos_embed"
         )
         places: list[Place] = [("resid_pre", 0), "hook_pos_embed"] if is_learnt else [("resid_pre", 0)]
@@ -136,40 +132,40 @@ class Runner:
             )
         return values
 
-    def error(self, identity: str) -> float:
-        """An identity's relative error, with the edits in force. For a Hook, see `measured_on`."""
-        if any(map(needs_whole_prompts, self.edits)) and identity in ("prefix", "packing"):
+    def error(self, invariant: str) -> float:
+        """An invariant's relative error, with the edits in force. For a Hook, see `measured_on`."""
+        if any(map(needs_whole_prompts, self.edits)) and invariant in ("prefix", "packing"):
             return math.inf
-        base_error = self.identities.error(identity)
+        base_error = self.invariants.error(invariant)
         ablates_heads = any(isinstance(edit, Ablate) and edit.heads for edit in self.edits)
-        may_be_broken = identity == "tokens" and ablates_heads and not self.has_hooks
-        if may_be_broken and base_error <= TOLERANCE and identity not in self.errors_under_edits:
-            self.errors_under_edits |= self._state_identities().errors([identity], self.identities.sample)
-        return max(base_error, self.errors_under_edits.get(identity, 0))
+        may_be_broken = invariant == "tokens" and ablates_heads and not self.has_hooks
+        if may_be_broken and base_error <= TOLERANCE and invariant not in self.errors_under_edits:
+            self.errors_under_edits |= self._state_invariants().errors([invariant], self.invariants.sample)
+        return max(base_error, self.errors_under_edits.get(invariant, 0))
 
-    def holds(self, identity: str) -> bool:
-        return self.error(identity) <= TOLERANCE
+    def holds(self, invariant: str) -> bool:
+        return self.error(invariant) <= TOLERANCE
 
-    def require(self, identity: str, what: str = "This analysis") -> None:
-        if self.holds(identity):
+    def require(self, invariant: str, what: str = "This analysis") -> None:
+        if self.holds(invariant):
             return
-        if self.unedited.holds(identity):
+        if self.unedited.holds(invariant):
             raise RelrecallError(
-                f"{what} would not be exact with the edits {list(self.edits)}: under them, {WITHOUT[identity]}. "
+                f"{what} would not be exact with the edits {list(self.edits)}: under them, {WITHOUT[invariant]}. "
                 "Use the model without them, or a feature or analysis that they leave exact."
             )
         raise RelrecallError(
-            f"{what} would not be exact on this model: {WITHOUT[identity]}. `relrecall check` lists what it supports."
+            f"{what} would not be exact on this model: {WITHOUT[invariant]}. `relrecall check` lists what it supports."
         )
 
     def measured_on(self, prompts: Sequence[Sequence[int]]) -> "Runner":
         """A Hook may act on one prompt and not on another, so its effect is measured at each one's last token."""
-        names = [name for name in STATE_IDENTITIES if self.unedited.holds(name)] if self.has_hooks else []
+        names = [name for name in STATE_INVARIANTS if self.unedited.holds(name)] if self.has_hooks else []
         if not names:
             return self
-        identities, worst = self._state_identities(), dict.fromkeys(names, 0.0)
+        invariants, worst = self._state_invariants(), dict.fromkeys(names, 0.0)
         for ids in progress(list(dict.fromkeys(map(tuple, prompts))), "Checking the hooks"):
-            errors = identities.errors(names, ids, slice(-1, None))
+            errors = invariants.errors(names, ids, slice(-1, None))
             worst = {name: max(worst[name], errors[name]) for name in names}
         return self.knowing(worst)
 
@@ -193,8 +189,8 @@ class Runner:
 
     def _patches(self, tokens: Any) -> list[Patch]:
         return [
-            patch for edit in self.edits for patch in patches_of(edit, self.identities.takes_effect, tokens)
+            patch for edit in self.edits for patch in patches_of(edit, self.invariants.takes_effect, tokens)
         ]
 
-    def _state_identities(self) -> StateIdentities:
-        return StateIdentities(self.network, self._patches, self.live_heads)
+    def _state_invariants(self) -> StateInvariants:
+        return StateInvariants(self.network, self._patches, self.live_heads)

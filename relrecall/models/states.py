@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from relrecall.models.passes import BATCH_TOKENS, Ids, Pass
-from relrecall.models.places import every_layer
 from relrecall.models.runner import Runner
+from relrecall.models.running.passes import BATCH_TOKENS, Ids, Pass
+from relrecall.models.running.places import every_layer
 from relrecall.runs.resources import shrinking
 
 DEVICE_BATCH_TOKENS = 16384

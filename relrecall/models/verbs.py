@@ -14,10 +14,10 @@ from relrecall.datasets.examples import Example
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.edits import Hook
-from relrecall.models.passes import BATCH_TOKENS, Ids, Pass, Past, Resume, Shortcuts
-from relrecall.models.places import LENS_SPELLINGS, SITES, Place, every_layer
+from relrecall.models.editing.edits import Hook
 from relrecall.models.runner import Runner
+from relrecall.models.running.passes import BATCH_TOKENS, Ids, Pass, Past, Resume, Shortcuts
+from relrecall.models.running.places import LENS_SPELLINGS, SITES, Place, every_layer
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import batches, shrinking
 

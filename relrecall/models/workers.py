@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from relrecall.errors import RelrecallError
-from relrecall.models.edits import edits_from_settings
-from relrecall.models.fingerprint import buffer_samples
-from relrecall.models.loading import model_from_settings
+from relrecall.models.editing.edits import edits_from_settings
+from relrecall.models.load import model_from_settings
+from relrecall.models.loading.fingerprint import buffer_samples
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
 from relrecall.runs.jobs import run_jobs

@@ -14,7 +14,7 @@ from plotly.graph_objects import Figure
 from relrecall.datasets.examples import Example
 from relrecall.datasets.facts import Fact, Facts, LeftOut
 from relrecall.errors import RelrecallError, require_choice
-from relrecall.models.edits import Edit, edits_from_settings
+from relrecall.models.editing.edits import Edit, edits_from_settings
 from relrecall.results.archive import archive_path, register, write_archive
 from relrecall.results.exports import PAPER_SUFFIXES, export
 from relrecall.results.reports import inputs_of, whole_page, with_relation_names, write_report

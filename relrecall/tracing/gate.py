@@ -26,7 +26,7 @@ def is_uncertain(runner: Runner, p_clean: Any, p_corrupted: Any, threshold: floa
     """Whether the model's rounding, which shifts log-odds, could carry each total effect over the threshold."""
     if runner.compute_dtype == "float32":
         return np.zeros(np.shape(p_clean), dtype=bool)
-    shift = runner.identities.logit_rounding
+    shift = runner.invariants.logit_rounding
     clean, corrupted = (logit(np.asarray(p, dtype=float).clip(0, 1)) for p in (p_clean, p_corrupted))
     lowest = expit(clean - shift) - expit(corrupted + shift)
     highest = expit(clean + shift) - expit(corrupted - shift)

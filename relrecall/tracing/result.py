@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.models.runner import Runner
-from relrecall.queries.framing import describe_framing
-from relrecall.queries.query import Query
+from relrecall.questions.framing import describe_framing
+from relrecall.questions.query import Query
 from relrecall.results.archive import register
 from relrecall.results.intervals import standard_error, with_error
 from relrecall.results.phrases import describe_model

@@ -7,9 +7,9 @@ from typing import Any
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError, require_choice
-from relrecall.models.loading import load_runner
+from relrecall.models.load import load_runner
 from relrecall.models.runner import Runner
-from relrecall.queries.corruption import (
+from relrecall.questions.corruption import (
     Corruption,
     Noise,
     draw_subjects,
@@ -18,8 +18,8 @@ from relrecall.queries.corruption import (
     towards,
     where_they_differ,
 )
-from relrecall.queries.framing import Framing, Occurrence, Prompt
-from relrecall.queries.query import Query, with_rival, with_target
+from relrecall.questions.framing import Framing, Occurrence, Prompt
+from relrecall.questions.query import Query, with_rival, with_target
 from relrecall.tracing.engine.paths import MEMORY_BUDGET, run_traces
 from relrecall.tracing.engine.restoration import Kind, Restoration, Sever, Token
 from relrecall.tracing.gate import THRESHOLD, require_threshold, warn_of_rounding

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from relrecall.models.identities import per_query_head
-from relrecall.models.passes import Pass, Past, Patch, Shortcuts
-from relrecall.models.places import Place, every_layer
 from relrecall.models.runner import Runner
+from relrecall.models.running.invariants import per_query_head
+from relrecall.models.running.passes import Pass, Past, Patch, Shortcuts
+from relrecall.models.running.places import Place, every_layer
 from relrecall.models.states import padded_batches, states_of
 from relrecall.probing.activations.prompts import Prompt
 from relrecall.runs.resources import shrinking

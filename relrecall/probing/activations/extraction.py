@@ -13,7 +13,7 @@ import torch
 
 from relrecall.datasets.examples import as_examples
 from relrecall.errors import RelrecallError
-from relrecall.models.loading import load_model
+from relrecall.models.load import load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import Runner
 from relrecall.models.workers import run_on_model

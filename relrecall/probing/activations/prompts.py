@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 from relrecall.datasets.examples import Example
 from relrecall.datasets.templates import spaced
 from relrecall.errors import RelrecallError, require_bos, require_choice
-from relrecall.models.tokenizer import Encoding, Tokenizer
+from relrecall.extents import Extent, overlap
+from relrecall.models.running.tokenizer import Encoding, Tokenizer
 from relrecall.runs.cache import content_key
-from relrecall.spans import Span, overlap
 
 Position = Literal["before-object", "subject", "last"]
 POSITIONS = ("before-object", "subject", "last")
@@ -89,9 +89,11 @@ class _LaidOut(NamedTuple):
     """An example's whole text, and where its parts stand in it."""
 
     encoding: Encoding
-    spans: dict[str, list[Span]]  # by role: "text", and the "subject" and "object" that are shown or blanked
-    subjects: list[Span]  # the mentions that may be read
-    object: Span
+    spans: dict[
+        str, list[Extent]
+    ]  # by role: "text", and the "subject" and "object" that are shown or blanked
+    subjects: list[Extent]  # the mentions that may be read
+    object: Extent
     end: int  # before an object that the layout has no place for
 
 
@@ -146,7 +148,7 @@ class Prompter:
         laid_out = self._lay_out(example)
         length = self._length(laid_out, example)
 
-        def role_of(token: Span) -> str:
+        def role_of(token: Extent) -> str:
             for role in ("object", "subject", "text"):
                 if any(overlap(token, span) for span in laid_out.spans[role]):
                     return role
@@ -175,8 +177,8 @@ class Prompter:
 
     def _lay_out(self, example: Example) -> _LaidOut:
         text = self._scaffold[0]
-        spans: dict[str, list[Span]] = defaultdict(list)
-        shown: dict[str, dict[str, list[Span]]] = {}
+        spans: dict[str, list[Extent]] = defaultdict(list)
+        shown: dict[str, dict[str, list[Extent]]] = {}
         for slot, scaffold in zip(self._slots, self._scaffold[1:], strict=True):
             filling, mentions = _filling(slot, example)
             shown[slot] = {
@@ -199,7 +201,7 @@ class Prompter:
         return _LaidOut(encoding, spans, subjects, object_, end)
 
 
-def _filling(slot: str, example: Example) -> tuple[str, dict[str, list[Span]]]:
+def _filling(slot: str, example: Example) -> tuple[str, dict[str, list[Extent]]]:
     """A slot's text, and its mentions by role."""
     if slot == "subject":
         return example.subject, {"subject": [(0, len(example.subject))]}
@@ -207,7 +209,7 @@ def _filling(slot: str, example: Example) -> tuple[str, dict[str, list[Span]]]:
         return example.text, {"subject": list(example.subject_spans), "object": list(example.object_spans)}
     mentions = [(span, "subject") for span in example.subject_spans]
     mentions += [(span, "object") for span in example.object_spans]
-    spans: dict[str, list[Span]] = {"subject": [], "object": []}
+    spans: dict[str, list[Extent]] = {"subject": [], "object": []}
     text, copied = "", 0
     for (start, end), role in sorted(mentions):
         text += example.text[copied:start]

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.kernels import linear
+from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.features import Projection
 

@@ -12,9 +12,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.edits import head_pairs
-from relrecall.models.places import Place
+from relrecall.models.editing.edits import head_pairs
 from relrecall.models.runner import Runner
+from relrecall.models.running.places import Place
 from relrecall.models.verbs import require_heads
 from relrecall.models.workers import run_on_model
 from relrecall.probing.activations.prompts import Prompt
@@ -26,7 +26,7 @@ from relrecall.probing.explaining.probe import (
     require_probe,
     true_head_scores,
 )
-from relrecall.queries.variants import Replacement, score_variants
+from relrecall.questions.variants import Replacement, score_variants
 from relrecall.results.intervals import if_defined, mean_intervals
 from relrecall.results.phrases import counted, describe_model
 from relrecall.results.result import Page, Result

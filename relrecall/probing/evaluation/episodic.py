@@ -13,7 +13,7 @@ from torch import Tensor
 
 from relrecall.datasets.examples import Example, Examples
 from relrecall.errors import RelrecallError
-from relrecall.models.loading import load_model
+from relrecall.models.load import load_model
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.prompts import THE_PAPERS, Wording
 from relrecall.probing.activations.recall import Recall, settings_of

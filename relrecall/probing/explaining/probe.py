@@ -15,7 +15,7 @@ from relrecall.datasets.examples import Example, make_example, require_labels
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError, require_count, require_probability
-from relrecall.models.loading import load_model
+from relrecall.models.load import load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
 from relrecall.models.verbs import texts_of

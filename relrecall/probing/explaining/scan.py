@@ -16,7 +16,7 @@ from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.store import Rows
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
-from relrecall.queries.query import clean_prompt
+from relrecall.questions.query import clean_prompt
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Table, TokenView

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from relrecall.datasets.examples import make_example
 from relrecall.errors import RelrecallError
-from relrecall.models.identities import relative_error
-from relrecall.models.loading import model_from_settings
+from relrecall.models.load import model_from_settings
 from relrecall.models.model import Model
-from relrecall.models.precision import ROUNDING
 from relrecall.models.runner import Runner
+from relrecall.models.running.invariants import relative_error
+from relrecall.models.running.precision import ROUNDING
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import FEATURES, Projection
 from relrecall.probing.activations.prompts import Prompter, Wording

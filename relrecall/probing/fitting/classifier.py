@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.kernels import linear
+from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.columns import Columns
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.store import Rows

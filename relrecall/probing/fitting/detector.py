@@ -13,8 +13,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from relrecall.models.kernels import linear
 from relrecall.models.runner import Runner
+from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.prompts import Prompter
 from relrecall.probing.activations.recall import Recall, distinct_rows, wording_of

@@ -8,7 +8,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.kernels import linear
+from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.recall import FeatureSource
 from relrecall.probing.activations.sweep import is_worth_composing, layer_chunks
 from relrecall.probing.fitting.ridge import solve_dual

@@ -14,7 +14,7 @@ from scipy.special import log_softmax
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from relrecall.models.kernels import linear
+from relrecall.models.running.kernels import linear
 from relrecall.probing.fitting.ranking import widest
 
 PENALTY = 0.1  # times the mean of the Gram matrix's diagonal

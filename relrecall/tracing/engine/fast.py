@@ -13,11 +13,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.passes import Past, Patch, Resume
-from relrecall.models.places import Place, every_layer
 from relrecall.models.runner import Runner
-from relrecall.queries.corruption import Corruption
-from relrecall.queries.query import Query
+from relrecall.models.running.passes import Past, Patch, Resume
+from relrecall.models.running.places import Place, every_layer
+from relrecall.questions.corruption import Corruption
+from relrecall.questions.query import Query
 from relrecall.runs.resources import batches, shrinking
 from relrecall.tracing.engine.packs import Pack, group_roots, plan
 from relrecall.tracing.engine.plain import restoring

@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.passes import Packing, Pass, Past, Patch, Resume, Shortcuts
-from relrecall.models.places import Place
 from relrecall.models.runner import Runner
-from relrecall.queries.scoring import token_log_probabilities
+from relrecall.models.running.passes import Packing, Pass, Past, Patch, Resume, Shortcuts
+from relrecall.models.running.places import Place
+from relrecall.questions.scoring import token_log_probabilities
 from relrecall.runs.resources import readable_size
 from relrecall.tracing.engine.tree import Tree
 
@@ -89,7 +89,7 @@ def group_roots(tree: Tree, roots: Sequence[int], width: int) -> Iterator[slice]
 def plan(runner: Runner, tree: Tree, samples: int, budget: float, cells_per_node: int = 1) -> Plan:
     """As many samples at once as `budget` bytes allow, and then the widest packs."""
     d_model = max(runner.d_model, runner.n_heads * runner.d_head)
-    d_mlp = runner.network.lens.cfg.d_mlp or 4 * d_model
+    d_mlp = runner.network.bridge.cfg.d_mlp or 4 * d_model
     scored_per_cell = len({node for node, _ in tree.scored})
     smallest_packs = tree.sees.sum(0).repeat(cells_per_node).sort().values.cumsum(0).numpy()
 

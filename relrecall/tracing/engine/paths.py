@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.passes import Pass, Shortcuts
 from relrecall.models.runner import Runner
-from relrecall.queries.corruption import Corruption, corrupting, with_clean_run
-from relrecall.queries.query import Query
+from relrecall.models.running.passes import Pass, Shortcuts
+from relrecall.questions.corruption import Corruption, corrupting, with_clean_run
+from relrecall.questions.query import Query
 from relrecall.runs.resources import shrinking
 from relrecall.tracing.engine.fast import trace_fast
 from relrecall.tracing.engine.packs import widest_pack
@@ -39,7 +39,7 @@ def run_traces(
     """
     again = corruption if again is None or not restoration.sever else again
     runner.require("patches", "Tracing")
-    if restoration.kind == "head" and not runner.identities.takes_effect(("z", 0)):
+    if restoration.kind == "head" and not runner.invariants.takes_effect(("z", 0)):
         raise RelrecallError(f"{runner.name} ignores changes to its heads' outputs. Use kind='attn'.")
     can_skip_first_block = restoration.kind != "mlp" or runner.holds("additive")
     if fast and can_skip_first_block and can_pack(runner, queries):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from relrecall.models.passes import Patch
-from relrecall.models.places import Place, every_layer
 from relrecall.models.runner import Runner
-from relrecall.queries.corruption import Corruption, corrupting
-from relrecall.queries.query import Query
-from relrecall.queries.scoring import Score, score_target
+from relrecall.models.running.passes import Patch
+from relrecall.models.running.places import Place, every_layer
+from relrecall.questions.corruption import Corruption, corrupting
+from relrecall.questions.query import Query
+from relrecall.questions.scoring import Score, score_target
 from relrecall.tracing.engine.restoration import Restoration, Runs
 
 

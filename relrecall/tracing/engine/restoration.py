@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count
-from relrecall.queries.query import Query
+from relrecall.questions.query import Query
 
 Kind = Literal["resid", "mlp", "attn", "head"]
 Sever = Literal["mlp", "attn"]

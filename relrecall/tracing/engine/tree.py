@@ -7,9 +7,9 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from relrecall.models.passes import Packing, Patch
-from relrecall.queries.corruption import Corruption, corrupting
-from relrecall.queries.query import Query
+from relrecall.models.running.passes import Packing, Patch
+from relrecall.questions.corruption import Corruption, corrupting
+from relrecall.questions.query import Query
 
 
 class _Node(NamedTuple):

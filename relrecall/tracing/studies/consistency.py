@@ -12,11 +12,11 @@ from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Facts, with_one_object
 from relrecall.datasets.templates import fill
 from relrecall.errors import RelrecallError, require_choice
-from relrecall.models.loading import load_runner
+from relrecall.models.load import load_runner
 from relrecall.models.runner import Runner
-from relrecall.queries.corruption import Noise, noise_level
-from relrecall.queries.framing import Framing, Occurrence
-from relrecall.queries.query import Query
+from relrecall.questions.corruption import Noise, noise_level
+from relrecall.questions.framing import Framing, Occurrence
+from relrecall.questions.query import Query
 from relrecall.results.intervals import if_defined
 from relrecall.results.result import Page, Result
 from relrecall.tracing.comparison import Comparison, compare

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from relrecall.queries.framing import describe_framing
+from relrecall.questions.framing import describe_framing
 from relrecall.results.intervals import mean_intervals
 from relrecall.results.phrases import counted, describe_model, share_of
 from relrecall.results.result import Page

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import base_prompt, with_one_object
-from relrecall.models.loading import load_runner
-from relrecall.queries.corruption import Noise, draw_subjects, noise_level
-from relrecall.queries.framing import Framing, Occurrence, describe_framing
-from relrecall.queries.query import Query, with_rival, with_target
+from relrecall.models.load import load_runner
+from relrecall.questions.corruption import Noise, draw_subjects, noise_level
+from relrecall.questions.framing import Framing, Occurrence, describe_framing
+from relrecall.questions.query import Query, with_rival, with_target
 from relrecall.results.intervals import mean_over_first_axis, with_interval
 from relrecall.results.phrases import counted, describe_model, share_of
 from relrecall.results.result import Page, Result

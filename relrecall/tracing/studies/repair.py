@@ -9,15 +9,15 @@ import pandas as pd
 import torch
 
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.loading import load_runner
-from relrecall.models.passes import Ids
-from relrecall.models.places import Place
+from relrecall.models.load import load_runner
 from relrecall.models.runner import Runner
+from relrecall.models.running.passes import Ids
+from relrecall.models.running.places import Place
 from relrecall.models.workers import run_on_model
-from relrecall.queries.framing import Framing
-from relrecall.queries.query import with_target
-from relrecall.queries.scoring import score_target
-from relrecall.queries.variants import Replacement, score_variants
+from relrecall.questions.framing import Framing
+from relrecall.questions.query import with_target
+from relrecall.questions.scoring import score_target
+from relrecall.questions.variants import Replacement, score_variants
 from relrecall.results.intervals import mean_intervals
 from relrecall.results.phrases import counted, describe_model, share_of
 from relrecall.results.result import Page, Result

@@ -10,9 +10,9 @@ import torch
 
 from relrecall.models.runner import Runner
 from relrecall.models.workers import run_on_model
-from relrecall.queries.corruption import Noise, corrupting, swapped, with_clean_run
-from relrecall.queries.query import Query
-from relrecall.queries.scoring import score_target, token_log_probabilities
+from relrecall.questions.corruption import Noise, corrupting, swapped, with_clean_run
+from relrecall.questions.query import Query
+from relrecall.questions.scoring import score_target, token_log_probabilities
 from relrecall.runs.cache import cache_folder, content_key
 from relrecall.runs.resources import announce, shrinking
 from relrecall.runs.resumable import Entry, JsonShelf, cached_map

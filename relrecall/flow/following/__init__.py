@@ -1,1 +1,0 @@
-"""Following a fact through the model."""

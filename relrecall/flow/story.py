@@ -1,0 +1,191 @@
+"""A dissection in words and figures. Every sentence is computed from its parts."""
+
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from relrecall.flow.direct import DirectEffects, describe_writers, direct_effect_blocks
+from relrecall.flow.knockout import Knockout, knockout_curves
+from relrecall.flow.logit_lens import LogitLens, describe_emergence, lens_curves
+from relrecall.flow.questions import describe_question, over_facts
+from relrecall.knowledge_scores.knowledge import Knowledge
+from relrecall.questions.framing import describe_framing
+from relrecall.results.intervals import mean_over_first_axis
+from relrecall.results.phrases import share_of
+from relrecall.results.result import Page
+from relrecall.tracing.engine.restoration import Kind
+from relrecall.tracing.result import Trace
+from relrecall.tracing.studies.averages import ROLES
+from relrecall.tracing.studies.known import KnownFacts
+from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Note
+
+TRACES: dict[str, tuple[Kind, dict[str, Any]]] = {
+    "resid": ("resid", {}),
+    "mlp severed": ("resid", {"sever": "mlp", "token": "subject"}),
+    "attn severed": ("resid", {"sever": "attn", "token": "subject"}),
+    "head": ("head", {}),
+}
+KNOWS, ENRICHED, TRAVELS, EMERGES, WRITES = QUESTIONS = (
+    "Does the model know it?",
+    "Where is the subject enriched?",
+    "When do the relation and the subject reach the last token?",
+    "When does the answer appear?",
+    "Which heads write the answer, and from which tokens?",
+)
+NOTABLE_FALL = -0.1  # a knockout that costs less is not called a route
+
+
+class Parts(NamedTuple):
+    knowledge: Knowledge | None
+    traces: dict[str, Trace | KnownFacts]
+    knockout: Knockout
+    lens: LogitLens
+    direct_effects: DirectEffects
+
+
+def story(parts: Parts) -> dict[str, str]:
+    return {
+        KNOWS: _knows(parts),
+        ENRICHED: _enriched(parts),
+        TRAVELS: _travels(parts.knockout),
+        EMERGES: describe_emergence(parts.lens),
+        WRITES: describe_writers(parts.direct_effects) + _best_restored_head(parts.traces["head"]),
+    }
+
+
+def story_page(parts: Parts) -> Page:
+    answers = story(parts)
+    yield Lead(f"{describe_question(parts.lens.facts, parts.lens.settings)} {answers[KNOWS]}")
+    figures: dict[str, list[Any]] = {
+        ENRICHED: [*_heat_maps(parts.traces["resid"]), *_severed_curves(parts)],
+        TRAVELS: [knockout_curves(parts.knockout)],
+        EMERGES: [next(iter(lens_curves(parts.lens)))],
+        WRITES: [*direct_effect_blocks(parts.direct_effects), *_heat_maps(parts.traces["head"])],
+    }
+    for question, blocks in figures.items():
+        yield Heading(question)
+        yield Lead(answers[question])
+        yield from blocks
+
+
+def _knows(parts: Parts) -> str:
+    facts, p_clean = parts.lens.facts, parts.knockout.facts["p_clean"]
+    first = None if parts.knowledge is None else parts.knowledge.prompts.query("paraphrase == 0")
+    if len(facts) > 1:
+        assert first is not None
+        flagged = (first["is_top"] & (first["in_subject"] | first["guessable"])).sum()
+        return (
+            f"It says the object for {share_of(first['is_top'].sum(), len(first))}, and {flagged:,} of those answers "
+            f"may need no recall. The objects' mean probability is {p_clean.mean():.3f}."
+        )
+    (fact,) = facts.itertuples()
+    text = f"It gives that answer a probability of {p_clean[0]:.3g}"
+    text += (
+        ", and begins it as its top prediction." if fact.rank == 1 else f", but predicts {fact.prediction!r}."
+    )
+    if first is not None and first["in_subject"].any():
+        text += " The answer stands in the subject's own text, so it may need no recall."
+    elif first is not None and first["guessable"].any():
+        text += " The answer is among the top 10 with a pronoun for the subject, so it may be a guess."
+    return text
+
+
+def _enriched(parts: Parts) -> str:
+    whole, effects = parts.traces["resid"], _at_subject(parts)
+    if isinstance(whole, Trace):
+        gate, passes = whole.verdict, whole.recalled
+    else:
+        passes = bool(whole.facts["traced"].any())
+        gate = f"The total effect reaches the threshold for {share_of(whole.facts['traced'].sum(), len(whole.facts))}."
+    if not passes:
+        return gate
+    means = {name: values.mean(0) for name, values in effects.items()}
+    peak = int(means["resid"].argmax())
+    if means["resid"][peak] <= 0:
+        return f"{gate} Restoring the subject's last token alone brings nothing back."
+    last = int(torch.nonzero(means["resid"] >= means["resid"][peak] / 2).max())
+    text = (
+        f"{gate} Restoring the subject's last token brings most back at layer {peak} ({means['resid'][peak]:+.3f}), "
+        f"and half of that or more as late as layer {last}."
+    )
+    if isinstance(whole, Trace) and len(whole.subject_tokens) == 1:
+        text += " The subject is one token, so in the first layers this merely undoes the noise."
+    if last:
+        early = {name: float(values[:last].mean()) for name, values in means.items()}
+        text += (
+            f" Below layer {last} it brings back {early['resid']:+.3f} on average: {early['mlp severed']:+.3f} with "
+            f"that token's later MLPs severed, and {early['attn severed']:+.3f} with its attention severed."
+        )
+    return text
+
+
+def _travels(result: Knockout) -> str:
+    strongest = result.strongest.set_index("group")
+    routes, sentences = {}, []
+    for group in ("relation", "subject"):
+        if group not in strongest.index:
+            sentences.append(f"No token before the last belongs to the {group}.")
+        elif (change := strongest.loc[group, "change"]) > NOTABLE_FALL:
+            sentences.append(
+                f"No window needs the {group} much: blocking it changes the probability by {change:+.0%} at worst."
+            )
+        else:
+            routes[group] = strongest.loc[group, "layer"]
+            sentences.append(f"Blocking the {group} costs most around layer {routes[group]} ({change:+.0%}).")
+    if len(set(routes.values())) == 2:
+        sentences.append(f"So the {min(routes, key=routes.__getitem__)} arrives first.")
+    if not result.settings["bos"]:
+        sentences.append(
+            "Without a BOS the first token is also where attention rests, so blocking it does harm of its own."
+        )
+    return " ".join(sentences)
+
+
+def _best_restored_head(result: Trace | KnownFacts) -> str:
+    heads = result.to_frame() if isinstance(result, Trace) else result.heads
+    if heads is None or (isinstance(result, Trace) and not result.recalled):
+        return ""
+    (best,) = heads.nlargest(1, "indirect_effect").itertuples()
+    return f" Restored alone under noise, head {best.layer}.{best.head} brings most back ({best.indirect_effect:+.3f})."
+
+
+def _at_subject(parts: Parts) -> dict[str, Float[Tensor, "fact layer"]]:
+    """The effect of restoring the last subject token's residual, with and without severing."""
+    effects = {}
+    for name in ("resid", "mlp severed", "attn severed"):
+        result = parts.traces[name]
+        if isinstance(result, Trace):
+            effects[name] = result.indirect_effect[[result.rows.index(result.subject_tokens[-1])]]
+        elif result.effects:
+            effects[name] = result.effects["noise", "resid"][:, ROLES.index("last subject token")]
+    return effects
+
+
+def _severed_curves(parts: Parts) -> Page:
+    effects = _at_subject(parts)
+    if not effects:
+        yield Note("No fact passed the threshold, so none was traced.", warning=True)
+        return
+    names = [name.replace("resid", "nothing severed") for name in effects]
+    table: pd.DataFrame = mean_over_first_axis(
+        torch.stack(list(effects.values()), 1), "effect", trace=names, layer=None
+    )
+    yield Curves(
+        table,
+        x="layer",
+        y="effect",
+        by="trace",
+        title=f"Restoring the subject's last token, {describe_framing(parts.lens.settings)}",
+        y_title="indirect effect (probability)",
+        caption=(
+            "Where a severed curve lies below the other, the restored state needs that token's later MLPs, or its "
+            f"attention, to act.{over_facts(len(effects['resid']))}"
+        ),
+    )
+
+
+def _heat_maps(result: Trace | KnownFacts) -> list[HeatMaps]:
+    return [block for block in result.page() if isinstance(block, HeatMaps)]

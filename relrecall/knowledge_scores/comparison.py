@@ -1,0 +1,149 @@
+"""Several models, or one model's checkpoints, on the same facts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from relrecall.datasets.facts import Facts
+from relrecall.errors import RelrecallError
+from relrecall.knowledge_scores.knowledge import (
+    ACCURACY_CAPTION,
+    ALL_RELATIONS,
+    METRICS,
+    Criterion,
+    Knowledge,
+    Templates,
+    is_known,
+    selection,
+    share_bars,
+)
+from relrecall.questions.framing import describe_framing
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Curves, Heading, Lead, Table
+
+SHOWN_COMMIT_CHARACTERS = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class KnowledgeComparison(Result):
+    """What `compare_knowledge` returns.
+
+    Attributes:
+        results: Each model's `Knowledge`, by its label.
+    """
+
+    results: dict[str, Knowledge]
+
+    @property
+    def intervals(self) -> pd.DataFrame:
+        """Each `model`'s `Knowledge.intervals`."""
+        tables = {label: result.intervals for label, result in self.results.items()}
+        return pd.concat(tables, names=["model"]).reset_index(level=0).reset_index(drop=True)
+
+    def known(self, *, by: Criterion = "top", templates: Templates = "first", flagged: bool = True) -> Facts:
+        """The facts that all the models know.
+
+        Args:
+            by: As in `Knowledge.known`.
+            templates: As in `Knowledge.known`.
+            flagged: As in `Knowledge.known`.
+        """
+        results = list(self.results.values())
+        by_all = np.all([is_known(result, by, templates, flagged) for result in results], axis=0)
+        return selection(
+            results[0].facts, by_all, f"known by {by}, on {templates}, in {', '.join(self.results)}"
+        )
+
+    def summary(self) -> dict[str, Any]:
+        return {"models": self._overall, "known_to_all": len(self.known())}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        first = next(iter(self.results.values()))
+        says = {
+            f"says {label}": is_known(result, "top", "first", True) for label, result in self.results.items()
+        }
+        return {"intervals": self.intervals, "facts": first.facts.to_frame().assign(**says)}
+
+    def page(self) -> Page:
+        first, intervals = next(iter(self.results.values())), self.intervals
+        yield Lead(
+            f"{', '.join(self.results)} were asked the same {len(first.facts):,} facts. All of them say the "
+            f"object for {len(self.known()):,}, on the first template."
+        )
+        yield Curves(
+            self._overall.dropna(subset="value"),
+            x="model",
+            y="value",
+            by="metric",
+            title="What each model knows, as a mean over relations",
+            y_title="share",
+            caption=f"The models stand in the order given. {ACCURACY_CAPTION}",
+        )
+        accuracies = intervals[intervals["metric"] == METRICS[0]]
+        by_model = {label: accuracies[accuracies["model"] == label] for label in self.results}
+        yield share_bars(
+            by_model, list(first.relations["relation"]), "Accuracy on each relation", ACCURACY_CAPTION
+        )
+        yield Heading("How each was asked")
+        rows = [
+            (label, result.settings["model"], describe_framing(result.settings))
+            for label, result in self.results.items()
+        ]
+        yield Table(pd.DataFrame(rows, columns=["label", "model", "prompts"]), rows=len(rows))
+
+    def __repr__(self) -> str:
+        table = self._overall.pivot_table("value", "model", "metric", sort=False).to_string(
+            max_rows=12, float_format="%.3f"
+        )
+        return f"KnowledgeComparison({len(self.known())} facts are known to all)\n{table}"
+
+    @property
+    def _overall(self) -> pd.DataFrame:
+        intervals = self.intervals
+        return intervals[intervals["relation"] == ALL_RELATIONS].drop(columns="relation")
+
+
+def compare_knowledge(results: Sequence[Knowledge] | Mapping[str, Knowledge]) -> KnowledgeComparison:
+    """Line up what several models, checkpoints or edited forms know of the same facts.
+
+    Args:
+        results: What `knowledge` returned for each, in the order to show; or a dict of them, by your own labels.
+    """
+    listed = list(results.values()) if isinstance(results, Mapping) else results
+    if (
+        not isinstance(listed, Sequence)
+        or len(listed) < 2
+        or not all(isinstance(each, Knowledge) for each in listed)
+    ):
+        raise RelrecallError(
+            "compare_knowledge takes a list or a dict of two or more results of knowledge()."
+        )
+    first = listed[0]
+    if any(
+        (each.facts.items, each.facts.templates, each.facts.objects)
+        != (first.facts.items, first.facts.templates, first.facts.objects)
+        for each in listed
+    ):
+        raise RelrecallError(
+            "These results are of different facts or templates. Give every model the same Facts."
+        )
+    labels = list(map(str, results)) if isinstance(results, Mapping) else _labels(listed)
+    shared = {
+        name: value
+        for name, value in first.settings.items()
+        if all(each.settings.get(name) == value for each in listed)
+    }
+    return KnowledgeComparison(settings=shared, results=dict(zip(labels, listed, strict=True)))
+
+
+def _labels(results: Sequence[Knowledge]) -> list[str]:
+    """The shortest that tell them apart: names, then with revisions, then with numbers."""
+    names = [str(result.settings["model"]).rpartition("/")[2] for result in results]
+    revisions = [str(result.settings.get("revision"))[:SHOWN_COMMIT_CHARACTERS] for result in results]
+    for labels in (names, [f"{name}@{revision}" for name, revision in zip(names, revisions, strict=True)]):
+        if len(set(labels)) == len(labels):
+            return labels
+    return [f"{number}. {name}" for number, name in enumerate(names, 1)]

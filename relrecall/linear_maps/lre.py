@@ -1,0 +1,285 @@
+"""One relation as one affine map, from a subject's state to the model's final one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from relrecall.datasets.fact_sources import as_facts, load_facts
+from relrecall.datasets.facts import Fact, Facts, with_one_object
+from relrecall.datasets.readers.rows import tidy
+from relrecall.errors import RelrecallError, require_count, require_text
+from relrecall.linear_maps.attribute_lens import AttributeLens
+from relrecall.linear_maps.estimation import Training, inverse_changes, require_layers, require_numbers
+from relrecall.linear_maps.prompts import Demonstrated, States, read_states, template_of
+from relrecall.models.editing.edits import Steer
+from relrecall.models.load import load_model
+from relrecall.models.model import runner_of
+from relrecall.models.runner import MODEL_SETTINGS, Runner
+from relrecall.models.states import states_of
+from relrecall.models.verbs import unembed
+from relrecall.probing.explaining.witness import WITNESS, ModelLink, Witness, require_same_witness
+from relrecall.questions.framing import Framing, describe_framing
+from relrecall.questions.query import target_ids
+from relrecall.results.phrases import counted, describe_model
+from relrecall.results.result import Page, Result
+from relrecall.tracing.engine.paths import MEMORY_BUDGET
+from relrecall.views.blocks import Curves, Lead, Table
+
+BETA = 2.25  # the authors' choice for GPT-2 XL
+RANK_SHARE = 1 / 12  # of d_model, for an edit
+SHOWN_VALUES = 100
+UNEMBEDDED_AT_ONCE = 256
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LRE(Result):
+    """A linear relational embedding: the model's final state is taken to be `beta * weight @ s + bias`.
+
+    `s` is the output of block `layer` at the subject's last token. It applies to the model that it was fitted on,
+    and to any edited form of that.
+
+    Attributes:
+        weight: [d_model, d_model]: the training facts' mean Jacobian.
+        bias: [d_model].
+        training: The training facts, which also stand as demonstrations before any other subject.
+        witness: [layer, d_model]: the model's states on a fixed sentence, by which the map knows it again.
+        witness_ids: That sentence's tokens.
+    """
+
+    weight: Float[Tensor, "d_model d_model"]
+    bias: Float[Tensor, " d_model"]
+    training: tuple[Fact, ...]
+    witness: Float[Tensor, "layer d_model"]
+    witness_ids: tuple[int, ...]
+    _link: ModelLink = field(default_factory=ModelLink)
+
+    @property
+    def layer(self) -> int:
+        """The block whose output is `s`."""
+        return int(self.settings["layer"])
+
+    @property
+    def beta(self) -> float:
+        """The factor on `weight @ s`, which the Jacobian alone makes too small."""
+        return float(self.settings["beta"])
+
+    def predict(self, subjects: Any, *, top: int = 1) -> pd.DataFrame:
+        """The object that the map gives each subject: rows of `subject`, `rank`, `prediction` and `probability`.
+
+        Args:
+            subjects: One subject, a list of them, or `Facts`.
+            top: How many tokens to give for each.
+        """
+        require_count(top=top)
+        listed = [subjects] if isinstance(subjects, str | Fact) else list(subjects)
+        names = [subject.subject if isinstance(subject, Fact) else subject for subject in listed]
+        runner = self._runner()
+        chances, tokens, _ = self._read(runner, self._states(runner, names).subject[:, self.layer], top)
+        rows = [
+            (name, rank + 1, runner.tokenizer.decode([int(tokens[row, rank])]), float(chances[row, rank]))
+            for row, name in enumerate(names)
+            for rank in range(tokens.shape[1])
+        ]
+        return pd.DataFrame(rows, columns=["subject", "rank", "prediction", "probability"])
+
+    def lens(self, text: str, *, target: str | None = None) -> AttributeLens:
+        """The attribute lens: apply the map at every layer and token of a text.
+
+        Args:
+            text: Any text. It need not mention the relation.
+            target: An object whose first token's probability is also wanted.
+        """
+        runner = self._runner()
+        query = Framing(self.settings["bos"]).query(runner, text, None)
+        token = None if target is None else target_ids(runner, self.settings["template"], target)[0]
+        (states,) = states_of(runner, [query.ids], ["resid"])
+        chances, tokens, of_target = self._read(runner, states["resid"].flatten(0, 1).cpu(), 1, token)
+        positions, layers = np.indices((len(query.ids), runner.n_layers)).reshape(2, -1)
+        pieces = query.pieces(runner)
+        cells = {
+            "position": positions,
+            "token": [pieces[position] for position in positions],
+            "layer": layers,
+            "prediction": [runner.tokenizer.decode(best) for best in tokens.tolist()],
+            "probability": chances[:, 0].numpy(),
+        }
+        if target is not None:
+            cells["target_probability"] = of_target.numpy()
+        own = {name: value for name, value in self.settings.items() if name not in MODEL_SETTINGS}
+        return AttributeLens(
+            settings=runner.settings | own | {"target": target}, text=query.text, cells=pd.DataFrame(cells)
+        )
+
+    def steer(self, subject: str, to: str, *, rank: int | None = None) -> Steer:
+        """An edit that gives one subject another's object, wherever that subject stands in a prompt.
+
+        Args:
+            subject: The subject to change.
+            to: A subject that has the object wanted; or the object of a training fact.
+            rank: How many of the map's singular directions are inverted. By default a twelfth of them.
+        """
+        rank = max(1, round(RANK_SHARE * len(self.bias))) if rank is None else rank
+        require_count(rank=rank)
+        require_text(subject=subject, to=to)
+        if rank > len(self.bias):
+            raise RelrecallError(f"rank must be at most d_model, {len(self.bias)}, not {rank}.")
+        other = next((fact.subject for fact in self.training if fact.object == to), to)
+        own, wanted = self._states(self._runner(), [subject, other]).final
+        return Steer(
+            self.layer, inverse_changes(self.weight, [rank], (wanted - own)[None])[0, 0], token=subject
+        )
+
+    def with_model(self, model: Any) -> Self:
+        """This map, set to read another form of its model.
+
+        Args:
+            model: The same base weights, with any edits or none.
+        """
+        linked = replace(self, _link=ModelLink(load_model(model)))
+        LRE._runner(linked)
+        return linked
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "layer": self.layer,
+            "beta": self.beta,
+            "singular_values": torch.linalg.svdvals(self.weight)[:8],
+        }
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        values = torch.linalg.svdvals(self.weight).numpy()
+        return {
+            "singular_values": pd.DataFrame({"rank": np.arange(len(values)) + 1, "singular_value": values}),
+            "training": pd.DataFrame(
+                [(fact.subject, fact.object) for fact in self.training], columns=["subject", "object"]
+            ),
+        }
+
+    def page(self) -> Page:
+        tables = self.tables()
+        squares = tables["singular_values"]["singular_value"] ** 2
+        yield Lead(
+            f"A linear map for {self.settings['template']!r} was fitted on {counted(len(self.training), 'fact')}, "
+            f"at layer {self.layer} of {describe_model(self.settings)} ({describe_framing(self.settings)}). Half of "
+            f"its squared norm lies in {(squares.cumsum() < squares.sum() / 2).sum() + 1} of {len(squares):,} "
+            "directions. This page does not say how good it is: evaluate_lre measures that."
+        )
+        yield Curves(
+            tables["singular_values"].head(SHOWN_VALUES),
+            x="rank",
+            y="singular_value",
+            title="The map's largest singular values",
+            y_title="singular value",
+            caption="A steep fall means that few directions of the subject's state carry the relation.",
+        )
+        yield Table(tables["training"], caption="The training facts.")
+
+    def __repr__(self) -> str:
+        what = "{template!r} at layer {layer} of {model}, beta {beta:g}".format_map(self.settings)
+        return f"LRE({what}: {len(self.training)} training facts)"
+
+    def _runner(self) -> Runner:
+        runner = runner_of(self._link.model(self.settings))
+        require_same_witness(
+            runner, _witness(runner), Witness(self.witness, self.witness_ids), self.settings, "map"
+        )
+        return runner
+
+    def _states(self, runner: Runner, subjects: Sequence[str]) -> States:
+        if not subjects or not all(isinstance(subject, str) and subject.strip() for subject in subjects):
+            raise RelrecallError("Give one or more subjects, each as some text.")
+        framing = Framing(self.settings["bos"], self.settings.get("chat", False))
+        prompts = Demonstrated(runner, framing, self.settings["template"])
+        return read_states(
+            runner, [prompts.query(tidy(subject).strip(), self.training) for subject in subjects]
+        )
+
+    def _read(
+        self, runner: Runner, states: Tensor, top: int, token: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The top probabilities and tokens that the map gives each state, and the probability of `token`."""
+        parts = []
+        for rows in states.split(UNEMBEDDED_AT_ONCE):
+            chances = unembed(runner, self.beta * rows @ self.weight.T + self.bias).softmax(-1).cpu()
+            parts.append((*chances.topk(min(top, chances.shape[1])), chances[:, token or 0].clone()))
+        chances, tokens, of_token = map(torch.cat, zip(*parts, strict=True))
+        return chances, tokens, of_token
+
+
+def fit_lre(
+    model: Any,
+    facts: Any,
+    *,
+    layer: int,
+    beta: float = BETA,
+    template: str | None = None,
+    bos: bool | None = True,
+    chat: bool | str = False,
+    memory_budget: float = MEMORY_BUDGET,
+) -> LRE:
+    """Estimate a relation's map from all the facts given. Five to eight that the model knows are usual.
+
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        facts: Two or more facts of one relation, as `Facts` or anything that `load_facts` takes.
+        layer: The block whose output at the subject's last token is mapped. `evaluate_lre` chooses one.
+        beta: The factor on `weight @ s` in a prediction.
+        template: The prompt, as "The capital of [X] is". By default the relation's first template.
+        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
+        chat: As in `trace`.
+        memory_budget: The most bytes of activations to hold. The map takes 8 d_model² bytes more.
+    """
+    framing, facts = Framing(bos, chat), _training_facts(facts, template)
+    require_numbers(beta=beta, memory_budget=memory_budget)
+    model = load_model(model)
+    runner = runner_of(model)
+    require_layers(runner, [layer])
+    runner.require("unembedding", "A linear relational embedding")
+    prompts = Demonstrated(runner, framing, template_of(facts, facts[0].relation, template))
+    maps, witness = Training(prompts, facts, memory_budget).maps([layer]), _witness(runner)
+    choices = {
+        "relation": facts[0].relation,
+        "template": prompts.template,
+        "layer": int(layer),
+        "beta": float(beta),
+    }
+    return LRE(
+        settings=runner.settings
+        | facts.settings
+        | choices
+        | framing.settings(runner, prompts.query(facts[0].subject, ())),
+        weight=maps.weight[0],
+        bias=maps.bias[0],
+        training=facts.items,
+        witness=witness.states,
+        witness_ids=witness.ids,
+        _link=ModelLink(model),
+    )
+
+
+def _training_facts(source: Any, template: str | None) -> Facts:
+    given = (
+        source if template is None or isinstance(source, Facts) else load_facts(source, templates=template)
+    )
+    facts = with_one_object(as_facts(given))
+    if len(relations := sorted({fact.relation for fact in facts})) > 1:
+        raise RelrecallError(
+            f"A map is of one relation, and these facts have {len(relations)}. Load them with relations=."
+        )
+    if len({fact.subject for fact in facts}) < 2:
+        raise RelrecallError(
+            "A map needs two training facts or more, as each is prompted after the others. Add some."
+        )
+    return facts
+
+
+def _witness(runner: Runner) -> Witness:
+    ids = runner.tokenizer.prompt_ids(WITNESS[0])
+    (states,) = states_of(runner.unedited, [ids], ["resid"])
+    return Witness(torch.nn.functional.normalize(states["resid"][-1], dim=-1).cpu(), ids)

@@ -1,0 +1,1 @@
+"""The edits that `Model.with_edits` takes."""

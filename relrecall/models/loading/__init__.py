@@ -1,0 +1,1 @@
+"""Reading a model, wrapping it in TransformerLens, and keeping the two equal."""

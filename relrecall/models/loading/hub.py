@@ -1,0 +1,156 @@
+"""Reading a model, its adapter and its tokenizer from the hub or from a folder."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file, extract_commit_hash
+
+from relrecall.errors import RelrecallError
+from relrecall.models.loading.shadow_copies import quantised
+from relrecall.runs.resources import is_out_of_memory
+
+DECODERS_ONLY = "relrecall needs a decoder-only language model, such as openai-community/gpt2."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    revision: str | None
+    trust_remote_code: bool
+
+    def resolved(self) -> "Checkpoint":
+        """Pinned to the commit that `revision` means now. A folder has none."""
+        if Path(self.name).is_dir():
+            if self.revision is not None:
+                raise RelrecallError(f"{self.name} is a folder, which has no revisions. Leave revision out.")
+            return self
+        try:
+            path = self._file("config.json") or self._file("adapter_config.json")
+        except Exception as error:  # the hub's errors share no base class
+            raise self._explained(error) from error
+        return replace(self, revision=extract_commit_hash(path, None) or self.revision)
+
+    def base(self) -> "Checkpoint | None":
+        """The model that this adapts, if it is an adapter."""
+        is_whole = not Path(self.name).is_dir() and self._file("config.json")
+        if is_whole or not (path := self._file("adapter_config.json")):
+            return None
+        config = json.loads(Path(path).read_bytes())
+        if not config.get("base_model_name_or_path"):
+            raise RelrecallError(
+                f"The adapter {self.name} does not name its base model. Load it with peft, and give load_model that."
+            )
+        return Checkpoint(
+            config["base_model_name_or_path"], config.get("revision"), self.trust_remote_code
+        ).resolved()
+
+    def load(self, placement: str | torch.device, dtype: str) -> Any:
+        try:
+            config = AutoConfig.from_pretrained(self.name, **self._options)
+            require_decoder(config, self.name)
+            if getattr(config, "quantization_config", None):
+                raise quantised(self.name)
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=getattr(torch, dtype),
+                device_map=placement,
+                attn_implementation="eager",
+                output_loading_info=True,
+                **self._options,
+            )
+        except RelrecallError:
+            raise
+        except Exception as error:  # nor do the weight readers'
+            raise self._explained(error) from error
+        if missing := sorted(report["missing_keys"]):
+            raise RelrecallError(
+                f"{self.name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random. "
+                "Use a complete causal language model checkpoint."
+            )
+        return model
+
+    def adapt(self, base: Any, vocabulary: int) -> Any:
+        try:
+            from peft import PeftModel
+        except ImportError as error:
+            raise RelrecallError(
+                f"{self.name} is an adapter, which needs peft. Run: pip install peft"
+            ) from error
+        if vocabulary > len(base.get_input_embeddings().weight) and self.has_tokenizer():
+            base.resize_token_embeddings(vocabulary, mean_resizing=False)  # as it was for training
+        try:
+            return PeftModel.from_pretrained(base, self.name, revision=self.revision)
+        except Exception as error:
+            raise self._explained(error) from error
+
+    def has_tokenizer(self) -> bool:
+        return self._file("tokenizer_config.json") is not None
+
+    def tokenizer(self) -> Any:
+        advice = (
+            f"Found no tokenizer for {self.name!r}. Save one beside the model, or give load_model tokenizer=."
+        )
+        if "/" not in self.name and self.name.endswith(
+            ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        ):
+            raise RelrecallError(advice)
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, **self._options)
+        except (OSError, ValueError) as error:
+            raise RelrecallError(advice) from error
+        if not tokenizer("Paris", add_special_tokens=False).input_ids or len(tokenizer) < 16:
+            raise RelrecallError(advice)  # a folder without tokenizer files yields an empty one
+        return tokenizer
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def _file(self, name: str) -> str | None:
+        return cached_file(
+            self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
+        )
+
+    def _explained(self, error: Exception) -> RelrecallError:
+        if is_out_of_memory(error):
+            return out_of_memory(self.name)
+        if isinstance(error.__cause__, GatedRepoError):
+            fix = f"It is gated: accept its licence at huggingface.co/{self.name}, then run `hf auth login`."
+        elif isinstance(error.__cause__, RevisionNotFoundError):
+            fix = f"It has no revision {self.revision!r}. Give one of its branches, tags or commits."
+        elif "trust_remote_code" in str(error):
+            fix = (
+                "It runs code of its own. If you trust it, pass trust_remote_code=True (--trust-remote-code)."
+            )
+        else:
+            revision = f"the revision {self.revision!r}, " if self.revision else ""
+            first_line = str(error).partition("\n")[0]
+            fix = (
+                f"Check the name (such as openai-community/gpt2) or the folder, {revision}and the network; for a "
+                f"gated or private model, run `hf auth login`. The cause: {first_line}"
+            )
+        return RelrecallError(f"Cannot load the model {self.name!r}. {fix}")
+
+
+def out_of_memory(name: str) -> RelrecallError:
+    return RelrecallError(
+        f"Out of memory while loading {name}. dtype='bfloat16' halves its weights; device='split' spreads them over "
+        "all GPUs, and device='cpu' uses the main memory."
+    )
+
+
+def require_decoder(config: Any, name: str) -> None:
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    )
+
+    kind = config.model_type
+    is_unfit = kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not hasattr(config, "auto_map")
+    if config.is_encoder_decoder or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or is_unfit:
+        raise RelrecallError(f"{name} is a {kind} model, an encoder or not a text model. {DECODERS_ONLY}")

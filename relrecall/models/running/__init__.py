@@ -1,0 +1,1 @@
+"""One forward pass: its tokens, patches and arithmetic, and the invariants that it must keep."""

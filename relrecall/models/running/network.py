@@ -1,0 +1,255 @@
+"""A TransformerLens model behind one way to run it."""
+
+import functools
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from relrecall.errors import RelrecallError
+from relrecall.models.running import hooks
+from relrecall.models.running.kernels import Forwards, fast_forwards, only_at, replace_forwards
+from relrecall.models.running.passes import Output, Pass, Patch, Resume
+from relrecall.models.running.places import Place, hook_name
+from relrecall.models.running.precision import compute_in_float32, dtype_name, pin_arithmetic
+from relrecall.runs.threads import Guard, Undo
+
+Value = TypeVar("Value")
+# Configuration options that name a length beyond which attention works differently.
+WINDOW_OPTIONS = ("sliding_window", "window_size", "attention_chunk_size", "original_max_position_embeddings")
+
+_guards: "weakref.WeakKeyDictionary[Any, Guard]" = weakref.WeakKeyDictionary()
+
+
+class Network:
+    """It holds nothing that depends on the weights' values, and lasts as long as the modules stay the same."""
+
+    def __init__(self, bridge: Any) -> None:
+        self.bridge = bridge
+        self.wraps_module = hasattr(bridge, "original_model")
+        self.module: Any = bridge.original_model if self.wraps_module else bridge
+        self.n_layers: int = bridge.cfg.n_layers
+        self.n_heads: int = bridge.cfg.n_heads
+        self.d_head: int = bridge.cfg.d_head
+        self.d_model: int = bridge.cfg.d_model
+        self.hook_watch = hooks.HookWatch({*self.module.modules(), *bridge.hook_dict.values()})
+        self._guard = _guards.setdefault(bridge, Guard())
+        self._embeddings: Tensor = bridge.W_E
+        self._dtypes = {weight.dtype for weight in self.module.parameters()}
+        self._points = dict(bridge.hook_dict)
+        self._fast_forwards = fast_forwards(self.module)
+        self._blocks_return_tuples: bool | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._embeddings.device
+
+    @property
+    def dtype(self) -> str:
+        """The narrowest: weights with an adapter folded in are float32 whatever the rest are."""
+        return dtype_name(min(self._dtypes, key=lambda dtype: dtype.itemsize))
+
+    @property
+    def vocabulary(self) -> int:
+        return len(self._embeddings)
+
+    @property
+    def config(self) -> Any:
+        return self.module.config if self.wraps_module else self.bridge.cfg
+
+    @functools.cached_property
+    def windows(self) -> dict[str, int]:
+        """Each of `WINDOW_OPTIONS` that is set. A multimodal model keeps them in its text configuration."""
+        if not self.wraps_module:
+            return {}
+        config = self.config.get_text_config()
+        options = config.to_dict() | (getattr(config, "rope_parameters", None) or {})
+        return {
+            name: options[name]
+            for name in WINDOW_OPTIONS
+            if isinstance(options.get(name), int) and options[name]
+        }
+
+    @property
+    def hook_names(self) -> list[str]:
+        return list(self._points)
+
+    def has(self, place: Place) -> bool:
+        return self._name(place) in self._points
+
+    def guarded(self, work: Callable[[Undo], Value]) -> Value:
+        """Run `work` while no other thread uses the modules."""
+        self.require_idle()
+        return self._guard.run(work)
+
+    def require_idle(self) -> None:
+        if self._guard.is_held_here:
+            raise RelrecallError(
+                "A Hook cannot use the model that it is attached to. Compute what it needs beforehand."
+            )
+
+    def run(self, step: Pass, edits: Sequence[Patch] = (), *, in_float32: bool = False) -> Output:
+        if step.shortcuts.resume is not None and self._blocks_return_tuples is None:
+            self.guarded(self._learn_what_blocks_return)
+        return self.guarded(functools.partial(self._run, step, edits, in_float32))
+
+    def prepare(self, undo: Undo, *, in_float32: bool, gradient: bool = False) -> None:
+        """Shield a computation from the modes that its caller has set."""
+        if self.bridge.training or self.module.training:
+            self.bridge.eval()
+            self.module.eval()
+        undo.later(torch.set_grad_enabled, torch.is_grad_enabled())
+        torch.set_grad_enabled(gradient)
+        pin_arithmetic(self.device, undo)
+        if in_float32 and self.dtype != "float32":
+            compute_in_float32(undo)
+
+    def _run(self, step: Pass, edits: Sequence[Patch], in_float32: bool, undo: Undo) -> Output:
+        self.hook_watch.require_none()
+        ids = torch.as_tensor(step.tokens, device=self.device)
+        kept = torch.tensor([place % ids.shape[1] for place in step.logits_at], dtype=torch.long)
+        options = self._options(step, ids, torch.float32 if in_float32 else self._embeddings.dtype)
+        trims_itself = self.wraps_module and step.mode != "plain" and len(kept) > 0
+        if trims_itself:
+            options["logits_to_keep"] = (
+                kept.tolist()
+            )  # on a split model, a tensor would be sent to the wrong device
+
+        self.prepare(undo, in_float32=in_float32, gradient=step.mode == "gradient")
+        resume = step.shortcuts.resume
+        if step.mode != "plain":
+            replace_forwards(self._fast_forwards, undo)
+        if resume is not None:
+            replace_forwards(self._skipping(resume), undo)
+        needs_logits_alone = step.shortcuts.packing is not None and not step.record
+        if step.mode == "fast" and (resume is not None or needs_logits_alone):
+            replace_forwards(self._trimming(kept, ids.shape), undo)
+        visitor = self._attach(step, edits, undo)
+        try:
+            logits = self.bridge(ids, **options)
+        except _Finished:
+            return Output(torch.empty(0), visitor.states)
+
+        visitor.require_visited(edits=resume is None)
+        if not (trims_itself and logits.shape[1] == len(kept)):
+            logits = logits[:, kept]
+        return Output(logits.to(self.device, torch.float32), visitor.states)
+
+    def _options(self, step: Pass, ids: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        past, packing, _ = step.shortcuts
+        options: dict[str, Any] = {}
+        if past is not None:
+            options["past_key_values"] = past
+        elif self.wraps_module:
+            options["use_cache"] = False
+        if packing is not None:
+            mask = torch.zeros(packing.visible.shape, dtype=dtype).masked_fill(
+                ~packing.visible, torch.finfo(dtype).min
+            )
+            options["attention_mask"] = mask.to(self.device).expand(len(ids), 1, -1, -1)
+            options["position_ids"] = packing.positions.to(self.device).expand(ids.shape)
+        return options
+
+    def _attach(self, step: Pass, edits: Sequence[Patch], undo: Undo) -> "_Visitor":
+        awaited = [*(patch.place for patch in step.patches), *step.record]
+        past = step.shortcuts.past
+        if past is not None and not past.is_frozen:  # it needs the keys of every layer
+            awaited.append(("resid", self.n_layers - 1))
+        visitor = _Visitor(step, awaited, [edit.place for edit in edits])
+
+        places: dict[Any, list[Place]] = defaultdict(list)  # several names may mean one point
+        patches: dict[Any, list[Patch]] = defaultdict(list)
+        for place in dict.fromkeys([*(edit.place for edit in edits), *awaited]):
+            if not self.has(place):
+                raise _absent(place)
+            if isinstance(place, str):
+                hooks.switch_on(self.bridge, place, undo)
+            places[self._points[self._name(place)]].append(place)
+        for patch in (*edits, *step.patches):
+            patches[self._points[self._name(patch.place)]].append(patch)
+        for point, names in places.items():
+            hooks.attach(point, functools.partial(visitor.visit, names, patches[point]), undo)
+        return visitor
+
+    def _name(self, place: Place) -> str:
+        if not self.wraps_module and not isinstance(place, str) and place[0] == "heads_sum":
+            return hook_name(("attn", place[1]))
+        return hook_name(place)
+
+    def _skipping(self, resume: Resume) -> Forwards:
+        # The bridge's start_at_layer would still run the lower blocks.
+        output = (resume.residual,) if self._blocks_return_tuples else resume.residual
+        return dict.fromkeys(self.bridge.blocks[: resume.layer], lambda *args, **kwargs: output)
+
+    def _trimming(self, kept: Tensor, shape: torch.Size) -> Forwards:
+        """In the last block, a token that is not unembedded matters only for its key and value."""
+        block = self.bridge.blocks[-1]
+        parts = (getattr(block, "mlp", None), getattr(block.attn, "q", None), getattr(block.attn, "o", None))
+        return {
+            module: functools.partial(only_at, kept, shape, self._fast_forwards[module])
+            for part in parts
+            if part is not None and len(kept)
+            for module in part.modules()
+            if module in self._fast_forwards
+        }
+
+    def _learn_what_blocks_return(self, undo: Undo) -> None:
+        block = self.bridge.blocks[0]
+        forward = block.forward
+
+        def learn(*args: Any, **kwargs: Any) -> Any:
+            output = forward(*args, **kwargs)
+            self._blocks_return_tuples = isinstance(output, tuple)
+            return output
+
+        replace_forwards({block: learn}, undo)
+        self._run(Pass([[0]], logits_at=[0]), (), False, undo)
+
+
+class _Finished(Exception):
+    """Ends a forward pass that need go no further."""
+
+
+class _Visitor:
+    """Applies one pass's patches and keeps its records. A place that is never reached is an error."""
+
+    def __init__(self, step: Pass, awaited: Sequence[Place], edited: Sequence[Place]) -> None:
+        self.states: dict[Place, Tensor] = {}
+        self._recorded, self._awaited, self._edited = set(step.record), set(awaited), set(edited)
+        self._keeps_graph = step.mode == "gradient"
+        self._may_finish = not step.logits_at and step.mode != "plain"
+        self._visits: Counter[Place] = Counter()
+
+    def visit(self, places: Sequence[Place], patches: Sequence[Patch], original: Tensor) -> Tensor | None:
+        self._visits.update(places)
+        state = original
+        for patch in patches:
+            if (patched := patch.apply(state)) is not None:
+                if self._visits[patch.place] > 1:
+                    raise RelrecallError(
+                        f"TransformerLens passes {hook_name(patch.place)} twice on this model, so a change there "
+                        "would act twice. Choose another hook point."
+                    )
+                state = patched
+        for place in self._recorded.intersection(places):
+            # Some architectures go on to change a state in place.
+            self.states[place] = state if self._keeps_graph else state.clone()
+        self._awaited.difference_update(places)
+        if self._may_finish and not self._awaited:
+            raise _Finished
+        return None if state is original else state
+
+    def require_visited(self, *, edits: bool) -> None:
+        for place in self._awaited | (self._edited if edits else set()):
+            if not self._visits[place]:
+                raise _absent(place)
+
+
+def _absent(place: Place) -> RelrecallError:
+    return RelrecallError(
+        f"TransformerLens gives no {hook_name(place)} for this model, and this analysis needs it. "
+        "`relrecall check` lists what the model supports."
+    )

@@ -1,0 +1,237 @@
+"""Token ids with character offsets: one BOS at most, no truncation, and users' text kept as text."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby, pairwise
+from typing import Any
+
+import jinja2
+from tokenizers import Tokenizer as Backend
+
+from relrecall.errors import RelrecallError
+from relrecall.extents import Extent, overlap
+
+MAX_PROMPT_TOKENS = 4096
+MAX_PROMPT_CHARACTERS = 100_000
+PINNED_DATE = datetime(2024, 7, 26)  # LLaMA 3.1's own default
+PRIVATE = "\U0010fffd"
+
+
+@dataclass(frozen=True)
+class Encoding:
+    text: str
+    ids: tuple[int, ...]
+    offsets: tuple[Extent, ...]
+
+    def covering(self, span: Extent) -> Extent:
+        """The tokens that hold any of the span's characters, as (first, one past the last)."""
+        start, end = span
+        held = [token for token, offsets in enumerate(self.offsets) if overlap(offsets, span)]
+        covered = {place for token in held for place in range(*self.offsets[token])}
+        lost = [place for place in range(start, end) if place not in covered and self.text[place].strip()]
+        if lost or not held or held[-1] - held[0] >= len(held):
+            raise RelrecallError(
+                f"The tokenizer's offsets do not locate {self.text[start:end]!r}. Remove characters that it "
+                "drops, or give load_model a tokenizer= that reports character offsets."
+            )
+        return held[0], held[-1] + 1
+
+
+class Tokenizer:
+    """A private copy of a Hugging Face tokenizer, which TransformerLens's changes to it cannot reach."""
+
+    def __init__(self, source: Any, context: int, vocabulary: int | None = None) -> None:
+        """`context` and `vocabulary` are the model's limits, in tokens."""
+        if not hasattr(source, "backend_tokenizer"):
+            raise RelrecallError(
+                "This tokenizer reports no character offsets. Give load_model a fast one, as tokenizer=."
+            )
+        self.source = source
+        self._vocabulary = vocabulary
+        self._copied_from = _state(source)
+        self.max_tokens = min(context, MAX_PROMPT_TOKENS)
+        self._backend = Backend.from_str(source.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        marked = self._backend.encode("a")
+        self.bos = tuple(marked.ids[: marked.special_tokens_mask.index(0)])
+        self._any_bos = self.bos or (() if source.bos_token_id is None else (source.bos_token_id,))
+        # Post-processing would add the BOS a second time, and trim offsets to zero width.
+        self._backend.post_processor = None
+        self._controls = {
+            token: added.content
+            for token, added in self._backend.get_added_tokens_decoder().items()
+            if added.special or re.fullmatch(r"<.+>|\[.+\]", added.content)
+        }
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    @property
+    def base_vocabulary(self) -> int:
+        """The number of tokens that were not added later."""
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
+
+    def refreshed(self, context: int, vocabulary: int) -> "Tokenizer":
+        """This copy; or a new one, if the source or the model's limits have changed since it was made."""
+        limits = (min(context, MAX_PROMPT_TOKENS), vocabulary)
+        if _state(self.source) == self._copied_from and limits == (self.max_tokens, self._vocabulary):
+            return self
+        return Tokenizer(self.source, context, vocabulary)
+
+    def encode(self, text: str, literal: Sequence[Extent] = (), bos: bool | None = None) -> Encoding:
+        """Tokenise `text`. Inside the `literal` spans, the text of a control token is only text.
+
+        With `bos` true there is a BOS if the tokenizer has one at all, and with false not the one that it adds.
+        """
+        if len(text) > MAX_PROMPT_CHARACTERS:
+            raise RelrecallError(
+                f"{text[:40]!r}... is over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
+            )
+        if re.search("[\ud800-\udfff]", text):
+            raise RelrecallError(f"{text[:60]!a} is not valid Unicode. Save or type it as UTF-8.")
+        encoded = self._backend.encode(text, add_special_tokens=False)
+        tokens = self._respelled(text, list(zip(encoded.ids, encoded.offsets, strict=True)), literal)
+        opening = self._any_bos if bos else self.bos
+        is_open = tuple(token for token, _ in tokens[: len(opening)]) == opening
+        if bos is False and is_open:  # a chat template has written it
+            tokens = tokens[len(opening) :]
+        elif bos is not False and not is_open:
+            tokens = [(token, (0, 0)) for token in opening] + tokens
+        ids = tuple(token for token, _ in tokens)
+        if self._vocabulary is not None and max(ids, default=0) >= self._vocabulary:
+            raise RelrecallError(
+                f"The token {self._backend.id_to_token(max(ids))!r} has no embedding in the model. After adding "
+                "tokens to a tokenizer, call the model's resize_token_embeddings(len(tokenizer))."
+            )
+        return Encoding(text, ids, tuple(span for _, span in tokens))
+
+    def bos_length(self, ids: Sequence[int]) -> int:
+        """How many of the first ids are a BOS."""
+        return len(self._any_bos) if tuple(ids[: len(self._any_bos)]) == self._any_bos else 0
+
+    def prompt_ids(self, text: str, bos: bool | None = None) -> tuple[int, ...]:
+        """The ids of a whole prompt, which must fit the model."""
+        if not text:
+            raise RelrecallError("A prompt is empty. Give some text.")
+        ids = self.encode(text, bos=bos).ids
+        self.require_fit(len(ids), text)
+        return ids
+
+    def require_fit(self, n_tokens: int, text: str) -> None:
+        if n_tokens > self.max_tokens:
+            raise RelrecallError(
+                f"The prompt for {text[:40]!r}... takes {n_tokens} tokens, and the limit on this model is "
+                f"{self.max_tokens}. Shorten the text: it is never cut for you."
+            )
+
+    def continuation(self, text: str, more: str) -> tuple[int, ...]:
+        """The ids of `more` as they appear after `text`."""
+        before = self.encode(text).ids
+        after = self.encode(text + more, [(len(text), len(text + more))]).ids
+        if after[: len(before)] != before or after == before:
+            raise RelrecallError(
+                f"{more!r} does not begin a new token after {text[-30:]!r}. Move the text they share into "
+                "the prompt or into the target."
+            )
+        return after[len(before) :]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids` in mid-sentence, where SentencePiece keeps their leading space."""
+        anchor = self._backend.encode("a", add_special_tokens=False).ids
+        text = self._backend.decode([*anchor, *ids], skip_special_tokens=False)
+        return str(text[len(self._backend.decode(anchor)) :])
+
+    def pieces(self, encoding: Encoding) -> tuple[str, ...]:
+        """Each token's text. A letter that spans several tokens stands in the first; the rest are empty."""
+        pieces, done = [], next((start for start, end in encoding.offsets if end), 0)
+        if encoding.text[:done].isspace():  # else it is a BOS that was left out
+            done = 0
+        for token, (_, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            pieces.append(encoding.text[done:end] if end else self._controls.get(token, ""))
+            done = max(done, end)
+        return tuple(pieces)
+
+    def chat(self, system: str, user: str, assistant: str) -> str | None:
+        """The three turns in the model's chat template, or None if it has none."""
+        if not self.source.chat_template:
+            return None
+        # Some templates, such as Gemma's, refuse or drop a system turn.
+        for turns in ({"system": system, "user": user}, {"user": f"{system}\n\n{user}"}):
+            text = self.render_chat([*turns.items(), ("assistant", assistant)])
+            if text is not None and all(part in text for part in (system, user, assistant)):
+                return text
+        raise RelrecallError(
+            "This model's chat template cannot hold a user turn and an assistant turn. Give load_model a "
+            "tokenizer= with another template, or with none."
+        )
+
+    def render_chat(self, turns: Sequence[tuple[str, str]], *, ask_for_answer: bool = False) -> str | None:
+        """(role, content) pairs in the chat template, with its date pinned. None if it refuses them."""
+        today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+        template = re.sub(
+            today, lambda call: repr(PINNED_DATE.strftime(call[2])), self.source.get_chat_template()
+        )
+        try:
+            text = self.source.apply_chat_template(
+                [{"role": role, "content": content} for role, content in turns],
+                tokenize=False,
+                add_generation_prompt=ask_for_answer,
+                chat_template=template,
+                enable_thinking=False,
+                date_string=f"{PINNED_DATE:%d %b %Y}",
+            )
+        except jinja2.TemplateError:
+            return None
+        return str(text)
+
+    def _respelled(
+        self, text: str, tokens: list[tuple[int, Extent]], literal: Sequence[Extent]
+    ) -> list[tuple[int, Extent]]:
+        """Re-encode each stretch between real control tokens in which a user's text matched one."""
+
+        def is_typed(item: tuple[int, Extent]) -> bool:
+            token, (start, end) = item
+            spelled = token in self._controls and self._controls[token] in text[start:end]
+            return spelled and any(overlap((start, end), span) for span in literal)
+
+        result: list[tuple[int, Extent]] = []
+        for _, group in groupby(tokens, lambda item: item[0] in self._controls and not is_typed(item)):
+            stretch = list(group)
+            if any(map(is_typed, stretch)):
+                start, end = result[-1][1][1] if result else 0, stretch[-1][1][1]
+                # A control in front keeps SentencePiece from treating the stretch as a text's start.
+                lead = PRIVATE + next(iter(self._controls.values())) if start else ""
+                plain = self._without_controls.encode(lead + text[start:end], add_special_tokens=False)
+                shift = start - len(lead)
+                pieces = list(zip(plain.tokens, plain.offsets, strict=True))
+                stretch = [
+                    (self._ids[piece], (a + shift, b + shift))
+                    for piece, (a, b) in (pieces[1:] if lead else pieces)
+                ]
+            result += stretch
+        if any(a[1][1] > b[1][1] for a, b in pairwise(result)):
+            raise RelrecallError("The tokenizer's offsets run backwards. Give load_model another tokenizer=.")
+        return result
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    @functools.cached_property
+    def _without_controls(self) -> Any:
+        spec = json.loads(self._backend.to_str())
+        for added in spec["added_tokens"]:
+            if added["id"] in self._controls:
+                added.update(content=PRIVATE + added["content"], lstrip=False, rstrip=False, normalized=False)
+        return Backend.from_str(json.dumps(spec))
+
+
+def _state(source: Any) -> tuple[int, str]:
+    """What people change on a live tokenizer: its added tokens, and whether it adds a BOS."""
+    backend = source.backend_tokenizer
+    return len(backend.get_added_tokens_decoder()), repr(backend.post_processor)

@@ -1,0 +1,143 @@
+"""A block's weights, and the unembedding's, in the same form for every architecture."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from transformers.activations import ACT2FN
+
+from relrecall.models.running.kernels import linear
+from relrecall.models.running.network import Network
+from relrecall.models.running.precision import WIDENED_VALUES
+from relrecall.runs.threads import Undo
+
+# These equal the tanh form, which torch computes in one step.
+_TANH_GELUS = ("gelu_new", "gelu_fast")
+_PROBE_SIZE = 1024.0  # large enough that a norm's epsilon does not show
+
+
+class Norm(NamedTuple):
+    """A norm whose scale is frozen."""
+
+    gain: Float[Tensor, " d_model"]
+    centres: bool
+
+    def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return self.gain * self._centred(x)
+
+    def transposed(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        return self._centred(self.gain * x)
+
+    def _centred(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdim=True) if self.centres else x
+
+
+class LayerWeights:
+    """Views of the model's own weights; a half-precision model's are widened only when asked for."""
+
+    def __init__(self, network: Network, layer: int) -> None:
+        self._network = network
+        self._block = network.bridge.blocks[layer]
+
+    @property
+    def W_O(self) -> Float[Tensor, "head d_head d_model"]:
+        return self.stored_W_O.float()
+
+    @functools.cached_property
+    def stored_W_O(self) -> Float[Tensor, "head d_head d_model"]:
+        return self._block.attn.W_O.detach()
+
+    @property
+    def b_O(self) -> Tensor | float:
+        bias = self._block.attn.b_O
+        return 0.0 if bias is None else bias.detach().float()
+
+    @functools.cached_property
+    def mlp_inputs(self) -> dict[str, Float[Tensor, "d_model d_mlp"]]:
+        """`gate` feeds the activation function. `up`, in a gated MLP, multiplies its output."""
+        mlp = self._block.mlp
+        gate = getattr(mlp, "W_gate", None)
+        if gate is None:
+            return {"gate": mlp.W_in.detach()}
+        return {"gate": gate.detach(), "up": mlp.W_in.detach()}
+
+    @functools.cached_property
+    def activation(self) -> Callable[[Tensor], Tensor]:
+        name = self._network.bridge.cfg.act_fn
+        return ACT2FN["gelu_pytorch_tanh" if name in _TANH_GELUS else name].forward
+
+    @functools.cached_property
+    def norms(self) -> dict[str, Norm]:
+        """Those between the attention's output and the MLP, in order."""
+        return {
+            name: read_norm(self._network, getattr(self._block, name), self.stored_W_O.device)[0]
+            for name in norm_names(self._network)
+        }
+
+    @functools.cached_property
+    def joint_norm(self) -> Norm:
+        """What they do together to a head's contribution."""
+        gain = torch.ones(self._network.d_model, device=self.stored_W_O.device)
+        for norm in self.norms.values():
+            gain = gain * norm.gain
+        return Norm(gain, any(norm.centres for norm in self.norms.values()))
+
+
+class Unembedding:
+    """The final norm and the unembedding, as weights."""
+
+    def __init__(self, network: Network) -> None:
+        self._W_U, self._cfg = network.bridge.W_U.detach(), network.bridge.cfg
+        self.device = self._W_U.device
+        self.bias = network.bridge.b_U.detach().to(self.device, torch.float32)
+        self._network = network
+
+    @functools.cached_property
+    def norm(self) -> tuple[Norm, Float[Tensor, " d_model"]]:
+        """With its bias."""
+        return read_norm(self._network, self._network.bridge.ln_final, self.device)
+
+    @property
+    def soft_cap(self) -> float | None:
+        cap = getattr(self._cfg, "output_logits_soft_cap", None)
+        return cap if cap and cap > 0 else None
+
+    @functools.cached_property
+    def mean_column(self) -> Float[Tensor, " d_model"]:
+        return self._W_U.mean(1, dtype=torch.float32)
+
+    def column(self, token: int) -> Float[Tensor, " d_model"]:
+        return self._W_U[:, token].float()
+
+    def scale(self, residual: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
+        """What the final norm divides by."""
+        centred = residual - residual.mean(-1, keepdim=True) if self.norm[0].centres else residual
+        return (centred.square().mean(-1, keepdim=True) + self._cfg.eps).sqrt()
+
+    def project(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch vocab"]:
+        """Without the norm, the bias or any cap."""
+        parts = self._W_U.T.split(max(1, WIDENED_VALUES // len(self._W_U)))
+        return torch.cat([linear(x.to(self.device), part.float()) for part in parts], dim=-1)
+
+
+def read_norm(network: Network, module: Any, device: torch.device) -> tuple[Norm, Float[Tensor, " d_model"]]:
+    """A norm and its bias, from what it does, as architectures store gains differently (Gemma adds one to them)."""
+
+    def read(undo: Undo) -> tuple[Norm, Tensor]:
+        ones = torch.ones(network.d_model, device=device)
+        signs = ones.clone()
+        signs[1::2] = -1
+        network.prepare(undo, in_float32=True)
+        inputs = _PROBE_SIZE * torch.stack([signs, -signs, ones, -ones])
+        plus, minus, constant, minus_constant = module(inputs[None])[0].float()
+        erases_constants = (constant - minus_constant).norm() < 0.1 * (plus - minus).norm()
+        return Norm(gain=(plus - minus) / 2 * signs, centres=bool(erases_constants)), (plus + minus) / 2
+
+    return network.guarded(read)
+
+
+def norm_names(network: Network) -> tuple[str, ...]:
+    return tuple(name for name in ("ln1_post", "ln2") if network.has((name, 0)))

@@ -1,8 +1,0 @@
-"""Stretches of characters or of tokens."""
-
-Span = tuple[int, int]  # the first, and one past the last
-
-
-def overlap(first: Span, second: Span) -> bool:
-    (start, end), (other_start, other_end) = first, second
-    return other_start < end and start < other_end and start < end and other_start < other_end
