@@ -2,16 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from relrecall.datasets.facts import OBJECT_SEPARATOR, Fact, Omissions
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
 from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
-from relrecall.datasets.templates import Templates, fill, parse_template, require_open_end, templates_in
+from relrecall.datasets.templates import (
+    Templates,
+    cut_at_object,
+    fill,
+    require_open_end,
+    split_template,
+    templates_in,
+)
 from relrecall.errors import RelrecallError
-from relrecall.extents import Extent
 
 _PLACEHOLDER = re.compile(r"\[X\]|\{\}")
 
@@ -55,11 +61,9 @@ def _read(row: Row) -> tuple[Fact, list[str]]:
     subject = row.text("subject")
     others = [name for text in row.texts("other_objects") for name in text.split(OBJECT_SEPARATOR)]
     object_, *others = dict.fromkeys([*(row.texts("object") or [_missing_object(row)]), *others])
-    if row.text("prompt", required=False):
-        return Fact(
-            subject, object_, row.text("relation", required=False), *_own_prompt(row), tuple(others)
-        ), []
-    return Fact(subject, object_, row.text("relation"), other_objects=tuple(others)), templates_in(row)
+    has_prompt = bool(row.text("prompt", required=False))
+    fact = Fact(subject, object_, row.text("relation", required=not has_prompt), other_objects=tuple(others))
+    return (_with_own_prompt(fact, row), []) if has_prompt else (fact, templates_in(row))
 
 
 def _missing_object(row: Row) -> str:
@@ -68,26 +72,40 @@ def _missing_object(row: Row) -> str:
     return Row(row.where, {"object": cell if isinstance(cell, float) else None}).text("object")
 
 
-def _own_prompt(row: Row) -> tuple[str, int | None]:
-    """The row's prompt, filled in, and the subject's offset unless that is its first mention."""
-    subject, prompt = row.text("subject"), row.text("prompt")
-    if given := row.text("subject_offset", required=False):
-        offset = whole_number(given, "subject_offset")
-        if not prompt.startswith(subject, offset):
-            raise RelrecallError(
-                f"the subject {subject!r} does not start at character {offset} of the prompt."
-            )
-    elif _has_slot_for(subject, prompt):
-        prompt, (offset, _) = fill(parse_template(prompt), subject)
+def _with_own_prompt(fact: Fact, row: Row) -> Fact:
+    """The fact with the row's prompt, filled in and cut at its object. A sole mention needs no offset."""
+    subject, written = fact.subject, row.text("prompt")
+    given_offset = row.text("subject_offset", required=False)
+    offset: int | None
+    if not given_offset and _has_slot_for(subject, written):
+        opening, has_space = split_template(written)
+        prompt, (offset, _) = fill(opening, subject)
     else:
-        mentions = find_mentions(prompt, subject, "subject")
-        ending = prompt[mentions[-1][1] :]
+        offset = _checked_offset(row, given_offset) if given_offset else _offset_by_template(row)
+        subject_end = _last_mention_end(written, subject) if offset is None else offset + len(subject)
+        ending, has_space = cut_at_object(written[subject_end:])
+        prompt = written[:subject_end] + ending
         # An editing set's prompt is a whole question, such as "Name the family of X."
         is_question = any(key in row.cells for key in TRUE_OBJECTS)
-        require_open_end(ending.removesuffix(".") if is_question else ending, prompt)
-        offset = _offset_by_template(row, mentions)
-    is_first_mention = [start for start, _ in whole_word_spans(prompt, subject)][:1] == [offset]
-    return prompt, None if is_first_mention else offset
+        if not given_offset:
+            require_open_end(ending.removesuffix(".") if is_question else ending, written)
+    if [start for start, _ in whole_word_spans(prompt, subject)] == [offset]:
+        offset = None
+    if has_space is None:
+        has_space = row.flag("space_before_object")
+    return replace(fact, prompt=prompt, subject_offset=offset, space_before_object=has_space)
+
+
+def _last_mention_end(prompt: str, subject: str) -> int:
+    _, end = find_mentions(prompt, subject, "subject")[-1]
+    return end
+
+
+def _checked_offset(row: Row, given: str) -> int:
+    subject, offset = row.text("subject"), whole_number(given, "subject_offset")
+    if not row.text("prompt").startswith(subject, offset):
+        raise RelrecallError(f"the subject {subject!r} does not start at character {offset} of the prompt.")
+    return offset
 
 
 def _has_slot_for(subject: str, prompt: str) -> bool:
@@ -99,11 +117,11 @@ def _has_slot_for(subject: str, prompt: str) -> bool:
     return not (is_final_blank and whole_word_spans(prompt, subject))  # that blank would be the object's
 
 
-def _offset_by_template(row: Row, mentions: Sequence[Extent]) -> int:
+def _offset_by_template(row: Row) -> int | None:
     """ROME's facts come with the template that their prompt began as, which says which mention is meant."""
     template = row.cells.get("template")
     if isinstance(template, str) and _PLACEHOLDER.search(template):
         opening = _PLACEHOLDER.split(row.text("template"))[0]
         if row.text("prompt").startswith(opening + row.text("subject")):
             return len(opening)
-    return mentions[0][0]
+    return None

@@ -1,4 +1,8 @@
-"""Templates, which turn a subject into a prompt. They are kept as "[X] was born in"."""
+"""Templates, which turn a subject into a prompt.
+
+They are kept as "[X] was born in", where a space follows a word. Any other spacing is kept with the object's
+slot, as in "[X] est la capitale de l'[Y]".
+"""
 
 import os
 import re
@@ -20,11 +24,15 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 # "$5" and ".NET" are words too, but not "'s" or "-based".
 _OPENS_A_WORD = regex.compile(rf"(?!['\u2019]s(\s|$)|-\p{{L}})[^\w\s]*(?![{_UNSPACED}])\w")
 _ENDS_A_WORD = regex.compile(rf"""(?<![\s\p{{Ps}}\p{{Pi}}$/>\-{_UNSPACED}]|\s["'])\Z""")
+_ENDS_BEFORE_A_SPACE = regex.compile(rf"(?![{_UNSPACED}ー])\w( ?[,:;?!)])*\Z")
+_FINAL_SLOT = re.compile(r"(\[Y\]|\[MASK\]|\{\}|<mask>|(?<![A-Za-z0-9_])_{2,})(?=\W*\Z)")
 
 
 def fill(template: str, subject: str) -> tuple[str, Extent]:
     """The prompt, and where the subject stands in it."""
     before, after = template.split("[X]")
+    if after.endswith("[Y]"):
+        after = after.removesuffix("[Y]").rstrip()
     return before + subject + after, (len(before), len(before) + len(subject))
 
 
@@ -33,17 +41,45 @@ def spaced(prompt: str, answer: str) -> str:
     return f" {answer}" if _OPENS_A_WORD.match(answer) and _ENDS_A_WORD.search(prompt[-2:]) else answer
 
 
+def spaced_in(template: str, prompt: str, name: str) -> str:
+    """The object `name`, with the space that a stored `template` puts before it. `prompt` is that template, filled."""
+    if template.endswith("[Y]"):
+        return f" {name}" if template.endswith(" [Y]") else name
+    return f" {name}" if _ENDS_BEFORE_A_SPACE.search(template) else spaced(prompt, name)
+
+
+def with_spacing(opening: str, has_space: bool | None) -> str:
+    """The stored form of a template that runs up to its object. None means that its spacing was not given."""
+    if has_space is None or (has_space and _ENDS_BEFORE_A_SPACE.search(opening)):
+        return opening
+    return f"{opening} [Y]" if has_space else f"{opening}[Y]"
+
+
 def parse_template(text: str) -> str:
-    """Any accepted spelling, with the subject marked as [X] and the object cut off."""
+    """The stored form of a template in any accepted spelling."""
+    return with_spacing(*split_template(text))
+
+
+def split_template(text: str) -> tuple[str, bool | None]:
+    """A template up to its object, with the subject as [X], and whether a space follows if it says so."""
     template = _with_named_slots(text)
-    before = template.partition("[Y]")[0]
-    if template.count("[X]") != 1 or runs_past_object(text):
+    opening, has_space = cut_at_object(template)
+    if opening.count("[X]") != 1 or runs_past_object(text):
         raise RelrecallError(
             f"the template {text!r} must hold the subject once, as [X] or {{}}, and end at the object, "
             "as in '[X] was born in [Y].'"
         )
-    require_open_end(before.partition("[X]")[2], text)
-    return before.rstrip()
+    require_open_end(opening.partition("[X]")[2], text)
+    return opening, has_space
+
+
+def cut_at_object(text: str) -> tuple[str, bool | None]:
+    """The text before a final slot or mask, and whether a space stood before that. None means there is no slot."""
+    slot = _FINAL_SLOT.search(text)
+    if slot is None:
+        return text.rstrip(), None
+    opening = text[: slot.start()]
+    return opening.rstrip(), opening[-1:].isspace()
 
 
 def runs_past_object(text: str) -> bool:

@@ -89,7 +89,9 @@ SCHEMA = Schema(
         "subject": ("head", "subj", "sub_label"),
         "object": ("tail", "obj", "obj_label", "attribute", "answer", "target"),
         **TEMPLATE_SCHEMA.synonyms,
-        **dict.fromkeys(("prompt", "subject_offset", "other_objects", *_LAYOUT_KEYS), ()),
+        **dict.fromkeys(
+            ("prompt", "subject_offset", "space_before_object", "other_objects", *_LAYOUT_KEYS), ()
+        ),
     },
     required=("subject", "object"),
     other_headers=(

@@ -52,6 +52,16 @@ class Row:
             raise RelrecallError(f"the {field} holds the control character {control[0]!r}. Remove it.")
         return text
 
+    def flag(self, field: str) -> bool | None:
+        """A cell as True or False, or None if it is blank."""
+        value = self.cells.get(field)
+        if is_blank(value):
+            return None
+        word = str(value).strip().casefold()
+        if word not in ("true", "false"):
+            raise RelrecallError(f"{field} must be true, false or blank, not {value!r}.")
+        return word == "true"
+
     def texts(self, field: str) -> list[str]:
         """A cell that holds one text or a list of them, which pandas writes into a CSV file as "['a', 'b']"."""
         cell = self.cells.get(field)
