@@ -26,8 +26,10 @@ def require_probability(**values: object) -> None:
 
 
 def require_bos(bos: object) -> None:
-    if bos is not None and not isinstance(bos, bool):
-        raise RelrecallError(f"bos must be True, False, or None to follow the tokenizer, not {bos!r:.60}.")
+    if bos is not None and not isinstance(bos, bool | str):
+        raise RelrecallError(
+            f"bos must be True, False, a token's text, or None to follow the tokenizer, not {bos!r:.60}."
+        )
 
 
 def require_text(**values: object) -> None:

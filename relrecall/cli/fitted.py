@@ -140,6 +140,7 @@ class Scan(Applying, name="scan"):
 class Testing(Applying):
     def probe_and_unseen(self) -> "tuple[rr.Probe, rr.Recall]":
         """A saved probe and the data; or a probe fitted on half of each relation, and the other half."""
+        from relrecall.probing.activations.prompts import Wording
         from relrecall.probing.activations.recall import distinct_rows
 
         if self.load:
@@ -148,9 +149,7 @@ class Testing(Applying):
                     "There is nothing to test the probe on. Give --data, with sentences it has not seen."
                 )
             probe, model = self.saved_probe(self.load)
-            wording = {
-                name: probe.settings[name] for name in ("layout", "position", "bos") if name in probe.settings
-            }
+            wording = vars(Wording.of(probe.settings))
             return probe, self.extract([probe.settings["feature"], "att_h"], model, **wording)
         recall = self.extract([self.feature or "att_h", "att_h"])
         by_relation = defaultdict(list)

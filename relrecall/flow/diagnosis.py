@@ -5,100 +5,39 @@ not, but other prompts bring it out, the subject has it and this prompt fails to
 known subjects do not bring it out either, the subject lacks it.
 """
 
-import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from relrecall.datasets.fact_sources import as_facts
-from relrecall.datasets.facts import Fact, Facts, all_prompts, base_prompt, right_objects
-from relrecall.datasets.templates import fill, spaced
+from relrecall.datasets.facts import Fact, Facts, right_objects
 from relrecall.errors import RelrecallError, require_count
+from relrecall.flow.diagnosis_result import LACKING, OUTVOTED, UNCLEAR, UNPOSED, Diagnosis
 from relrecall.flow.logit_lens import read_lens
-from relrecall.flow.resuming import Run
-from relrecall.knowledge_scores.answers import Answer, Question, answer_questions
-from relrecall.knowledge_scores.asking import PROMPTS_PER_JOB
+from relrecall.knowledge_scores.answers import Answer, Asking, answers_to, following
+from relrecall.knowledge_scores.asking import Speller
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
 from relrecall.models.load import load_runner
-from relrecall.questions.framing import Framing, describe_framing
-from relrecall.questions.query import target_ids, with_target
-from relrecall.results.phrases import counted, describe_model
-from relrecall.results.result import Page, Result
-from relrecall.views.blocks import Bars, Lead, Table
+from relrecall.models.resuming import Run
+from relrecall.models.running.tokenizer import Bos
+from relrecall.questions.demonstrations import demonstrated
 
-LACKING, UNPOSED, OUTVOTED, UNCLEAR = CAUSES = (
-    "subject lacks the attribute",
-    "prompt fails to pose the relation",
-    "extracted, then outvoted",
-    "unclear",
-)
 TEMPLATES, DEMONSTRATIONS, CONTROLS = 3, 4, 3  # at most, for each fact
 NEAR = 3  # a rank up to this is too close to call
 RELIABLE = 0.5  # the share of known subjects that the posed prompts must get right
 NOBODY = "Zorvath Quell"  # a made-up subject, to see what a prompt says by itself
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Diagnosis(Result):
-    """A cause for each fact that the model misses.
-
-    Attributes:
-        facts: One row per missed fact, with its `cause` and the `evidence` in words. The figures behind it: the
-            object's final `rank`; its best `lens_rank` at an earlier layer, the `lens_layer`; its best `posed_rank`
-            in prompts that known facts pose, and that `posed_prompt`; whether a made-up subject gets the object
-            there too (`guessable`); and the share of known subjects that those prompts get right (`reliability`).
-    """
-
-    facts: pd.DataFrame
-
-    @property
-    def counts(self) -> pd.DataFrame:
-        """How many `facts` have each `cause`."""
-        return self.facts["cause"].value_counts().reindex(CAUSES, fill_value=0).rename("facts").reset_index()
-
-    def summary(self) -> dict[str, Any]:
-        return {"counts": self.counts, "facts": self.facts}
-
-    def page(self) -> Page:
-        yield Lead(
-            f"{describe_model(self.settings)} was asked {counted(self.settings['asked'], 'fact')} "
-            f"({describe_framing(self.settings)}), and misses {len(self.facts):,}. {self._causes}."
-        )
-        yield Bars(
-            CAUSES,
-            {"": self.counts["facts"]},
-            title="Why the model misses these facts",
-            y_title="facts",
-            caption="Each missed fact gets one cause. It is a reading of the evidence below, and can be wrong.",
-        )
-        yield Table(self.facts[["prompt", "object", "prediction", "cause", "evidence"]], rows=12)
-
-    def __repr__(self) -> str:
-        if len(self.facts) == 1:
-            (fact,) = self.facts.itertuples()
-            return f"Diagnosis({fact.prompt[-70:]!r} misses {fact.object!r}: {fact.cause}. {fact.evidence})"
-        return f"Diagnosis({len(self.facts)} missed facts. {self._causes})"
-
-    @property
-    def _causes(self) -> str:
-        return "; ".join(f"{cause}: {count:,}" for cause, count in self.counts.to_numpy()).capitalize()
-
-
-class _Ask(NamedTuple):
-    prompt: str
-    objects: tuple[str, ...]
-
-
 class _Posing(NamedTuple):
     """One well-posed prompt, for the missed subject, for a made-up one, and for some known ones."""
 
-    own: _Ask
-    nobody: _Ask
-    controls: list[_Ask]
+    own: Asking
+    nobody: Asking
+    controls: list[Asking]
 
 
 def diagnose(
@@ -106,8 +45,9 @@ def diagnose(
     facts: Any,
     *,
     subjects: str | Sequence[str] | None = None,
-    bos: bool | None = True,
-    chat: bool | str = False,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
+    occurrence: Occurrence = None,
     seed: int = 0,
     cache: bool = True,
     client: Any = None,
@@ -121,55 +61,57 @@ def diagnose(
         subjects: Diagnose only these subjects' facts.
         bos: As in `knowledge`.
         chat: As in `knowledge`.
+        occurrence: As in `trace`.
         seed: The seed of the choice of known facts.
         cache: Keep finished work, and reuse what was kept.
         client: A Dask client, to spread the prompts over its workers.
     """
     require_count(0, seed=seed)
-    framing, facts, runner = Framing(bos, chat), as_facts(facts), load_runner(model)
+    facts, runner = as_facts(facts), load_runner(model)
     runner.require("unembedding", "A diagnosis")
-    run, chosen = Run(runner, cache, client), _chosen(facts, subjects)
-    objects, prompts = right_objects(facts), [all_prompts(facts, fact) for fact in facts]
-    asks = [
-        [_Ask(text, right) for _, (text, _) in of_fact]
-        for of_fact, right in zip(prompts, objects, strict=True)
+    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
+    framing.warn_of_repeated_subjects(facts)
+    runner.warn_of_rounding("ranks")
+    run, chosen, speller = Run(runner, cache, client), _chosen(facts, subjects), Speller(runner)
+    accepted = [(*objects, *fact.aliases) for fact, objects in zip(facts, right_objects(facts), strict=True)]
+    askings = [
+        [
+            Asking(question, speller.tokens(question, names))
+            for question in framing.of_fact(runner, facts, fact)
+        ]
+        for fact, names in zip(facts, accepted, strict=True)
     ]
-    answers = _answers(run, framing, [ask for of_fact in asks for ask in of_fact])
-    missed = [row for row in chosen if not answers[asks[row][0]].is_top]
+    runner.warn_of_idle_edits([own[0].question.path() for own in askings])
+    answers = _answers(run, [asking for own in askings for asking in own])
+    missed = [row for row in chosen if not answers[askings[row][0]].is_top]
 
     known: dict[str, list[tuple[Fact, str]]] = defaultdict(list)  # by relation, with a template that works
     for row in np.random.default_rng(seed).permutation(len(facts)).tolist():
-        templates = [template for template, _ in prompts[row]]
         known[facts[row].relation] += [
-            (facts[row], template)
-            for template, ask in zip(templates, asks[row], strict=True)
-            if answers[ask].is_top
+            (facts[row], each.question.template) for each in askings[row] if answers[each].is_top
         ]
-    posings = [_posings(facts[row], objects[row], known[facts[row].relation]) for row in missed]
-    posed = [
-        ask for of_fact in posings for own, nobody, controls in of_fact for ask in (own, nobody, *controls)
-    ]
-    answers |= _answers(run, framing, posed)
-    queries = [
-        [
-            with_target(runner, framing.located(runner, *base_prompt(facts, facts[row])), name)
-            for name in objects[row]
-        ]
-        for row in missed
-    ]
-    readings = iter(read_lens(run, [query for of_fact in queries for query in of_fact], top=1, fast=True))
+
+    def pose(template: str, demonstrations: Sequence[Fact], subject: str, names: Sequence[str]) -> Asking:
+        question = demonstrated(runner, framing, template, subject, demonstrations)
+        return Asking(question, speller.tokens(question, names))
+
+    posings = [_posings(facts[row], accepted[row], known[facts[row].relation], pose) for row in missed]
+    answers |= _answers(
+        run,
+        [each for own in posings for posing in own for each in (posing.own, posing.nobody, *posing.controls)],
+    )
+    lens_ranks = _lens_ranks(run, [askings[row][0] for row in missed])
 
     rows = []
-    for row, of_fact, its_queries in zip(missed, posings, queries, strict=True):
-        by_layer = np.min([[rank for _, rank, _ in next(readings)[0][0]] for _ in its_queries], axis=0)
-        final = answers[asks[row][0]]
-        evidence = {"rank": final.rank, **_lens_evidence(by_layer), **_posed_evidence(of_fact, answers)}
-        fact, prediction = facts[row], runner.tokenizer.decode(final.top_tokens[:1])
-        question = (row, fact.relation, fact.subject, fact.object, asks[row][0].prompt, prediction)
-        rows.append((*question, *_judge(**evidence), *evidence.values()))
+    for row, own, by_layer in zip(missed, posings, lens_ranks, strict=True):
+        fact, asking = facts[row], askings[row][0]
+        evidence = {"rank": answers[asking].rank, **_lens_evidence(by_layer), **_posed_evidence(own, answers)}
+        prediction = runner.tokenizer.decode(answers[asking].prediction)
+        asked = (row, fact.relation, fact.subject, fact.object, asking.question.prompt, prediction)
+        rows.append((*asked, *_judge(**evidence), *evidence.values()))
     columns = ["fact", "relation", "subject", "object", "prompt", "prediction", "cause", "evidence", "rank"]
     columns += ["lens_rank", "lens_layer", "posed_rank", "posed_prompt", "guessable", "reliability"]
-    framed = framing.settings(runner, framing.query(runner, asks[0][0].prompt, None))
+    framed = framing.settings(runner, askings[0][0].question)
     return Diagnosis(
         settings=runner.settings | facts.settings | framed | {"asked": len(chosen), "seed": seed},
         facts=pd.DataFrame(rows, columns=columns),
@@ -184,19 +126,25 @@ def _chosen(facts: Facts, subjects: str | Sequence[str] | None) -> list[int]:
     return [row for row, fact in enumerate(facts) if fact.subject in wanted]
 
 
-def _answers(run: Run, framing: Framing, asks: Sequence[_Ask]) -> dict[_Ask, Answer]:
-    distinct, questions = sorted(set(asks)), []
-    for prompt, objects in distinct:
-        query = framing.query(run.runner, prompt, None)
-        tokens = [target_ids(run.runner, query.text, name) for name in objects]
-        run.runner.tokenizer.require_fit(len(query.ids) + max(map(len, tokens)) - 1, prompt)
-        questions.append(Question(query.ids, tokens, list(range(len(tokens)))))
-    work = functools.partial(answer_questions, True)
-    stored = run.map(work, questions, questions, label="Posing relations", per_job=PROMPTS_PER_JOB)
-    return {ask: Answer(*values) for ask, values in zip(distinct, stored, strict=True)}
+def _answers(run: Run, askings: Sequence[Asking]) -> dict[Asking, Answer]:
+    return dict(zip(askings, answers_to(run, askings), strict=True))
 
 
-def _posings(fact: Fact, objects: tuple[str, ...], known: list[tuple[Fact, str]]) -> list[_Posing]:
+def _lens_ranks(run: Run, askings: Sequence[Asking]) -> list[np.ndarray]:
+    """For each, the best rank of an accepted answer at every layer."""
+    followed = [
+        [following(run.runner, question, answer) for answer in accepted] for question, accepted, _ in askings
+    ]
+    readings = iter(read_lens(run, [question for own in followed for question in own], top=1))
+    return [
+        np.min([next(readings).ranks[: len(question.read)].amax(0).numpy() for question in own], axis=0)
+        for own in followed
+    ]
+
+
+def _posings(
+    fact: Fact, objects: Sequence[str], known: list[tuple[Fact, str]], pose: Callable[..., Asking]
+) -> list[_Posing]:
     """The templates that most known facts work in, each alone and after known facts as demonstrations."""
     others = [(other, template) for other, template in known if other.subject != fact.subject]
     # A demonstration must not give the answer away.
@@ -204,21 +152,15 @@ def _posings(fact: Fact, objects: tuple[str, ...], known: list[tuple[Fact, str]]
     controls = donors[: min(CONTROLS, len(donors) // 2)]
     if not controls:
         return []
+    asked = [
+        (fact.subject, objects),
+        (NOBODY, objects),
+        *((other.subject, (*other.objects, *other.aliases)) for other in controls),
+    ]
     posings = []
     for template, _ in Counter(template for _, template in others).most_common(TEMPLATES):
-        shown = [
-            (fill(template, donor.subject)[0], donor.object)
-            for donor in donors[len(controls) :][:DEMONSTRATIONS]
-        ]
-        for opening in ("", "".join(f"{text}{spaced(text, name)}\n" for text, name in shown)):
-            pairs = [
-                (fact.subject, objects),
-                (NOBODY, objects),
-                *((other.subject, other.objects) for other in controls),
-            ]
-            own, nobody, *rest = (
-                _Ask(opening + fill(template, subject)[0], right) for subject, right in pairs
-            )
+        for demonstrations in ([], donors[len(controls) :][:DEMONSTRATIONS]):
+            own, nobody, *rest = (pose(template, demonstrations, subject, names) for subject, names in asked)
             posings.append(_Posing(own, nobody, rest))
     return posings
 
@@ -229,18 +171,18 @@ def _lens_evidence(ranks: np.ndarray) -> dict[str, Any]:
     return {"lens_rank": int(earlier[layer]), "lens_layer": layer}
 
 
-def _posed_evidence(posings: Sequence[_Posing], answers: dict[_Ask, Answer]) -> dict[str, Any]:
+def _posed_evidence(posings: Sequence[_Posing], answers: dict[Asking, Answer]) -> dict[str, Any]:
     if not posings:
         return {"posed_rank": math.nan, "posed_prompt": "", "guessable": False, "reliability": math.nan}
 
-    def rank(ask: _Ask) -> int:
+    def rank(ask: Asking) -> int:
         """Only a whole answer counts as first."""
         return 1 if answers[ask].is_top else max(2, answers[ask].rank)
 
     best = min(posings, key=lambda posing: (rank(posing.own), answers[posing.nobody].is_top))
     return {
         "posed_rank": rank(best.own),
-        "posed_prompt": best.own.prompt,
+        "posed_prompt": best.own.question.prompt,
         "guessable": answers[best.nobody].is_top,
         "reliability": float(np.mean([answers[ask].is_top for posing in posings for ask in posing.controls])),
     }
@@ -257,7 +199,7 @@ def _judge(
 ) -> tuple[str, str]:
     """The cause, and the evidence in words."""
     if rank == 1:
-        return UNCLEAR, "The object's first token is the top prediction, and a later one is missed."
+        return UNCLEAR, "The model begins the object, and then departs from it or does not end it there."
     if lens_rank == 1:
         return OUTVOTED, f"The object leads at layer {lens_layer}, and ends at rank {rank:,}."
     never = f"The object never leads (its best rank before the last layer is {lens_rank:,})"

@@ -1,103 +1,52 @@
 """Every way of following a fact, in one call."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
 from relrecall.datasets.fact_sources import as_facts
-from relrecall.datasets.facts import Fact, with_one_object
-from relrecall.datasets.mentions import whole_word_spans
-from relrecall.datasets.templates import spaced
+from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError
-from relrecall.flow.direct import DirectEffects, direct_effects
-from relrecall.flow.knockout import Knockout, knockout
-from relrecall.flow.logit_lens import LogitLens, logit_lens
-from relrecall.flow.questions import Target, is_prompt
-from relrecall.flow.story import TRACES, Parts, story, story_page
-from relrecall.knowledge_scores.knowledge import Knowledge, knowledge
-from relrecall.models.load import load_model
-from relrecall.models.model import runner_of
-from relrecall.questions.framing import Occurrence
-from relrecall.questions.query import clean_prompt
-from relrecall.results.result import Page, Result
-from relrecall.tracing.gate import THRESHOLD
-from relrecall.tracing.result import Trace
-from relrecall.tracing.studies.known import KnownFacts, trace_facts
-from relrecall.tracing.trace import trace
+from relrecall.flow.direct import effects_of
+from relrecall.flow.knockout import GROUPS, knock_out
+from relrecall.flow.logit_lens import lens_of
+from relrecall.flow.story import Dissection
+from relrecall.knowledge_scores.knowledge import knowledge_of
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
+from relrecall.models.load import load_runner
+from relrecall.models.resuming import Run
+from relrecall.models.runner import Runner
+from relrecall.models.running.tokenizer import Bos
+from relrecall.questions.asking import Asked, Subjects, Targets, ask
+from relrecall.questions.corruption import Noise, noise_level
+from relrecall.questions.targets import spaced_answer
+from relrecall.tracing.engine.dispatch import trace_cases
+from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever
+from relrecall.tracing.gate import THRESHOLD, require_threshold
+from relrecall.tracing.result import Trace, make_trace
+from relrecall.tracing.studies.known import GatedFacts
+from relrecall.tracing.studies.known_result import KnownFacts
+from relrecall.tracing.studies.study import Study
 
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Dissection(Result):
-    """A fact's story, or a set's. Each part is a result of its own.
-
-    Attributes:
-        knowledge: Whether the model knows it. None for a prompt that is no plain text with a target in words.
-        traces: By name, "resid", "mlp severed", "attn severed" and "head": a `Trace`, or for facts, `KnownFacts`.
-        knockout: When the last token needs the relation and the subject.
-        lens: When the answer can be read.
-        direct_effects: Which heads write it, and from which tokens.
-    """
-
-    knowledge: Knowledge | None
-    traces: dict[str, Trace | KnownFacts]
-    knockout: Knockout
-    lens: LogitLens
-    direct_effects: DirectEffects
-
-    @property
-    def story(self) -> dict[str, str]:
-        """Each question with its computed answer."""
-        return story(self._parts)
-
-    def summary(self) -> dict[str, Any]:
-        return {"story": self.story}
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        tables = {"story": pd.DataFrame(self.story.items(), columns=["question", "answer"])}
-        parts = {
-            "knowledge": self.knowledge,
-            "knockout": self.knockout,
-            "lens": self.lens,
-            "direct": self.direct_effects,
-        }
-        parts_and_traces: dict[str, Result | None] = {
-            **parts,
-            **{f"{name} trace": part for name, part in self.traces.items()},
-        }
-        for name, part in parts_and_traces.items():
-            if part is not None:
-                tables |= {f"{name}_{key}".replace(" ", "_"): table for key, table in part.tables().items()}
-        return tables
-
-    def page(self) -> Page:
-        return story_page(self._parts)
-
-    def __repr__(self) -> str:
-        return "\n".join(
-            [
-                f"Dissection({len(self.lens.facts)} prompt(s))",
-                *(f"  {answer}" for answer in self.story.values()),
-            ]
-        )
-
-    @property
-    def _parts(self) -> Parts:
-        return Parts(self.knowledge, self.traces, self.knockout, self.lens, self.direct_effects)
+TRACES: dict[str, tuple[Kind, Sever | None]] = {
+    "resid": ("resid", None),
+    "mlp severed": ("resid", "mlp"),
+    "attn severed": ("resid", "attn"),
+    "head": ("head", None),
+}
+TOP_TOKENS = 5
 
 
 def dissect(
     model: Any,
     prompt: Any,
     *,
-    subject: str | None = None,
-    target: Target = None,
+    subject: Subjects = None,
+    target: Targets = None,
     window: int | None = None,
     samples: int = 10,
     seed: int = 1,
     threshold: float = THRESHOLD,
-    bos: bool | None = True,
-    chat: bool | str = False,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
     occurrence: Occurrence = None,
     cache: bool = True,
     client: Any = None,
@@ -106,9 +55,11 @@ def dissect(
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
-        prompt: One prompt, as a text or a chat's messages; or `Facts`, or anything that `load_facts` takes.
-        subject: For one prompt: its subject, as it stands there.
-        target: For one prompt: the answer, as text or token ids. By default the model's top prediction.
+        prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
+            `load_facts` takes.
+        subject: For prompts: the subject as it stands there, or a list with each one's.
+        target: For prompts: the answer, as text or token ids, or a list with each one's. By default the model's top
+            prediction.
         window: How many layers a knockout blocks at once.
         samples: How many draws of noise the traces average over.
         seed: The seed of that noise.
@@ -119,32 +70,46 @@ def dissect(
         cache: Keep finished work, and reuse what was kept.
         client: A Dask client, to spread the facts over its workers.
     """
-    model = load_model(model)
-    framing: dict[str, Any] = {"bos": bos, "chat": chat, "occurrence": occurrence}
-    running: dict[str, Any] = {"cache": cache, "client": client}
-    noise: dict[str, Any] = {"samples": samples, "seed": seed, "threshold": threshold}
-    if is_one := is_prompt(prompt, subject):
-        if subject is None:
-            raise RelrecallError("Give subject=, as it stands in the prompt.")
-    else:
-        prompt = with_one_object(as_facts(prompt))
+    runner = load_runner(model)
+    require_threshold(threshold)
+    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
+    run, asked = Run(runner, cache, client), ask(runner, framing, prompt, subject, target)
+    if not all(question.mentions for question in asked.questions):
+        raise RelrecallError("Give subject=, as it stands in the prompt.")
+    runner.warn_of_rounding("results")
+    noise = Noise(noise_level(runner, None), samples, seed)
+    facts = asked.facts or _as_facts(runner, framing, asked)
+    is_one_prompt = asked.facts is None and len(asked.questions) == 1
+    if not is_one_prompt and facts is None:
+        raise RelrecallError(
+            "Several prompts are dissected as facts, so give each once, as a text with a target in words."
+        )
 
     # The quick parts come first, so that what is refused is refused early.
-    asked: dict[str, Any] = {"subject": subject, "target": target} | framing | running
-    effects = direct_effects(model, prompt, by_source=runner_of(model).holds("tokens"), **asked)
-    knocked_out, lens = knockout(model, prompt, window=window, **asked), logit_lens(model, prompt, **asked)
+    effects = effects_of(run, asked, by_source=runner.holds("tokens"))
+    knocked_out = knock_out(run, asked, GROUPS, window)
+    lens = lens_of(run, asked, TOP_TOKENS)
+    restorations = {
+        name: Restoration.of(
+            runner.n_layers, kind, None, subject_only=False, sever=sever, token="subject" if sever else None
+        )
+        for name, (kind, sever) in TRACES.items()
+    }
     traces: dict[str, Trace | KnownFacts] = {}
-    for name, (kind, options) in TRACES.items():
-        if is_one:
-            traces[name] = trace(
-                model, prompt, subject=subject, target=target, kind=kind, **options, **framing, **noise
-            )
-        else:
-            traces[name] = trace_facts(model, prompt, kinds=[kind], **options, **framing, **noise, **running)
-    facts = _as_fact(prompt, subject, target, occurrence, lens) if is_one else prompt
+    if is_one_prompt:
+        (question,) = asked.questions
+        (by_restoration,) = runner.without_waiting(
+            lambda deferring: trace_cases(deferring, [Case(question)], noise, list(restorations.values()))
+        )
+        for (name, restoration), runs in zip(restorations.items(), by_restoration, strict=True):
+            settings = asked.settings | restoration.settings | vars(noise) | {"threshold": threshold}
+            traces[name] = make_trace(runner, question, restoration, runs, settings, "probability")
+    else:
+        gated = GatedFacts(Study(run, noise), asked._replace(facts=facts), threshold)
+        traces |= {name: gated.traced([restoration]) for name, restoration in restorations.items()}
     return Dissection(
-        settings=knocked_out.settings | noise,
-        knowledge=None if facts is None else knowledge(model, facts, bos=bos, chat=chat, **running),
+        settings=knocked_out.settings | {"samples": samples, "seed": seed, "threshold": threshold},
+        knowledge=None if facts is None else knowledge_of(run, facts, framing),
         traces=traces,
         knockout=knocked_out,
         lens=lens,
@@ -152,16 +117,16 @@ def dissect(
     )
 
 
-def _as_fact(
-    prompt: Any, subject: str | None, target: Target, occurrence: Occurrence, lens: LogitLens
-) -> list[Fact] | None:
-    """None unless a fact would be asked in the very same tokens."""
-    answer = lens.facts["target"][0]
-    if not isinstance(prompt, str) or subject is None or not answer.strip():
-        return None
-    text = clean_prompt(prompt)
-    mentions = whole_word_spans(text, subject)
-    is_same_answer = isinstance(target, str) or spaced(lens.facts["prompt"][0], answer.strip()) == answer
-    if not is_same_answer or len(mentions) != 1 or occurrence not in (None, 1, "all"):
-        return None
-    return [Fact(subject, answer.strip(), "", text, mentions[0][0])]
+def _as_facts(runner: Runner, framing: Framing, asked: Asked) -> Facts | None:
+    """Typed prompts as facts; None unless those would be asked in the very same tokens."""
+    facts = []
+    for question in asked.questions:
+        start = question.turns[-1][0] if question.turns else 0
+        answer, offset = runner.tokenizer.decode(question.target), question.mentions[-1][0] - start
+        fact = Fact(question.subject, answer.strip(), "", question.prompt, offset)
+        if offset < 0 or not fact.object or spaced_answer(question, fact.object) != answer:
+            return None
+        if framing.located(runner, question.prompt, (offset, offset + len(fact.subject))).ids != question.ids:
+            return None
+        facts.append(fact)
+    return as_facts(facts) if len(set(facts)) == len(facts) else None

@@ -3,153 +3,41 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from relrecall.errors import require_count
-from relrecall.flow.questions import Target, describe_question, over_facts, questions_of
-from relrecall.flow.resuming import Run
+from relrecall.flow.logit_lens_result import POSITIONS, SUBLAYERS, LogitLens
+from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.models.engine.budget import budget_of, token_bytes
+from relrecall.models.engine.scoring import Scorer, rank_of
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
 from relrecall.models.load import load_runner
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
+from relrecall.models.running.tokenizer import Bos
 from relrecall.models.running.weights import Unembedding
-from relrecall.models.states import states_of
-from relrecall.models.verbs import unembed
-from relrecall.questions.framing import Framing, Occurrence, describe_framing
-from relrecall.questions.query import Query
-from relrecall.results.intervals import mean_intervals
-from relrecall.results.phrases import share_of
-from relrecall.results.result import Page, Result
-from relrecall.views.blocks import Curves, Lead, Table
-
-POSITIONS = ("last token", "last subject token")
-SUBLAYERS = ("attn", "mlp")
-FACTS_PER_JOB = 16
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LogitLens(Result):
-    """What each layer's residual would predict. A target of several tokens stands by its first.
-
-    Attributes:
-        facts: One row per prompt: the model's `prediction`; the target's final `probability` and `rank`, from 1;
-            the `first_layer` from which it stays the top token; and whether an `attn_event` or `mlp_event` occurs.
-        cells: By `fact`, `position` and `layer`: the target's `probability` and `rank`, and the `top_tokens`.
-        events: By `fact`, `sublayer` and `layer`: the `top_token` of that sublayer's last-token output, unembedded
-            with no norm, and whether that is the final prediction, which makes an extraction `event`.
-    """
-
-    facts: pd.DataFrame
-    cells: pd.DataFrame
-    events: pd.DataFrame
-
-    @property
-    def layers(self) -> pd.DataFrame:
-        """By `position` and `layer`: the mean `probability` and the geometric mean `rank`, with 95% intervals."""
-        by = ["position", "layer"]
-        ranks = mean_intervals(self.cells.assign(rank=np.log(self.cells["rank"])), by, "rank")
-        ranks = (
-            np.exp(ranks[["rank", "low", "high"]])
-            .clip(lower=1)
-            .set_axis(["rank", "rank_low", "rank_high"], axis=1)
-        )
-        return mean_intervals(self.cells, by, "probability").join(ranks)
-
-    @property
-    def extraction(self) -> pd.DataFrame:
-        """By `sublayer` and `layer`: the share of facts with an `event`, and its 95% interval."""
-        shares = mean_intervals(self.events.astype({"event": float}), ["sublayer", "layer"], "event")
-        return shares.assign(low=shares["low"].clip(0, 1), high=shares["high"].clip(0, 1))
-
-    def summary(self) -> dict[str, Any]:
-        return {"layers": self.layers, "extraction": self.extraction}
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return {"layers": self.layers, "extraction": self.extraction} | super().tables()
-
-    def page(self) -> Page:
-        yield Lead(f"{describe_question(self.facts, self.settings)} {describe_emergence(self)}")
-        yield from lens_curves(self)
-        if len(self.facts) == 1:
-            tops = self.cells.pivot(index="layer", columns="position", values="top_tokens").reset_index()
-            yield Table(
-                tops,
-                rows=len(tops),
-                caption="The tokens that each layer's residual would predict, the likeliest first.",
-            )
-        else:
-            yield Table(self.facts, rows=8)
-
-    def __repr__(self) -> str:
-        return f"LogitLens({len(self.facts)} prompt(s). {describe_emergence(self)})"
-
-
-def describe_emergence(result: LogitLens) -> str:
-    facts, says = result.facts, result.facts["rank"] == 1
-    if len(facts) > 1:
-        emerges = f", from layer {facts['first_layer'].median():g} on in the median" if says.any() else ""
-        events = [share_of(facts[f"{sublayer}_event"].sum(), len(facts)) for sublayer in SUBLAYERS]
-        return (
-            f"The answer is the top token for {share_of(says.sum(), len(facts))}{emerges}. Attention writes the "
-            f"prediction outright for {events[0]}, and an MLP for {events[1]}."
-        )
-    (fact,) = facts.itertuples()
-    text = f"The answer is the top token from layer {fact.first_layer:g} on."
-    if not says.all():
-        text = f"The answer ends at rank {fact.rank:,}, behind {fact.prediction!r}."
-    found = result.events[result.events["event"]]
-    writers = ", ".join(f"{row.sublayer} {row.layer}" for row in found.itertuples())
-    return f"{text} " + (
-        f"The prediction is written outright by {writers}."
-        if writers
-        else "No sublayer writes the prediction outright."
-    )
-
-
-def lens_curves(result: LogitLens) -> Page:
-    layers, framing, means = result.layers, describe_framing(result.settings), over_facts(len(result.facts))
-    yield Curves(
-        layers.assign(low=layers["rank_low"], high=layers["rank_high"]),
-        x="layer",
-        y="rank",
-        by="position",
-        title=f"Logit lens: the answer's rank, {framing}",
-        y_title="rank (1 is the top token)",
-        log_y=True,
-        caption=f"Each layer's residual is read as if it were the last. Lower is nearer to being said.{means}",
-    )
-    yield Curves(
-        layers,
-        x="layer",
-        y="probability",
-        by="position",
-        title=f"Logit lens: the answer's probability, {framing}",
-        caption=f"The same readings as probabilities. The last token's last point is the model's own output.{means}",
-    )
-    if len(result.facts) > 1:
-        yield Curves(
-            result.extraction,
-            x="layer",
-            y="event",
-            by="sublayer",
-            title=f"Extraction events, {framing}",
-            y_title="share of facts",
-            caption=f"How often one sublayer's output, read alone, already has the final prediction on top.{means}",
-        )
+from relrecall.models.verbs import unembedded
+from relrecall.questions.asking import Asked, Subjects, Targets, ask
+from relrecall.runs.transfers import upload
 
 
 def logit_lens(
     model: Any,
     prompt: Any,
     *,
-    subject: str | None = None,
-    target: Target = None,
+    subject: Subjects = None,
+    target: Targets = None,
     top: int = 5,
-    bos: bool | None = True,
-    chat: bool | str = False,
+    whole: bool = False,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
     occurrence: Occurrence = None,
     fast: bool = True,
     cache: bool = True,
@@ -159,10 +47,13 @@ def logit_lens(
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
-        prompt: One prompt, as a text or a chat's messages; or `Facts`, or anything that `load_facts` takes.
-        subject: For one prompt: its subject, as it stands there.
-        target: For one prompt: the answer, as text or token ids. By default the model's top prediction.
+        prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
+            `load_facts` takes.
+        subject: For prompts: the subject as it stands there, or a list with each one's.
+        target: For prompts: the answer, as text or token ids, or a list with each one's. By default the model's top
+            prediction.
         top: How many of each reading's top tokens to keep.
+        whole: Read every token of the target, each after those before it. By default only a number is read whole.
         bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
         chat: As in `trace`.
         occurrence: As in `trace`.
@@ -171,86 +62,123 @@ def logit_lens(
         client: A Dask client, to spread the facts over its workers.
     """
     runner = load_runner(model)
-    runner.require("unembedding", "The logit lens")
     require_count(top=top)
-    asked = questions_of(runner, prompt, subject, target, Framing(bos, chat, occurrence))
-    readings = read_lens(Run(runner, cache, client), asked.queries, top, fast)
-    decode = functools.cache(lambda token: runner.tokenizer.decode([token]))
+    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
+    asked = ask(runner, framing, prompt, subject, target, whole=whole)
+    runner.warn_of_rounding("ranks")
+    return lens_of(Run(runner, cache, client), asked, top, fast=fast)
 
-    cells, events, facts = [], [], []
-    for fact, (positions, sublayer_tops) in enumerate(readings):
-        for position, layers in zip(POSITIONS, positions, strict=False):
-            cells += [
-                (
-                    fact,
-                    position,
-                    layer,
-                    math.exp(log_probability),
-                    rank,
-                    ", ".join(repr(decode(token)) for token in tops),
-                )
-                for layer, (log_probability, rank, tops) in enumerate(layers)
-            ]
-        log_probability, rank, (prediction, *_) = positions[0][-1]
-        for sublayer, tops in zip(SUBLAYERS, sublayer_tops, strict=True):
-            events += [
-                (fact, sublayer, layer, decode(token), token == prediction)
-                for layer, token in enumerate(tops)
-            ]
-        behind = [layer for layer, reading in enumerate(positions[0]) if reading[1] > 1]
-        first_layer = math.nan if rank > 1 else max(behind, default=-1) + 1.0
-        facts.append(
-            (
-                decode(prediction),
-                math.exp(log_probability),
-                rank,
-                first_layer,
-                *(prediction in tops for tops in sublayer_tops),
-            )
+
+class Readings(NamedTuple):
+    """One question's. There is a reading for each token that is read, and a last one at any subject.
+
+    Attributes:
+        log_probabilities: Of the token that each reading looks for.
+        ranks: Of that token.
+        top_tokens: The likeliest first.
+        sublayer_tops: The top token of each sublayer's output at the first reading, with no norm.
+        whole_log_probability: The model's own, of the whole target.
+    """
+
+    log_probabilities: Float[Tensor, "reading layer"]
+    ranks: Int[Tensor, "reading layer"]
+    top_tokens: Int[Tensor, "reading layer top"]
+    sublayer_tops: Int[Tensor, "sublayer layer"]
+    whole_log_probability: Float[Tensor, ""]
+
+
+def read_lens(run: Run, questions: Sequence[Question], top: int, *, fast: bool = True) -> list[Readings]:
+    run.runner.require("unembedding", "The logit lens")
+    return run.map(_LENS, questions, top=min(top, run.runner.vocabulary), fast=fast)
+
+
+def _read(runner: Runner, questions: Sequence[Question], top: int, fast: bool) -> list[Readings]:
+    unembedding = Unembedding(runner.network)
+    at_once = max(1, budget_of(runner, token_bytes(runner)).tokens)
+
+    def read(batch: Batch) -> list[Readings]:
+        own, scorer = batch.own(questions), Scorer.of(batch)
+        sought = [_sought(question) for question in own]
+        at_readings = batch.tokens([position for position, _ in each] for each in sought)
+        at_last = batch.tokens([question.last] for question in own)
+        states, logits = batch.read(
+            {"resid": at_readings.of} | dict.fromkeys(SUBLAYERS, at_last.of), scorer.logits_at
         )
-    columns = ["prediction", "probability", "rank", "first_layer", "attn_event", "mlp_event"]
+        tokens = upload(
+            [token for each in sought for _, token in each for _ in range(runner.n_layers)], runner.device
+        )
+
+        def measure(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+            log_probabilities = logits.gather(1, tokens[rows, None])[:, 0] - logits.logsumexp(1)
+            return log_probabilities, rank_of(logits, tokens[rows]), logits.topk(top).indices
+
+        measured = zip(*unembedded(runner, states["resid"].flatten(0, 1), measure), strict=True)
+        by_question = [
+            torch.cat(parts).unflatten(0, (-1, runner.n_layers)).split(list(map(len, sought)))
+            for parts in measured
+        ]
+        outputs = torch.stack([states[sublayer] for sublayer in SUBLAYERS], dim=1)
+        tops = torch.cat(
+            [unembedding.project(rows).argmax(1) for rows in outputs.flatten(0, 2).split(at_once)]
+        )
+        wholes = scorer.by_token(logits.log_softmax(-1)).sum(1)
+        return list(map(Readings, *by_question, tops.view(outputs.shape[:3]), wholes))
+
+    paths = [question.path() for question in questions]
+    by_batch = run_paths(runner, paths, read, fast=fast, bytes_per_token=token_bytes(runner, states=1))
+    return [readings for part in by_batch for readings in part]
+
+
+def _sought(question: Question) -> list[tuple[int, int]]:
+    """Each reading's position, and the token that it looks for."""
+    tokens = [question.target[place] for place in question.read]
+    at_subject = [(position, tokens[0]) for position in question.subject_tokens[-1:]]
+    return [*zip(question.read_positions, tokens, strict=True), *at_subject]
+
+
+_LENS = Task("logit lens", 1, "Reading the lens", _read, Readings, lambda question, **_: len(question.ids))
+
+
+def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens:
+    """The questions' readings, as tables."""
+    runner = run.runner
+    decode = functools.cache(lambda token: runner.tokenizer.decode([token]))
+    cells, events, facts = [], [], []
+    for fact, (question, readings) in enumerate(
+        zip(asked.questions, read_lens(run, asked.questions, top, fast=fast), strict=True)
+    ):
+        n_read = len(question.read)
+        log_probabilities, ranks, tops, sublayer_tops, whole = (part.numpy() for part in readings)
+        at_last = (log_probabilities[:n_read].sum(0), ranks[:n_read].max(0), tops[0])
+        at_subject = zip(log_probabilities[n_read:], ranks[n_read:], tops[n_read:], strict=True)
+        for position, layers in zip(POSITIONS, [at_last, *at_subject], strict=False):
+            for layer, (log_probability, rank, tokens) in enumerate(zip(*layers, strict=True)):
+                words = ", ".join(repr(decode(token)) for token in tokens.tolist())
+                cells.append((fact, position, layer, math.exp(log_probability), int(rank), words))
+        is_event = sublayer_tops == tops[0, -1, 0]
+        events += [
+            (fact, SUBLAYERS[sublayer], layer, decode(int(token)), bool(is_event[sublayer, layer]))
+            for (sublayer, layer), token in np.ndenumerate(sublayer_tops)
+        ]
+        # Once the model departs from the target, what it would say after the target's token is no prediction.
+        n_followed = int(np.cumprod(ranks[: n_read - 1, -1] == 1).sum())
+        behind = np.flatnonzero(at_last[1] > 1)
+        facts.append(
+            {
+                "prediction": runner.tokenizer.decode(tops[: n_followed + 1, -1, 0].tolist()),
+                "probability": math.exp(at_last[0][-1]),
+                "rank": int(at_last[1][-1]),
+                "first_layer": math.nan if at_last[1][-1] > 1 else behind.max(initial=-1) + 1.0,
+                **{
+                    f"{sublayer}_event": bool(found.any())
+                    for sublayer, found in zip(SUBLAYERS, is_event, strict=True)
+                },
+                "whole_probability": math.exp(whole),
+            }
+        )
     return LogitLens(
         settings=asked.settings | {"top": top},
-        facts=asked.table.join(pd.DataFrame(facts, columns=columns)),
+        facts=asked.table(runner).join(pd.DataFrame(facts)).assign(token=asked.tokens_read(runner)),
         cells=pd.DataFrame(cells, columns=["fact", "position", "layer", "probability", "rank", "top_tokens"]),
         events=pd.DataFrame(events, columns=["fact", "sublayer", "layer", "top_token", "event"]),
     )
-
-
-def read_lens(run: Run, queries: Sequence[Query], top: int, fast: bool) -> list[Any]:
-    """For each query, two lists. By position and layer: the target's log-probability, its rank, and the top tokens.
-
-    By sublayer and layer: the top token.
-    """
-    identities = [(query.identity, bool(query.mentions), top, fast) for query in queries]
-    return run.map(
-        functools.partial(_read, top, fast),
-        queries,
-        identities,
-        label="Reading the lens",
-        per_job=FACTS_PER_JOB,
-    )
-
-
-def _read(top: int, fast: bool, runner: Runner, queries: Sequence[Query]) -> list[Any]:
-    residuals, outputs = [], []
-    recorded = states_of(
-        runner, [query.ids for query in queries], ["resid", *SUBLAYERS], "fast" if fast else "plain"
-    )
-    for query, states in zip(queries, recorded, strict=True):
-        residuals.append(states["resid"][[-1, *query.subject_tokens[-1:]]])
-        outputs.append(torch.stack([states[sublayer][-1] for sublayer in SUBLAYERS]))
-    sublayer_tops = Unembedding(runner.network).project(torch.stack(outputs)).argmax(-1).tolist()
-
-    readings = []
-    by_query = unembed(runner, torch.cat(residuals)).split(list(map(len, residuals)))
-    for query, logits, tops in zip(queries, by_query, sublayer_tops, strict=True):
-        of_target = logits[..., query.target[0]]
-        parts = (
-            of_target - logits.logsumexp(-1),
-            (logits > of_target[..., None]).sum(-1) + 1,
-            logits.topk(min(top, logits.shape[-1])).indices,
-        )
-        by_position = zip(*(part.tolist() for part in parts), strict=True)
-        readings.append([[list(zip(*position, strict=True)) for position in by_position], tops])
-    return readings

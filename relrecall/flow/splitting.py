@@ -4,133 +4,214 @@ With the final norm's scale frozen, the logit is the last residual times one dir
 HeadScore, and each source's TokenScore, with that direction in a probe's place.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError
+from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.models.engine.budget import token_bytes
+from relrecall.models.engine.scoring import Scorer, padded
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
-from relrecall.models.running.invariants import per_query_head, worst_token_error
-from relrecall.models.running.passes import Ids
+from relrecall.models.running.passes import Tokens
 from relrecall.models.running.weights import Unembedding
-from relrecall.models.states import states_of
-from relrecall.models.verbs import unembed
+from relrecall.runs.transfers import upload
 
-
-class Logit(NamedTuple):
-    prompt: Ids
-    token: int
-    rival: int | None  # by default, the mean logit is subtracted
+TOTALS = ("logit", "embedding", "biases", "edits")
+INEXACT = "Direct effects would not be exact on this model, with its edits: "
 
 
 class Split(NamedTuple):
-    logit: float
-    embedding: float
-    biases: float
-    edits: float  # what they add to the residual stream directly
-    mlps: list[float]
-    heads: list[list[float]]
-    sources: list[list[list[float]]] | None  # [layer, head, token]
+    """The parts of one question's logit, summed over the tokens that are read.
+
+    Attributes:
+        totals: Those that `TOTALS` names. The edits' part is what they add to the residual stream directly.
+        mlps: Each MLP's part.
+        heads: Each head's.
+        by_token: Each head's, by the token that it reads. Unless that was asked for, there are no tokens.
+        whole_log_probability: The model's own, of the whole target.
+    """
+
+    totals: Float[Tensor, " total"]
+    mlps: Float[Tensor, " layer"]
+    heads: Float[Tensor, "layer head"]
+    by_token: Float[Tensor, "layer head token"]
+    whole_log_probability: Float[Tensor, ""]
 
 
-def split_logits(by_source: bool, fast: bool, runner: Runner, logits: Sequence[Logit]) -> list[Split]:
-    sites = ["resid_pre", "resid", "attn", "mlp", "z", *(["pattern", "v"] if by_source else [])]
-    sites += [name for name in runner.norm_names if name == "ln1_post"]
-    at_last_token, sources = [], []
-    for states in states_of(runner, [logit.prompt for logit in logits], sites, "fast" if fast else "plain"):
-        sources.append([states.pop(site) for site in ("pattern", "v") if by_source])
-        at_last_token.append({site: state[-1].clone() for site, state in states.items()})
-    last = {site: torch.stack([states[site] for states in at_last_token]) for site in at_last_token[0]}
+def split_logits(
+    run: Run, questions: Sequence[Question], *, by_source: bool, fast: bool = True
+) -> list[Split]:
+    """Each question's split. Edits may break what the model itself keeps, so its sums are also checked as it runs."""
+    for invariant in ("heads", "additive", "unembedding", *(["tokens"] if by_source else [])):
+        run.runner.unedited.require(invariant, "Direct effects")
+    return run.map(_SPLITTING, questions, by_source=by_source, fast=fast)
 
-    direction, total, final_bias = _direction(runner, logits, last["resid"][:, -1])
-    pulled, attention_biases = _through_attention(runner, direction, last.get("ln1_post"))
-    heads = (last["z"] * pulled).sum(-1)
-    attention, mlps = (
-        einsum(last[site], direction, "fact layer d, fact d -> fact layer") for site in ("attn", "mlp")
-    )
-    embedding = (last["resid_pre"][:, 0] * direction).sum(-1)
-    size = heads.abs().sum((1, 2)) + mlps.abs().sum(1) + embedding.abs()
 
-    def require_equal(found: Tensor, expected: Tensor, why: str) -> None:
-        if ((found - expected).abs().reshape(len(size), -1).sum(1) > runner.rounding * size).any():
-            raise RelrecallError(f"Direct effects would not be exact on this model, with its edits: {why}")
+def _split(runner: Runner, questions: Sequence[Question], by_source: bool, fast: bool) -> list[Split]:
+    split = functools.partial(_split_batch, questions, Unembedding(runner.network), by_source)
+    bytes_per_token = token_bytes(runner, states=3 if by_source else 1)
+    paths = [question.path() for question in questions]
+    return [
+        each
+        for part in run_paths(runner, paths, split, fast=fast, bytes_per_token=bytes_per_token)
+        for each in part
+    ]
 
-    require_equal(
-        heads.sum(2) + attention_biases, attention, "its heads do not sum to the attention's output."
-    )
-    unexplained = total - final_bias - embedding - attention.sum(1) - mlps.sum(1)
-    if not runner.edits:
-        require_equal(unexplained, torch.zeros_like(total), "its sublayers do not sum to the last residual.")
-        unexplained = torch.zeros_like(total)
 
-    by_token: list[Any] = [None] * len(logits)
+_SPLITTING = Task(
+    "direct effects", 1, "Splitting logits", _split, Split, lambda question, **_: len(question.ids)
+)
+
+
+def _split_batch(
+    all_questions: Sequence[Question], final: Unembedding, by_source: bool, batch: Batch
+) -> list[Split]:
+    """A reading is one token that is read of one question's target."""
+    runner, questions, scorer = batch.runner, batch.own(all_questions), Scorer.of(batch)
+    readings = [(number, place) for number, question in enumerate(questions) for place in question.read]
+    owners, places = upload(readings, runner.device).T
+    numbers = batch.numbers(question.read_positions for question in questions)
+    read = batch.numbered(numbers)
+    sites = [
+        "resid_pre",
+        "resid",
+        "attn",
+        "mlp",
+        "z",
+        *(name for name in runner.norm_names if name == "ln1_post"),
+    ]
+    wanted: dict[str, Callable[[Tensor], Tensor]] = dict.fromkeys(sites, read.of)
     if by_source:
-        live = pulled * runner.live_heads[..., None].to(pulled)
-        by_token = [
-            einsum(
-                pattern,
-                per_query_head(values, runner.n_heads),
-                own,
-                "key layer head, key layer head d, layer head d -> layer head key",
-            )
-            for (pattern, values), own in zip(sources, live, strict=True)
-        ]
-        why = "a head's source tokens do not sum to its output. Pass by_source=False."
-        require_equal(torch.stack([terms.sum(-1) for terms in by_token]), heads, why)
-        by_token = [terms.tolist() for terms in by_token]
-    parts = (total, embedding, final_bias + attention_biases.sum(1), unexplained, mlps, heads)
-    return [Split(*values) for values in zip(*(part.tolist() for part in parts), by_token, strict=True)]
+        wanted |= {"pattern": lambda pattern: read.of(pattern.transpose(1, 2)), "v": lambda values: values}
+    states, logits = batch.read(wanted, scorer.logits_at)
+
+    answers = [
+        (question.target[place], question.rival[place] if question.rival else -1)
+        for question in questions
+        for place in question.read
+    ]
+    residual = states["resid"][:, -1]
+    direction, total, final_bias = _direction(
+        runner, final, residual, answers, logits[scorer.rows[owners, places]]
+    )
+    pulled, attention_biases = _through_attention(runner, direction, states.get("ln1_post"))
+    heads = (states["z"] * pulled).sum(-1)
+    attention, mlps = (
+        einsum(states[site], direction, "reading layer d, reading d -> reading layer")
+        for site in ("attn", "mlp")
+    )
+    embedding = (states["resid_pre"][:, 0] * direction).sum(-1)
+    tolerance = runner.rounding * (heads.abs().sum((1, 2)) + mlps.abs().sum(1) + embedding.abs())
+
+    def require_zero(errors: Tensor, why: str) -> None:
+        runner.require_true(
+            (errors.abs().reshape(len(readings), -1).sum(1) <= tolerance).all(), INEXACT + why
+        )
+
+    require_zero(
+        heads.sum(2) + attention_biases - attention, "its heads do not sum to the attention's output."
+    )
+    of_edits = total - final_bias - embedding - attention.sum(1) - mlps.sum(1)
+    if not runner.edits:
+        require_zero(of_edits, "its sublayers do not sum to the last residual.")
+        of_edits = torch.zeros_like(total)
+
+    by_token = heads[..., None][..., :0]
+    if by_source:
+        live = pulled * upload(runner.live_heads, runner.device)[..., None]
+        by_column = states["pattern"] * _along(
+            live, states["v"], [number // batch.width for number in numbers], read
+        )
+        require_zero(
+            by_column.sum(-1) - heads,
+            "a head's source tokens do not sum to its output. Pass by_source=False.",
+        )
+        columns = padded(
+            [[number % batch.width for number in batch.routes[owner]] for owner, _ in readings], 0
+        )
+        by_token = by_column.take_along_dim(upload(columns, runner.device)[:, None, None], dim=-1)
+
+    def by_question(part: Tensor) -> Tensor:
+        return part.new_zeros(len(questions), *part.shape[1:]).index_add_(0, owners, part)
+
+    totals = torch.stack([total, embedding, final_bias + attention_biases.sum(1), of_edits], dim=1)
+    trimmed = [
+        part[..., : each.read_positions.stop]
+        for part, each in zip(by_question(by_token), questions, strict=True)
+    ]
+    wholes = scorer.by_token(logits.log_softmax(-1)).sum(1)
+    return list(map(Split, by_question(totals), by_question(mlps), by_question(heads), trimmed, wholes))
+
+
+def _along(
+    directions: Float[Tensor, "reading layer head d_head"],
+    values: Float[Tensor, "row layer key kv_head d_head"],
+    rows: Sequence[int],
+    read: Tokens,
+) -> Float[Tensor, "reading layer head key"]:
+    """The values of each reading's row, along its directions. A row's readings are stacked, so no value is copied."""
+    counts: Counter[int] = Counter()
+    slots = []
+    for row in rows:
+        slots.append(counts[row])
+        counts[row] += 1
+    where = (read.rows, upload(slots, directions.device))
+    stacked = directions.new_zeros(len(values), max(slots) + 1, *directions.shape[1:]).index_put_(
+        where, directions
+    )
+    grouped = stacked.unflatten(3, (values.shape[3], -1))
+    along = einsum(
+        grouped, values, "row slot layer kv group d, row layer key kv d -> row slot layer kv group key"
+    )
+    return along[where].flatten(2, 3)
 
 
 def _direction(
-    runner: Runner, logits: Sequence[Logit], residual: Float[Tensor, "fact d_model"]
-) -> tuple[Float[Tensor, "fact d_model"], Float[Tensor, " fact"], Float[Tensor, " fact"]]:
-    """What each logit reads from the residual; the logit, before any cap; and the part of it that is a bias."""
-    final = Unembedding(runner.network)
+    runner: Runner,
+    final: Unembedding,
+    residual: Float[Tensor, "reading d_model"],
+    answers: Sequence[tuple[int, int]],
+    logits: Float[Tensor, "reading vocab"],
+) -> tuple[Float[Tensor, "reading d_model"], Float[Tensor, " reading"], Float[Tensor, " reading"]]:
+    """What each logit reads from the residual; the logit, before any cap; and the part of it that is a bias.
+
+    `answers` are each reading's token and its rival's, or -1 to subtract the mean logit. `logits` are the model's own.
+    """
     (norm, norm_bias), x = final.norm, residual.to(final.device)
     scale = final.scale(x)
     normed = norm(x) / scale + norm_bias
-    _require_linear(runner, residual, final.project(normed) + final.bias, final.soft_cap)
-    columns = torch.stack(
-        [
-            final.column(token) - (final.mean_column if rival is None else final.column(rival))
-            for _, token, rival in logits
-        ]
-    )
-    offsets = torch.stack(
-        [
-            final.bias[token] - (final.bias.mean() if rival is None else final.bias[rival])
-            for _, token, rival in logits
-        ]
-    )
-    parts = (
-        norm.transposed(columns) / scale,
-        (normed * columns).sum(-1) + offsets,
-        columns @ norm_bias + offsets,
-    )
-    direction, total, bias = (part.to(runner.device) for part in parts)
-    return direction, total, bias
+    _require_linear(runner, final.project(normed) + final.bias, final.soft_cap, logits)
+    tokens, rivals = upload(answers, final.device).T
+    columns = final.column(tokens) - torch.where(rivals[:, None] < 0, final.mean_column, final.column(rivals))
+    offsets = final.bias[tokens] - torch.where(rivals < 0, final.bias.mean(), final.bias[rivals])
+    direction = norm.transposed(columns) / scale
+    total = (normed * columns).sum(-1) + offsets
+    bias = columns @ norm_bias + offsets
+    return direction.to(runner.device), total.to(runner.device), bias.to(runner.device)
 
 
-def _require_linear(runner: Runner, residual: Tensor, linear_logits: Tensor, cap: float | None) -> None:
+def _require_linear(runner: Runner, linear_logits: Tensor, cap: float | None, logits: Tensor) -> None:
     capped = linear_logits if cap is None else cap * torch.tanh(linear_logits / cap)
-    found, expected = (
-        logits - logits.mean(-1, keepdim=True) for logits in (capped, unembed(runner, residual))
+    found, expected = (each - each.mean(-1, keepdim=True) for each in (capped.to(logits), logits))
+    runner.require_true(
+        ((found - expected).norm(dim=1) <= runner.rounding * expected.norm(dim=1)).all(),
+        INEXACT + "its logits are not its final norm and unembedding, with at most a soft cap.",
     )
-    if not worst_token_error(found, expected) <= runner.rounding:
-        raise RelrecallError(
-            "Direct effects would not be exact on this model, with its edits: its logits are not its final norm and "
-            "unembedding, with at most a soft cap."
-        )
 
 
 def _through_attention(
-    runner: Runner, direction: Float[Tensor, "fact d_model"], scales: Float[Tensor, "fact layer 1"] | None
-) -> tuple[Float[Tensor, "fact layer head d_head"], Float[Tensor, "fact layer"]]:
+    runner: Runner,
+    direction: Float[Tensor, "reading d_model"],
+    scales: Float[Tensor, "reading layer 1"] | None,
+) -> tuple[Float[Tensor, "reading layer head d_head"], Float[Tensor, "reading layer"]]:
     """The direction pulled back to each head's `z`, through any norm after attention; and the biases' share."""
     pulled, biases = [], []
     for layer, weights in enumerate(runner.weights):
@@ -139,7 +220,7 @@ def _through_attention(
         if scales is not None:
             before_norm = weights.norms["ln1_post"].transposed(before_norm) / scales[:, layer].to(W_O.device)
         pulled.append(
-            einsum(before_norm, W_O, "fact d_model, head d_head d_model -> fact head d_head").to(
+            einsum(before_norm, W_O, "reading d_model, head d_head d_model -> reading head d_head").to(
                 runner.device
             )
         )

@@ -1,33 +1,26 @@
-"""A dissection in words and figures. Every sentence is computed from its parts."""
+"""What `dissect` returns, in words and figures. Every sentence is computed from its parts."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.flow.direct import DirectEffects, describe_writers, direct_effect_blocks
-from relrecall.flow.knockout import Knockout, knockout_curves
-from relrecall.flow.logit_lens import LogitLens, describe_emergence, lens_curves
-from relrecall.flow.questions import describe_question, over_facts
-from relrecall.knowledge_scores.knowledge import Knowledge
-from relrecall.questions.framing import describe_framing
-from relrecall.results.intervals import mean_over_first_axis
-from relrecall.results.phrases import share_of
-from relrecall.results.result import Page
-from relrecall.tracing.engine.restoration import Kind
-from relrecall.tracing.result import Trace
+from relrecall.flow.direct_result import DirectEffects, describe_writers, direct_effect_blocks
+from relrecall.flow.knockout_result import Knockout, knockout_curves
+from relrecall.flow.logit_lens_result import LogitLens, describe_emergence, rank_curves
+from relrecall.flow.phrases import describe_question, over_facts
+from relrecall.knowledge_scores.result import Knowledge
+from relrecall.results.intervals import fact_clusters, mean_over_first_axis
+from relrecall.results.phrases import describe_framing, share_of
+from relrecall.results.result import Page, Result
+from relrecall.tracing.result import Trace, effect_maps
 from relrecall.tracing.studies.averages import ROLES
-from relrecall.tracing.studies.known import KnownFacts
+from relrecall.tracing.studies.known_result import KnownFacts, mean_maps
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Note
 
-TRACES: dict[str, tuple[Kind, dict[str, Any]]] = {
-    "resid": ("resid", {}),
-    "mlp severed": ("resid", {"sever": "mlp", "token": "subject"}),
-    "attn severed": ("resid", {"sever": "attn", "token": "subject"}),
-    "head": ("head", {}),
-}
 KNOWS, ENRICHED, TRAVELS, EMERGES, WRITES = QUESTIONS = (
     "Does the model know it?",
     "Where is the subject enriched?",
@@ -38,15 +31,62 @@ KNOWS, ENRICHED, TRAVELS, EMERGES, WRITES = QUESTIONS = (
 NOTABLE_FALL = -0.1  # a knockout that costs less is not called a route
 
 
-class Parts(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Dissection(Result):
+    """A fact's story, or a set's. Each part is a result of its own.
+
+    Attributes:
+        knowledge: Whether the model knows it. None for a prompt that is no plain text with a target in words.
+        traces: By name, "resid", "mlp severed", "attn severed" and "head": a `Trace`, or for facts, `KnownFacts`.
+        knockout: When the last token needs the relation and the subject.
+        lens: When the answer can be read.
+        direct_effects: Which heads write it, and from which tokens.
+    """
+
     knowledge: Knowledge | None
     traces: dict[str, Trace | KnownFacts]
     knockout: Knockout
     lens: LogitLens
     direct_effects: DirectEffects
 
+    @property
+    def story(self) -> dict[str, str]:
+        """Each question with its computed answer."""
+        return _story(self)
 
-def story(parts: Parts) -> dict[str, str]:
+    def summary(self) -> dict[str, Any]:
+        return {"story": self.story}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        tables = {"story": pd.DataFrame(self.story.items(), columns=["question", "answer"])}
+        parts = {
+            "knowledge": self.knowledge,
+            "knockout": self.knockout,
+            "lens": self.lens,
+            "direct": self.direct_effects,
+        }
+        parts_and_traces: dict[str, Result | None] = {
+            **parts,
+            **{f"{name} trace": part for name, part in self.traces.items()},
+        }
+        for name, part in parts_and_traces.items():
+            if part is not None:
+                tables |= {f"{name}_{key}".replace(" ", "_"): table for key, table in part.tables().items()}
+        return tables
+
+    def page(self) -> Page:
+        return _page(self)
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [
+                f"Dissection({len(self.lens.facts)} prompt(s))",
+                *(f"  {answer}" for answer in self.story.values()),
+            ]
+        )
+
+
+def _story(parts: Dissection) -> dict[str, str]:
     return {
         KNOWS: _knows(parts),
         ENRICHED: _enriched(parts),
@@ -56,13 +96,13 @@ def story(parts: Parts) -> dict[str, str]:
     }
 
 
-def story_page(parts: Parts) -> Page:
-    answers = story(parts)
+def _page(parts: Dissection) -> Page:
+    answers = parts.story
     yield Lead(f"{describe_question(parts.lens.facts, parts.lens.settings)} {answers[KNOWS]}")
     figures: dict[str, list[Any]] = {
         ENRICHED: [*_heat_maps(parts.traces["resid"]), *_severed_curves(parts)],
         TRAVELS: [knockout_curves(parts.knockout)],
-        EMERGES: [next(iter(lens_curves(parts.lens)))],
+        EMERGES: [rank_curves(parts.lens)],
         WRITES: [*direct_effect_blocks(parts.direct_effects), *_heat_maps(parts.traces["head"])],
     }
     for question, blocks in figures.items():
@@ -71,7 +111,7 @@ def story_page(parts: Parts) -> Page:
         yield from blocks
 
 
-def _knows(parts: Parts) -> str:
+def _knows(parts: Dissection) -> str:
     facts, p_clean = parts.lens.facts, parts.knockout.facts["p_clean"]
     first = None if parts.knowledge is None else parts.knowledge.prompts.query("paraphrase == 0")
     if len(facts) > 1:
@@ -93,7 +133,7 @@ def _knows(parts: Parts) -> str:
     return text
 
 
-def _enriched(parts: Parts) -> str:
+def _enriched(parts: Dissection) -> str:
     whole, effects = parts.traces["resid"], _at_subject(parts)
     if isinstance(whole, Trace):
         gate, passes = whole.verdict, whole.recalled
@@ -137,7 +177,7 @@ def _travels(result: Knockout) -> str:
             sentences.append(f"Blocking the {group} costs most around layer {routes[group]} ({change:+.0%}).")
     if len(set(routes.values())) == 2:
         sentences.append(f"So the {min(routes, key=routes.__getitem__)} arrives first.")
-    if not result.settings["bos"]:
+    if not result.settings["bos"] and not result.settings.get("chat"):
         sentences.append(
             "Without a BOS the first token is also where attention rests, so blocking it does harm of its own."
         )
@@ -152,7 +192,7 @@ def _best_restored_head(result: Trace | KnownFacts) -> str:
     return f" Restored alone under noise, head {best.layer}.{best.head} brings most back ({best.indirect_effect:+.3f})."
 
 
-def _at_subject(parts: Parts) -> dict[str, Float[Tensor, "fact layer"]]:
+def _at_subject(parts: Dissection) -> dict[str, Float[Tensor, "fact layer"]]:
     """The effect of restoring the last subject token's residual, with and without severing."""
     effects = {}
     for name in ("resid", "mlp severed", "attn severed"):
@@ -164,14 +204,16 @@ def _at_subject(parts: Parts) -> dict[str, Float[Tensor, "fact layer"]]:
     return effects
 
 
-def _severed_curves(parts: Parts) -> Page:
+def _severed_curves(parts: Dissection) -> Page:
     effects = _at_subject(parts)
     if not effects:
         yield Note("No fact passed the threshold, so none was traced.", warning=True)
         return
     names = [name.replace("resid", "nothing severed") for name in effects]
-    table: pd.DataFrame = mean_over_first_axis(
-        torch.stack(list(effects.values()), 1), "effect", trace=names, layer=None
+    whole = parts.traces["resid"]
+    clusters = [] if isinstance(whole, Trace) else fact_clusters(whole.facts[whole.facts["traced"]])
+    table = mean_over_first_axis(
+        torch.stack(list(effects.values()), 1), "effect", clusters=clusters, trace=names, layer=None
     )
     yield Curves(
         table,
@@ -188,4 +230,4 @@ def _severed_curves(parts: Parts) -> Page:
 
 
 def _heat_maps(result: Trace | KnownFacts) -> list[HeatMaps]:
-    return [block for block in result.page() if isinstance(block, HeatMaps)]
+    return [effect_maps([result])] if isinstance(result, Trace) else list(mean_maps(result))

@@ -1,101 +1,134 @@
 """From facts to the table of a model's answers: one row for each fact and template."""
 
-import functools
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 
-from relrecall.datasets.facts import Facts, all_prompts, right_objects
-from relrecall.datasets.templates import spaced
+from relrecall.datasets.facts import Facts, right_objects
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
-from relrecall.flow.resuming import Run
-from relrecall.knowledge_scores.answers import Answer, Question, answer_questions
+from relrecall.knowledge_scores.answers import Asking, Candidates, answers_to, following, ranks_of
+from relrecall.models.framing import Framing
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
-from relrecall.questions.framing import Framing
-from relrecall.questions.query import Query
-from relrecall.runs.cache import content_key
+from relrecall.questions.targets import spaced_answer
 
-PROMPTS_PER_JOB = 256
+GUESSABLE_RANK = 10
 
 
-class _Candidates(NamedTuple):
-    places: dict[str, int]  # by name
-    tokens: tuple[Ids, ...]
-    key: str
-
-
-def ask(
+def ask_all(
     run: Run, facts: Facts, framing: Framing, pronoun: str, fast: bool
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table, and the settings of the framing."""
-    runner, tokenised = run.runner, _Tokenised(run.runner, facts)
-    rows, asked, without_subject = [], [], []
+    runner, speller = run.runner, Speller(run.runner)
+    of_relation = {relation: dict.fromkeys(names) for relation, names in facts.objects.items()}
+    for fact in facts:  # a set that was joined from others may have more
+        of_relation.setdefault(fact.relation, {}).update(dict.fromkeys(fact.objects))
+    choices = {relation: tuple(names) for relation, names in of_relation.items()}
+
+    askings, rows, rights = [], [], []
     for number, (fact, objects) in enumerate(zip(facts, right_objects(facts), strict=True)):
-        for place, (template, (prompt, subject)) in enumerate(all_prompts(facts, fact)):
-            query = framing.located(runner, prompt, subject)
-            candidates = tokenised.after(query, fact.relation)
-            asked.append((query, candidates, [candidates.places[name] for name in objects]))
-            without_subject.append(_with_pronoun(prompt, subject, pronoun))
-            in_subject = any(name.casefold() in fact.subject.casefold() for name in objects)
-            rows.append(
-                (number, fact.relation, fact.subject, fact.object, place, template, prompt, in_subject)
+        names = (
+            tuple(dict.fromkeys((*fact.candidates, *objects))) if fact.candidates else choices[fact.relation]
+        )
+        accepted = (*objects, *fact.aliases)
+        for place, question in enumerate(framing.of_fact(runner, facts, fact)):
+            askings.append(
+                Asking(question, speller.tokens(question, accepted), speller.candidates(question, names))
             )
+            rights.append(accepted)
+            rows.append(
+                (number, fact.relation, fact.subject, fact.object, place, question.template, question.prompt)
+            )
+    runner.warn_of_idle_edits([asking.question.path() for asking in askings])
 
-    guesses = {text: framing.query(runner, text, None).ids for text in dict.fromkeys(without_subject)}
-    questions = [Question(query.ids, candidates.tokens, right) for query, candidates, right in asked]
-    identities: list[object] = [
-        (query.ids, candidates.key, right, fast) for query, candidates, right in asked
-    ]
-    questions += [Question(ids, [(0,)], [0]) for ids in guesses.values()]  # only their top tokens are used
-    identities += [(ids, fast) for ids in guesses.values()]
-    work = functools.partial(answer_questions, fast)
-    stored = run.map(work, questions, identities, label="Asking the model", per_job=PROMPTS_PER_JOB)
-    answers = [Answer(*values) for values in stored]
-    guessed = {
-        text: set(answer.top_tokens) for text, answer in zip(guesses, answers[len(asked) :], strict=True)
-    }
-
-    columns = ["fact", "relation", "subject", "object", "paraphrase", "template", "prompt", "in_subject"]
-    table = pd.DataFrame(rows, columns=columns)
-    measured = pd.DataFrame(
-        _columns(runner, candidates, right, answer, guessed[text])
-        for (_, candidates, right), answer, text in zip(asked, answers, without_subject, strict=False)
+    measured = []
+    for (question, _, candidates), accepted, answer in zip(
+        askings, rights, answers_to(run, askings, fast=fast), strict=True
+    ):
+        candidate = candidates.names[answer.candidate or 0]
+        measured.append(
+            {
+                "probability": math.exp(answer.log_probability),
+                "log_probability": answer.log_probability,
+                "rank": answer.rank,
+                "top_prediction": runner.tokenizer.decode(answer.prediction),
+                "top_probability": math.exp(answer.prediction_log_probability),
+                "is_top": answer.is_top,
+                "candidate": candidate,
+                "candidate_probability": math.exp(answer.candidate_log_probability),
+                "correct": candidate in accepted,
+                "chance": sum(name in candidates.names for name in set(accepted)) / len(candidates.names),
+                "in_subject": any(name.casefold() in question.subject.casefold() for name in accepted),
+            }
+        )
+    table = pd.DataFrame(
+        rows, columns=["fact", "relation", "subject", "object", "paraphrase", "template", "prompt"]
     )
-    table = table.drop(columns="in_subject").join(measured).assign(in_subject=table["in_subject"])
-    return table, framing.settings(runner, asked[0][0])
+    table = table.join(pd.DataFrame(measured)).assign(
+        guessable=_guessable(run, framing, askings, pronoun, fast)
+    )
+    if (cannot_fail := table["chance"] == 1).any():
+        table["correct"] = table["correct"].astype("boolean").mask(cannot_fail)
+    return table, framing.settings(runner, askings[0].question)
 
 
-class _Tokenised:
-    """Each relation's objects as tokens. They depend on a prompt's end alone, and are made once for each."""
+class Speller:
+    """Answers as tokens. Those depend on a prompt's end alone, so they are made once for each end."""
 
-    def __init__(self, runner: Runner, facts: Facts) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._tokenizer = runner.tokenizer
-        self._names = {relation: dict.fromkeys(names) for relation, names in facts.objects.items()}
-        for fact in facts:  # a set that was joined from others may have more
-            self._names.setdefault(fact.relation, {}).update(dict.fromkeys(fact.objects))
-        self._known: dict[tuple[str, int, str], tuple[_Candidates, int]] = {}
+        self._tokens: dict[tuple[object, ...], Ids] = {}
+        self._candidates: dict[tuple[object, ...], tuple[Candidates, int]] = {}
 
-    def after(self, query: Query, relation: str) -> _Candidates:
-        ending = (relation, query.ids[-1], query.text[-2:])
-        if ending not in self._known:
-            names = self._names[relation]
-            tokens = tuple(self._continuation(query.text, spaced(query.text, name)) for name in names)
-            places = {name: place for place, name in enumerate(names)}
-            self._known[ending] = _Candidates(places, tokens, content_key(tokens)), max(map(len, tokens))
-        candidates, longest = self._known[ending]
-        self._tokenizer.require_fit(len(query.ids) + longest - 1, query.text)
+    def tokens(self, question: Question, names: Iterable[str]) -> tuple[Ids, ...]:
+        answers = tuple(self._spelt(question, spaced_answer(question, name)) for name in names)
+        self._tokenizer.require_fit(len(question.ids) + max(map(len, answers)) - 1, question.text)
+        return answers
+
+    def candidates(self, question: Question, names: tuple[str, ...]) -> Candidates:
+        key = (
+            question.ids[-1],
+            question.text[-2:],
+            spaced_answer(question, "a"),
+            spaced_answer(question, "'"),
+            names,
+        )
+        if key not in self._candidates:
+            tokens = self.tokens(question, names)
+            self._candidates[key] = Candidates(names, tokens), max(map(len, tokens))
+        candidates, longest = self._candidates[key]
+        self._tokenizer.require_fit(len(question.ids) + longest - 1, question.text)
         return candidates
 
-    def _continuation(self, prompt: str, text: str) -> Ids:
-        try:
-            return self._tokenizer.continuation(prompt, text)
-        except RelrecallError:  # without spaces, as in Chinese, a token may straddle the prompt's end
-            return self._tokenizer.continuation("\n", text)
+    def _spelt(self, question: Question, text: str) -> Ids:
+        key = (question.ids[-1], question.text[-2:], text)
+        if key not in self._tokens:
+            try:
+                self._tokens[key] = self._tokenizer.continuation(question.text, text)
+            except RelrecallError:  # without spaces, as in Chinese, a token may straddle the prompt's end
+                self._tokens[key] = self._tokenizer.continuation("\n", text)
+        return self._tokens[key]
+
+
+def _guessable(run: Run, framing: Framing, askings: list[Asking], pronoun: str, fast: bool) -> list[bool]:
+    """For each, whether a right answer ranks high when a pronoun stands for the subject."""
+    without_subject: dict[str, Question] = {}
+    guesses = []
+    for question, accepted, _ in askings:
+        text, start = question.prompt, question.turns[-1][0] if question.turns else 0
+        for first, last in reversed(question.mentions):
+            if first >= start:
+                text = _with_pronoun(text, (first - start, last - start), pronoun)
+        if text not in without_subject:
+            without_subject[text] = framing.question(run.runner, text)
+        guesses.append([following(run.runner, without_subject[text], answer) for answer in accepted])
+    ranks = iter(ranks_of(run, [guess for own in guesses for guess in own], fast=fast))
+    return [min([next(ranks) for _ in own]) <= GUESSABLE_RANK for own in guesses]
 
 
 def _with_pronoun(prompt: str, subject: Extent, pronoun: str) -> str:
@@ -105,20 +138,3 @@ def _with_pronoun(prompt: str, subject: Extent, pronoun: str) -> str:
     if before.lower().split()[-1:] in (["the"], ["a"], ["an"]):
         before = before[: before.rstrip().rfind(" ") + 1]
     return before + (pronoun if before.strip() else pronoun.capitalize()) + after
-
-
-def _columns(
-    runner: Runner, candidates: _Candidates, right: Sequence[int], answer: Answer, guessed: set[int]
-) -> dict[str, Any]:
-    return {
-        "probability": math.exp(answer.log_probability),
-        "log_probability": answer.log_probability,
-        "rank": answer.rank,
-        "top_prediction": runner.tokenizer.decode(answer.top_tokens[:1]),
-        "top_probability": math.exp(answer.top_log_probability),
-        "is_top": answer.is_top,
-        "candidate": next(itertools.islice(candidates.places, answer.candidate, None)),
-        "candidate_probability": math.exp(answer.candidate_log_probability),
-        "correct": answer.candidate in right,
-        "guessable": any(candidates.tokens[place][0] in guessed for place in right),
-    }

@@ -9,7 +9,7 @@ import pandas as pd
 
 from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError
-from relrecall.knowledge_scores.knowledge import (
+from relrecall.knowledge_scores.result import (
     ACCURACY_CAPTION,
     ALL_RELATIONS,
     METRICS,
@@ -20,7 +20,7 @@ from relrecall.knowledge_scores.knowledge import (
     selection,
     share_bars,
 )
-from relrecall.questions.framing import describe_framing
+from relrecall.results.phrases import describe_framing
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, Lead, Table
 

@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.datasets.facts import Fact
 from relrecall.errors import RelrecallError, require_count
 from relrecall.linear_maps.jacobians import Tail
-from relrecall.linear_maps.prompts import Demonstrated, read_states
+from relrecall.linear_maps.prompts import Demonstrated, states_of
 from relrecall.models.runner import Runner
+from relrecall.models.verbs import unembedded
 from relrecall.runs.resources import announce
+from relrecall.runs.transfers import download, upload
 
 
 class Maps(NamedTuple):
@@ -27,37 +29,38 @@ class Maps(NamedTuple):
 class Training:
     """Each fact is prompted after the others."""
 
-    def __init__(self, prompts: Demonstrated, facts: Sequence[Fact], memory_budget: float) -> None:
+    def __init__(self, prompts: Demonstrated, facts: Sequence[Fact], memory_budget: float | None) -> None:
         self._runner, self._budget = prompts.runner, memory_budget
-        self._queries = [prompts.query(fact.subject, facts) for fact in facts]
-        self.states = read_states(self._runner, self._queries)
+        self._questions = [prompts.question(fact.subject, facts) for fact in facts]
+        self.states = states_of(self._runner, self._questions)
 
     def maps(self, layers: Sequence[int]) -> Maps:
         width = self._runner.d_model
-        announce("Taking Jacobians", memory=8 * len(layers) * width**2, device=torch.device("cpu"))
-        weight, bias = torch.zeros(len(layers), width, width), torch.zeros(len(layers), width)
-        for query, subject, final in zip(self._queries, *self.states, strict=True):
-            jacobians = Tail(self._runner, query, self._budget).jacobians(layers)
+        announce("Taking Jacobians", memory=8 * len(layers) * width**2, device=self._runner.device)
+        weight = torch.zeros(len(layers), width, width, device=self._runner.device)
+        bias = torch.zeros(len(layers), width, device=self._runner.device)
+        for question, subject, final in zip(self._questions, *self.states, strict=True):
+            jacobians = Tail(self._runner, question, self._budget).jacobians(layers)
             weight += jacobians
             bias += final - einsum(jacobians, subject[list(layers)], "layer z s, layer s -> layer z")
             del jacobians  # or they would be held beside the next fact's
-        return Maps(weight.div_(len(self._queries)), bias / len(self._queries))
+        return Maps(weight.div_(len(self._questions)), bias / len(self._questions))
 
     def applied(
         self, layers: Sequence[int], subjects: Float[Tensor, "subject layer d_model"]
     ) -> tuple[Float[Tensor, "layer subject d_model"], Float[Tensor, "layer d_model"]]:
         """`W s` for each subject, and `b`; without `W`, where that is cheaper. `subjects` has every layer."""
         # A forward derivative starts at its layer, so on average it crosses half of them. It costs two rows.
-        tails = (Tail(self._runner, query, self._budget) for query in self._queries)
+        tails = (Tail(self._runner, question, self._budget) for question in self._questions)
         first = next(tails)
         if (len(subjects) + 1) * len(layers) > self._runner.d_model or not first.has_forward_derivatives:
             maps = self.maps(layers)
             return apply_maps(maps, layers, subjects), maps.bias
-        total = torch.zeros(len(layers), len(subjects) + 1, self._runner.d_model)
+        total = torch.zeros(len(layers), len(subjects) + 1, self._runner.d_model, device=self._runner.device)
         for tail, own in zip(itertools.chain([first], tails), self.states.subject, strict=True):
             for place, layer in enumerate(layers):
                 total[place] += tail.products(layer, torch.cat([subjects[:, layer], own[None, layer]]))
-        mean = total / len(self._queries)
+        mean = total / len(self._questions)
         return mean[:, :-1], self.states.final.mean(0) - mean[:, -1]
 
 
@@ -91,3 +94,25 @@ def require_numbers(**values: object) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
             raise RelrecallError(f"{name} must be a positive number, not {value!r:.60}.")
+
+
+def require_budget(memory_budget: float | None) -> None:
+    if memory_budget is not None:
+        require_numbers(memory_budget=memory_budget)
+
+
+def read_tops(
+    runner: Runner, finals: Float[Tensor, "*batch d_model"], tokens: Int[Tensor, "*batch"], top: int = 1
+) -> tuple[Int[Tensor, "*batch top"], Float[Tensor, "*batch top"], Float[Tensor, "*batch"]]:
+    """On the CPU: each final state's top tokens, their log-probabilities, and that of its own of `tokens`."""
+    shape = finals.shape[:-1]
+    own = upload(tokens.expand(shape).reshape(-1, 1), runner.device)
+
+    def read(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        log_probabilities = logits.log_softmax(-1)
+        best = log_probabilities.topk(min(top, logits.shape[1]))
+        return best.indices, best.values, log_probabilities.gather(1, own[rows])
+
+    parts = zip(*unembedded(runner, finals.flatten(0, -2), read), strict=True)
+    tops, of_tops, of_own = (part.view(*shape, -1) for part in download(list(map(torch.cat, parts))))
+    return tops, of_tops, of_own[..., 0]

@@ -15,26 +15,39 @@ from relrecall.datasets.facts import Fact, Facts, with_one_object
 from relrecall.datasets.readers.rows import tidy
 from relrecall.errors import RelrecallError, require_count, require_text
 from relrecall.linear_maps.attribute_lens import AttributeLens
-from relrecall.linear_maps.estimation import Training, inverse_changes, require_layers, require_numbers
-from relrecall.linear_maps.prompts import Demonstrated, States, read_states, template_of
+from relrecall.linear_maps.estimation import (
+    Training,
+    inverse_changes,
+    read_tops,
+    require_budget,
+    require_layers,
+    require_numbers,
+)
+from relrecall.linear_maps.prompts import NOT_APART, Demonstrated, States, objects_of, states_of, template_of
 from relrecall.models.editing.edits import Steer
+from relrecall.models.engine.batches import read_states
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven
 from relrecall.models.load import load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
-from relrecall.models.states import states_of
-from relrecall.models.verbs import unembed
-from relrecall.probing.explaining.witness import WITNESS, ModelLink, Witness, require_same_witness
-from relrecall.questions.framing import Framing, describe_framing
-from relrecall.questions.query import target_ids
-from relrecall.results.phrases import counted, describe_model
+from relrecall.models.running.passes import Path
+from relrecall.models.running.tokenizer import Bos
+from relrecall.probing.explaining.witness import (
+    WITNESS,
+    ModelLink,
+    Witness,
+    fitted_on,
+    require_same_witness,
+    with_edits_of,
+)
+from relrecall.questions.targets import target_ids
+from relrecall.results.phrases import counted, describe_framing, describe_model
 from relrecall.results.result import Page, Result
-from relrecall.tracing.engine.paths import MEMORY_BUDGET
 from relrecall.views.blocks import Curves, Lead, Table
 
 BETA = 2.25  # the authors' choice for GPT-2 XL
 RANK_SHARE = 1 / 12  # of d_model, for an edit
 SHOWN_VALUES = 100
-UNEMBEDDED_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -82,7 +95,12 @@ class LRE(Result):
         runner = self._runner()
         chances, tokens, _ = self._read(runner, self._states(runner, names).subject[:, self.layer], top)
         rows = [
-            (name, rank + 1, runner.tokenizer.decode([int(tokens[row, rank])]), float(chances[row, rank]))
+            (
+                name,
+                rank + 1,
+                runner.tokenizer.decode([*self._lead, int(tokens[row, rank])]),
+                float(chances[row, rank]),
+            )
             for row, name in enumerate(names)
             for rank in range(tokens.shape[1])
         ]
@@ -93,27 +111,27 @@ class LRE(Result):
 
         Args:
             text: Any text. It need not mention the relation.
-            target: An object whose first token's probability is also wanted.
+            target: An object whose probability is also wanted: that of the one token that the map gives for it.
         """
         runner = self._runner()
-        query = Framing(self.settings["bos"]).query(runner, text, None)
-        token = None if target is None else target_ids(runner, self.settings["template"], target)[0]
-        (states,) = states_of(runner, [query.ids], ["resid"])
-        chances, tokens, of_target = self._read(runner, states["resid"].flatten(0, 1).cpu(), 1, token)
-        positions, layers = np.indices((len(query.ids), runner.n_layers)).reshape(2, -1)
-        pieces = query.pieces(runner)
+        question = replace(Framing.saved_in(self.settings), chat=False).question(runner, text)
+        token = 0 if target is None else self._token_of(runner, target)
+        states = read_states(runner, [question.path()], [range(len(question.ids))], ["resid"])["resid"]
+        chances, tokens, of_target = self._read(runner, states.flatten(0, 1), 1, token)
+        positions, layers = np.indices(states.shape[:2]).reshape(2, -1)
+        pieces = question.pieces(runner.tokenizer)
         cells = {
             "position": positions,
             "token": [pieces[position] for position in positions],
             "layer": layers,
-            "prediction": [runner.tokenizer.decode(best) for best in tokens.tolist()],
+            "prediction": [runner.tokenizer.decode([*self._lead, *best]) for best in tokens.tolist()],
             "probability": chances[:, 0].numpy(),
         }
         if target is not None:
             cells["target_probability"] = of_target.numpy()
         own = {name: value for name, value in self.settings.items() if name not in MODEL_SETTINGS}
         return AttributeLens(
-            settings=runner.settings | own | {"target": target}, text=query.text, cells=pd.DataFrame(cells)
+            settings=runner.settings | own | {"target": target}, text=question.text, cells=pd.DataFrame(cells)
         )
 
     def steer(self, subject: str, to: str, *, rank: int | None = None) -> Steer:
@@ -132,7 +150,9 @@ class LRE(Result):
         other = next((fact.subject for fact in self.training if fact.object == to), to)
         own, wanted = self._states(self._runner(), [subject, other]).final
         return Steer(
-            self.layer, inverse_changes(self.weight, [rank], (wanted - own)[None])[0, 0], token=subject
+            self.layer,
+            inverse_changes(self.weight.to(own), [rank], (wanted - own)[None])[0, 0].cpu(),
+            token=subject,
         )
 
     def with_model(self, model: Any) -> Self:
@@ -141,7 +161,10 @@ class LRE(Result):
         Args:
             model: The same base weights, with any edits or none.
         """
-        linked = replace(self, _link=ModelLink(load_model(model)))
+        model = load_model(model)
+        linked = replace(
+            self, settings=with_edits_of(runner_of(model), self.settings), _link=ModelLink(model)
+        )
         LRE._runner(linked)
         return linked
 
@@ -166,7 +189,8 @@ class LRE(Result):
         squares = tables["singular_values"]["singular_value"] ** 2
         yield Lead(
             f"A linear map for {self.settings['template']!r} was fitted on {counted(len(self.training), 'fact')}, "
-            f"at layer {self.layer} of {describe_model(self.settings)} ({describe_framing(self.settings)}). Half of "
+            f"at layer {self.layer} of {describe_model(fitted_on(self.settings))} "
+            f"({describe_framing(self.settings)}). Half of "
             f"its squared norm lies in {(squares.cumsum() < squares.sum() / 2).sum() + 1} of {len(squares):,} "
             "directions. This page does not say how good it is: evaluate_lre measures that."
         )
@@ -194,22 +218,34 @@ class LRE(Result):
     def _states(self, runner: Runner, subjects: Sequence[str]) -> States:
         if not subjects or not all(isinstance(subject, str) and subject.strip() for subject in subjects):
             raise RelrecallError("Give one or more subjects, each as some text.")
-        framing = Framing(self.settings["bos"], self.settings.get("chat", False))
-        prompts = Demonstrated(runner, framing, self.settings["template"])
-        return read_states(
-            runner, [prompts.query(tidy(subject).strip(), self.training) for subject in subjects]
+        prompts = self._prompts(runner)
+        return states_of(
+            runner, [prompts.question(tidy(subject).strip(), self.training) for subject in subjects]
         )
 
+    @property
+    def _lead(self) -> tuple[int, ...]:
+        return tuple(self.settings.get("lead_ids", ()))
+
+    def _prompts(self, runner: Runner) -> Demonstrated:
+        return Demonstrated(runner, Framing.saved_in(self.settings), self.settings["template"], self._lead)
+
+    def _token_of(self, runner: Runner, name: str) -> int:
+        ids, lead = target_ids(runner, self._prompts(runner).question("subject", ()), name), self._lead
+        if ids[:-1][: len(lead)] != lead or not runner.tokenizer.decode(ids[: len(lead) + 1]).strip():
+            raise RelrecallError(
+                f"The map gives one token, after {runner.tokenizer.decode(lead)!r}, and none stands for {name!r}. "
+                "Choose an object like those that it was fitted on."
+            )
+        return ids[len(lead)]
+
     def _read(
-        self, runner: Runner, states: Tensor, top: int, token: int | None = None
+        self, runner: Runner, states: Tensor, top: int, token: int = 0
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The top probabilities and tokens that the map gives each state, and the probability of `token`."""
-        parts = []
-        for rows in states.split(UNEMBEDDED_AT_ONCE):
-            chances = unembed(runner, self.beta * rows @ self.weight.T + self.bias).softmax(-1).cpu()
-            parts.append((*chances.topk(min(top, chances.shape[1])), chances[:, token or 0].clone()))
-        chances, tokens, of_token = map(torch.cat, zip(*parts, strict=True))
-        return chances, tokens, of_token
+        finals = self.beta * states @ self.weight.to(states).T + self.bias.to(states)
+        tokens, of_tops, of_token = read_tops(runner, finals, torch.tensor(token), top)
+        return of_tops.exp(), tokens, of_token.exp()
 
 
 def fit_lre(
@@ -219,9 +255,9 @@ def fit_lre(
     layer: int,
     beta: float = BETA,
     template: str | None = None,
-    bos: bool | None = True,
-    chat: bool | str = False,
-    memory_budget: float = MEMORY_BUDGET,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
+    memory_budget: float | None = None,
 ) -> LRE:
     """Estimate a relation's map from all the facts given. Five to eight that the model knows are usual.
 
@@ -235,27 +271,35 @@ def fit_lre(
         chat: As in `trace`.
         memory_budget: The most bytes of activations to hold. The map takes 8 d_model² bytes more.
     """
-    framing, facts = Framing(bos, chat), _training_facts(facts, template)
-    require_numbers(beta=beta, memory_budget=memory_budget)
+    facts = _training_facts(facts, template)
+    require_numbers(beta=beta)
+    require_budget(memory_budget)
     model = load_model(model)
     runner = runner_of(model)
     require_layers(runner, [layer])
     runner.require("unembedding", "A linear relational embedding")
-    prompts = Demonstrated(runner, framing, template_of(facts, facts[0].relation, template))
+    framing, relation = Framing.of(runner, bos, chat, default_bos=True), facts[0].relation
+    prompts = Demonstrated(runner, framing, template_of(facts, relation, template))
+    prompts, token_of = prompts.for_objects(objects_of(facts, relation))
+    if indistinct := [fact.object for fact in facts if fact.object not in token_of]:
+        raise RelrecallError(
+            f"A map gives one token, and in this relation {NOT_APART}, such as {indistinct[0]!r}. Choose facts whose "
+            "objects differ at their first token, or at the first after those that all share."
+        )
     maps, witness = Training(prompts, facts, memory_budget).maps([layer]), _witness(runner)
     choices = {
         "relation": facts[0].relation,
         "template": prompts.template,
         "layer": int(layer),
         "beta": float(beta),
-    }
+    } | ({"lead_ids": list(prompts.lead)} if prompts.lead else {})
     return LRE(
         settings=runner.settings
         | facts.settings
         | choices
-        | framing.settings(runner, prompts.query(facts[0].subject, ())),
-        weight=maps.weight[0],
-        bias=maps.bias[0],
+        | framing.settings(runner, prompts.question(facts[0].subject, ())),
+        weight=maps.weight[0].cpu(),
+        bias=maps.bias[0].cpu(),
         training=facts.items,
         witness=witness.states,
         witness_ids=witness.ids,
@@ -281,5 +325,5 @@ def _training_facts(source: Any, template: str | None) -> Facts:
 
 def _witness(runner: Runner) -> Witness:
     ids = runner.tokenizer.prompt_ids(WITNESS[0])
-    (states,) = states_of(runner.unedited, [ids], ["resid"])
+    states = read_states(runner.unedited, [Path(ids)], [[-1]], ["resid"])
     return Witness(torch.nn.functional.normalize(states["resid"][-1], dim=-1).cpu(), ids)

@@ -1,24 +1,25 @@
 """A subject's prompt after some demonstrations, and the two states that a linear map links."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.datasets.facts import Fact, Facts, all_prompts
-from relrecall.datasets.templates import fill, parse_template, spaced
+from relrecall.datasets.templates import parse_template
 from relrecall.errors import RelrecallError
-from relrecall.knowledge_scores.continuations import Continuation, tree_groups
+from relrecall.models.engine.batches import read_states
+from relrecall.models.framing import Framing
+from relrecall.models.question import Question
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Pass, Shortcuts
-from relrecall.models.running.places import every_layer
-from relrecall.models.states import states_of
-from relrecall.questions.framing import Framing
-from relrecall.questions.query import Query
-from relrecall.runs.resources import shrinking
-from relrecall.tracing.engine.tree import Tree
+from relrecall.models.running.passes import Ids
+from relrecall.questions.demonstrations import demonstrated
+from relrecall.questions.targets import NUMBER, common_start, read_tokens, target_ids
+
+NOT_APART = "one token does not tell its objects apart"
 
 
 class States(NamedTuple):
@@ -27,22 +28,46 @@ class States(NamedTuple):
 
 
 class Demonstrated(NamedTuple):
-    """Prompts of one template."""
+    """Prompts of one template. A map gives one token, so each ends in the `lead` that all objects begin with."""
 
     runner: Runner
     framing: Framing
     template: str
+    lead: Ids = ()
 
-    def query(self, subject: str, demonstrations: Sequence[Fact]) -> Query:
-        """One filled template and object per line, and then the subject's. It is not among them."""
-        lines = [
-            (fill(self.template, fact.subject)[0], fact.object)
-            for fact in demonstrations
-            if fact.subject != subject
-        ]
-        opening = "".join(f"{text}{spaced(text, name)}\n" for text, name in lines)
-        text, (start, end) = fill(self.template, subject)
-        return self.framing.located(self.runner, opening + text, (len(opening) + start, len(opening) + end))
+    def question(self, subject: str, demonstrations: Sequence[Fact]) -> Question:
+        question = demonstrated(self.runner, self.framing, self.template, subject, demonstrations)
+        any_token = 0  # a target's last token is never run
+        return replace(
+            question, target=(*self.lead, any_token), read=range(len(self.lead), len(self.lead) + 1)
+        )
+
+    def for_objects(self, names: Iterable[str]) -> tuple["Demonstrated", dict[str, int]]:
+        """These prompts with the objects' lead, and the token after it that stands for each object.
+
+        A number has none if another object shares it, as 1989 and 1945 would be one answer. If that is so in a relation
+        of numbers alone, none has.
+        """
+        question, tokenizer = self.question("subject", ()), self.runner.tokenizer
+        answers = {name: target_ids(self.runner, question, name) for name in names}
+        first = next(iter(answers.values()))
+        lead = (
+            common_start(list(answers.values()))
+            if len(answers) > 1
+            else first[: read_tokens(tokenizer, first).start]
+        )
+        sharing = defaultdict(list)
+        for name, ids in answers.items():
+            sharing[ids[len(lead)]].append(name)
+        tokens = {
+            name: token
+            for token, own in sharing.items()
+            for name in own
+            if tokenizer.decode([token]).strip() and (len(own) == 1 or not NUMBER.match(name))
+        }
+        if len(tokens) < len(answers) and all(map(NUMBER.match, answers)):
+            tokens = {}
+        return self._replace(lead=lead), tokens
 
 
 def template_of(facts: Facts, relation: str, template: str | None) -> str:
@@ -60,30 +85,16 @@ def template_of(facts: Facts, relation: str, template: str | None) -> str:
     return own.pop()
 
 
-def read_states(runner: Runner, queries: Sequence[Query]) -> States:
-    """On the CPU. Prompts that share their demonstrations run them once."""
-    found: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}
+def objects_of(facts: Facts, relation: str) -> tuple[str, ...]:
+    """All of a relation's objects, also those of facts that were not drawn."""
+    own = (fact.object for fact in facts if fact.relation == relation)
+    return tuple(sorted({*facts.objects.get(relation, ()), *own}))
 
-    def as_tree(group: Sequence[Query]) -> None:
-        tree, places = Tree(group), every_layer("resid", runner.n_layers)
-        recorded = runner.run(
-            Pass(tree.ids[None], record=places, shortcuts=Shortcuts(packing=tree.packing))
-        ).states
-        residuals = runner.require_finite(
-            torch.stack([recorded[place][0].float().cpu() for place in places], dim=1)
-        )
-        for query, path in zip(group, tree.paths, strict=True):
-            found[query.identity] = residuals[path[query.subject[1] - 1]], residuals[path[-1], -1]
 
-    done = 0
-    for group, packs in tree_groups(runner, [Continuation(query.ids, ()) for query in queries]):
-        some, done = queries[done : done + len(group)], done + len(group)
-        if packs:
-            list(shrinking(as_tree, some))
-            continue
-        for query, states in zip(
-            some, states_of(runner, [query.ids for query in some], ["resid"]), strict=True
-        ):
-            found[query.identity] = states["resid"][query.subject[1] - 1].cpu(), states["resid"][-1, -1].cpu()
-    subjects, finals = zip(*(found[query.identity] for query in queries), strict=True)
-    return States(torch.stack(subjects), torch.stack(finals))
+def states_of(runner: Runner, questions: Sequence[Question]) -> States:
+    """The questions' states, on the model's device."""
+    positions = [(question.subject_tokens[-1], question.last) for question in questions]
+    residuals = read_states(runner, [question.path() for question in questions], positions, ["resid"])[
+        "resid"
+    ]
+    return States(residuals[0::2], residuals[1::2, -1])

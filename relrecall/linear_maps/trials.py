@@ -1,5 +1,6 @@
 """One relation's trials: draw training facts, choose the settings on some others, and test on the rest."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,16 +12,16 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from relrecall.datasets.facts import Fact
-from relrecall.linear_maps.estimation import Training, apply_maps, inverse_changes
-from relrecall.linear_maps.jacobians import Tail
-from relrecall.linear_maps.prompts import Demonstrated, read_states
+from relrecall.linear_maps.estimation import Training, apply_maps, inverse_changes, read_tops
+from relrecall.linear_maps.jacobians import after_edits
+from relrecall.linear_maps.prompts import NOT_APART, Demonstrated, states_of
+from relrecall.models.framing import Framing
+from relrecall.models.question import Question
+from relrecall.models.resuming import Task
 from relrecall.models.runner import Runner
-from relrecall.models.verbs import unembed
-from relrecall.questions.framing import Framing
-from relrecall.questions.query import Query, target_ids
+from relrecall.models.running.passes import Ids
 
 FEWEST_TESTED = 4  # and as many to choose the settings on
-UNEMBEDDED_AT_ONCE = 256
 SCORED, TOO_FEW, ONE_OBJECT = "scored", "too few known facts", "known facts share one object"
 
 
@@ -32,22 +33,41 @@ class Protocol(NamedTuple):
     draws: int
     most_facts: int
     seed: int
-    bos: bool | None
-    chat: bool | str
 
 
 class Relation(NamedTuple):
     name: str
     template: str
     facts: tuple[Fact, ...]
+    objects: tuple[str, ...]
+    sample: Ids  # one prompt's tokens, which stand for the framing and the chat template
+
+    @property
+    def cache_key(self) -> object:
+        return (
+            self.name,
+            self.template,
+            [(fact.subject, fact.object) for fact in self.facts],
+            self.objects,
+            self.sample,
+        )
+
+
+class Outcome(NamedTuple):
+    """How many of a relation's facts were asked and are known, the trials that could be run, and if none, why."""
+
+    asked: int
+    known: int
+    trials: list[dict[str, Any]]
+    status: str
 
 
 class _Held(NamedTuple):
     """Known facts outside the training set. The first `n_tuning` choose the settings, and the rest are tested."""
 
     facts: list[Fact]
-    queries: list[Query]
-    tokens: Int[Tensor, " fact"]  # each object's first
+    questions: list[Question]
+    tokens: Int[Tensor, " fact"]  # on the CPU: the one that stands for each object
     subject: Float[Tensor, "fact layer d_model"]
     final: Float[Tensor, "fact d_model"]
 
@@ -60,23 +80,35 @@ class _Held(NamedTuple):
         return range(self.n_tuning), range(self.n_tuning, len(self.facts))
 
 
-def run_relations(
-    protocol: Protocol, budget: float, runner: Runner, relations: Sequence[Relation]
-) -> list[Any]:
-    """For each: how many facts were `asked` and are `known`, the `trials` that could be run, and its `status`."""
-    return [_run_relation(protocol, budget, runner, relation) for relation in relations]
+def _run_relations(
+    runner: Runner, relations: Sequence[Relation], protocol: Protocol, framing: Framing, budget: float | None
+) -> list[Outcome]:
+    return [
+        _run_relation(protocol, budget, Demonstrated(runner, framing, each.template), each)
+        for each in relations
+    ]
 
 
-def _run_relation(protocol: Protocol, budget: float, runner: Runner, relation: Relation) -> dict[str, Any]:
-    prompts = Demonstrated(runner, Framing(protocol.bos, protocol.chat), relation.template)
+TRIALS = Task(
+    "linear maps", 1, "Fitting linear maps", _run_relations, Outcome, lambda relation, **_: math.inf
+)
+
+
+def _run_relation(
+    protocol: Protocol, budget: float | None, prompts: Demonstrated, relation: Relation
+) -> Outcome:
+    prompts, token_of = prompts.for_objects(relation.objects)
+    facts = [fact for fact in relation.facts if fact.object in token_of]
+    if not facts:
+        return Outcome(0, 0, [], NOT_APART)
     generator = np.random.default_rng([protocol.seed, xxhash.xxh32_intdigest(relation.name.encode())])
-    asked = [relation.facts[row] for row in generator.permutation(len(relation.facts))[: protocol.most_facts]]
-    known = _known(prompts, asked, asked[: protocol.n_train]).facts
+    asked = [facts[row] for row in generator.permutation(len(facts))[: protocol.most_facts]]
+    known = _known(prompts, token_of, asked, asked[: protocol.n_train]).facts
     trials, obstacle = [], TOO_FEW
     for _ in range(protocol.draws if len(known) >= protocol.n_train + 2 * FEWEST_TESTED else 0):
         shuffled = [known[row] for row in generator.permutation(len(known))]
         training, others = shuffled[: protocol.n_train], shuffled[protocol.n_train :]
-        held = _known(prompts, others, training)
+        held = _known(prompts, token_of, others, training)
         if held.n_tuning < FEWEST_TESTED:
             continue
         if len(held.tokens.unique()) == 1:  # a map that ignores the subject would be faithful
@@ -84,22 +116,21 @@ def _run_relation(protocol: Protocol, budget: float, runner: Runner, relation: R
         else:
             # Drawn even without causality, so that leaving it out changes no later draw.
             partners = _partners(held, generator)
-            trials.append(_trial(protocol, budget, prompts, training, held, partners))
-    status = SCORED if trials else obstacle
-    return {"asked": len(asked), "known": len(known), "trials": trials, "status": status}
+            trials.append(_trial(protocol, budget, prompts, training, held, partners, token_of))
+    return Outcome(len(asked), len(known), trials, SCORED if trials else obstacle)
 
 
-def _known(prompts: Demonstrated, facts: Sequence[Fact], demonstrations: Sequence[Fact]) -> _Held:
-    """Those whose object's first token the model predicts, after the demonstrations."""
-    runner, queries = prompts.runner, [prompts.query(fact.subject, demonstrations) for fact in facts]
-    tokens = torch.tensor(
-        [target_ids(runner, query.text, fact.object)[0] for query, fact in zip(queries, facts, strict=True)]
-    )
-    states = read_states(runner, queries)
-    rows = torch.nonzero(_read(runner, states.final, tokens)[0] == tokens)[:, 0].tolist()
+def _known(
+    prompts: Demonstrated, token_of: dict[str, int], facts: Sequence[Fact], demonstrations: Sequence[Fact]
+) -> _Held:
+    """Those whose object's token the model predicts, after the demonstrations."""
+    questions = [prompts.question(fact.subject, demonstrations) for fact in facts]
+    tokens = torch.tensor([token_of[fact.object] for fact in facts])
+    states = states_of(prompts.runner, questions)
+    rows = torch.nonzero(_read(prompts.runner, states.final, tokens)[0] == tokens)[:, 0].tolist()
     return _Held(
         [facts[row] for row in rows],
-        [queries[row] for row in rows],
+        [questions[row] for row in rows],
         tokens[rows],
         states.subject[rows],
         states.final[rows],
@@ -118,11 +149,12 @@ def _partners(held: _Held, generator: np.random.Generator) -> dict[int, int]:
 
 def _trial(
     protocol: Protocol,
-    budget: float,
+    budget: float | None,
     prompts: Demonstrated,
     facts: Sequence[Fact],
     held: _Held,
     partners: dict[int, int],
+    token_of: dict[str, int],
 ) -> dict[str, Any]:
     runner, layers, n_tuning = prompts.runner, list(protocol.layers), held.n_tuning
     training = Training(prompts, facts, budget)
@@ -146,15 +178,11 @@ def _trial(
         predicted[name] = _read(runner, finals[chosen[name], n_tuning:], held.tokens[n_tuning:])[0]
         if name == "faithfulness":
             by_layer = is_right.float().mean(1).view(-1, len(layers)).amax(0).tolist()
-    seen = [target_ids(runner, held.queries[0].text, fact.object)[0] for fact in facts] + held.tokens[
-        :n_tuning
-    ].tolist()
+    seen = [token_of[fact.object] for fact in (*facts, *held.facts[:n_tuning])]
     predicted["most_common"] = torch.tensor(Counter(seen).most_common(1)[0][0])
 
-    tested, words = (
-        held.facts[n_tuning:],
-        [runner.tokenizer.decode([token]) for token in predicted["faithfulness"].tolist()],
-    )
+    tested = held.facts[n_tuning:]
+    words = [runner.tokenizer.decode([*prompts.lead, token]) for token in predicted["faithfulness"].tolist()]
     outcomes: dict[str, Any] = {
         name: (tokens == held.tokens[n_tuning:]).tolist() for name, tokens in predicted.items()
     }
@@ -164,7 +192,7 @@ def _trial(
     beta, layer = divmod(chosen["faithfulness"], len(layers))
     settings = {"layer": layers[layer], "beta": protocol.betas[beta]}
     if protocol.ranks:
-        outcomes["causality"], of_edits = _causality(protocol, budget, runner, maps.weight, held, partners)
+        outcomes["causality"], of_edits = _causality(protocol, runner, maps.weight, held, partners)
         settings |= of_edits
     answers = {
         "subject": [fact.subject for fact in tested],
@@ -176,7 +204,6 @@ def _trial(
 
 def _causality(
     protocol: Protocol,
-    budget: float,
     runner: Runner,
     weights: Tensor,
     held: _Held,
@@ -197,11 +224,9 @@ def _causality(
         rows: list[int], tried: list[int]
     ) -> tuple[Bool[Tensor, "setting fact"], Float[Tensor, "setting fact"]]:
         layers = [settings[place][0] for place in tried]
-        finals = [
-            Tail(runner, held.queries[row], budget).after_edits(layers, changes[tried, row]) for row in rows
-        ]
+        finals = after_edits(runner, [held.questions[row] for row in rows], layers, changes[tried][:, rows])
         tokens = held.tokens[[partners[row] for row in rows]]
-        tops, log_probabilities = _read(runner, torch.stack(finals, dim=1), tokens)
+        tops, log_probabilities = _read(runner, finals, tokens)
         return tops == tokens, log_probabilities
 
     best = _best(*outcomes(tuning, list(range(len(settings)))))
@@ -215,15 +240,8 @@ def _read(
     runner: Runner, finals: Float[Tensor, "*setting fact d_model"], tokens: Int[Tensor, " fact"]
 ) -> tuple[Int[Tensor, "*setting fact"], Float[Tensor, "*setting fact"]]:
     """Each final state's top token, and its log-probability of its fact's token."""
-    shape, tops, log_probabilities = finals.shape[:-1], [], []
-    pieces = (
-        part.split(UNEMBEDDED_AT_ONCE) for part in (finals.flatten(0, -2), tokens.expand(shape).flatten())
-    )
-    for states, wanted in zip(*pieces, strict=True):
-        logits = unembed(runner, states).log_softmax(-1)
-        tops.append(logits.argmax(-1).cpu())
-        log_probabilities.append(logits.gather(1, wanted[:, None].to(logits.device))[:, 0].cpu())
-    return torch.cat(tops).view(shape), torch.cat(log_probabilities).view(shape)
+    tops, _, log_probabilities = read_tops(runner, finals, tokens)
+    return tops[..., 0], log_probabilities
 
 
 def _best(is_right: Bool[Tensor, "setting fact"], log_probabilities: Float[Tensor, "setting fact"]) -> int:

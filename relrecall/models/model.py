@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relrecall.datasets.examples import Example
-from relrecall.datasets.facts import Fact
 from relrecall.models import verbs
 from relrecall.models.editing.edits import Edit
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, given
 from relrecall.models.loading.tracking import Provenance, Tracker
 from relrecall.models.preparing import prepared
 from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Tokenizer
+from relrecall.models.running.invariants import SAMPLE_TEXT
+from relrecall.models.running.passes import Path
+from relrecall.models.running.tokenizer import Bos, Tokenizer
 
 
 class Model:
     """A language model ready for analysis, as `load_model` returns it. Threads may share one.
 
-    Its verbs take one text and give one answer, or take a list of texts, `Examples` or `Facts` and give a
+    Its verbs take one text or chat and give one answer, or take a list of texts, `Examples` or `Facts` and give a
     list. Tensors come back in float32, on the model's device.
 
     Attributes:
@@ -31,11 +32,13 @@ class Model:
     ) -> None:
         self.name = name
         self._edits: tuple[Edit, ...] = ()
+        self._framing: dict[str, Any] = {}
         provenance = Provenance(trust_remote_code=trust_remote_code)
         self._tracker = lens if isinstance(lens, Tracker) else Tracker(lens, tokenizer, provenance)
 
     def __repr__(self) -> str:
-        edits = "".join(f", {edit!r}" for edit in self.edits)
+        edits = "".join(f", {name}={value!r}" for name, value in self._framing.items())
+        edits += "".join(f", {edit!r}" for edit in self.edits)
         return f"Model({self.name}: {self.n_layers} layers, {self.n_heads} heads, {self.dtype}, {self.device}{edits})"
 
     @property
@@ -45,8 +48,9 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """`encode(text).ids` are the tokens that the verbs run, and `decode(ids)` gives their text."""
-        return self._tracker.current_tokenizer()
+        """`encode(text).ids` are the tokens that the verbs run outside a chat, and `decode(ids)` gives their text."""
+        tokenizer = self._tracker.current_tokenizer()
+        return tokenizer.with_bos(self._framing["bos"]) if "bos" in self._framing else tokenizer
 
     @property
     def n_layers(self) -> int:
@@ -85,8 +89,22 @@ class Model:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What a result records of this model: its name, type and revision, and any adapters and edits."""
-        return runner_of(self).settings
+        """What a result records of this model: its name, type and revision, and any adapters, edits and framing."""
+        return runner_of(self).settings | self._framing
+
+    def with_framing(self, *, bos: Bos | NotGiven = NOT_GIVEN, chat: Chat | NotGiven = NOT_GIVEN) -> "Model":
+        """This model with one framing for every verb and analysis. A call's own `bos=` or `chat=` still wins.
+
+        Args:
+            bos: True puts the token that starts a text first, if there is one; False leaves it out; None follows
+                the tokenizer; and a token's text puts that token first.
+            chat: True makes each prompt a user's turn, in the model's chat template. A text is the user's turn, and
+                the prompt then opens the assistant's. Probing's `layout` is left alone.
+        """
+        framed = copy.copy(self)
+        framed._framing = self._framing | given(bos=bos, chat=chat)
+        framed._paths([SAMPLE_TEXT], bos=framed._framing.get("bos"))  # so that a mistake shows now
+        return framed
 
     def with_edits(self, *edits: Edit) -> "Model":
         """This model with more edits. It shares the weights, and this one stays as it is.
@@ -98,19 +116,37 @@ class Model:
         self._tracker.refresh()
         edited = copy.copy(self)
         for edit in edits[0] if len(edits) == 1 and isinstance(edits[0], list | tuple) else edits:
-            edited._edits += (prepared(Runner(self._tracker, self.name, edited.edits), edit),)
+            runner = Runner(self._tracker, self.name, edited.edits, self._framing)
+            edited._edits += (prepared(runner, Framing.of(runner, default_bos=None), edit),)
         return edited
 
-    def logits(self, text: Any, *, last: bool = False) -> Any:
+    def logits(
+        self,
+        text: Any,
+        *,
+        last: bool = False,
+        bos: Bos | NotGiven = NOT_GIVEN,
+        chat: Chat | NotGiven = NOT_GIVEN,
+    ) -> Any:
         """The next-token logits after each token: [token, vocab].
 
         Args:
             text: One text, or many.
             last: Give only the last token's: [vocab].
+            bos: As in `with_framing`. By default the model's, or else None.
+            chat: As in `with_framing`. By default the model's, or else False.
         """
-        return _like(text, verbs.logits(runner_of(self), verbs.texts_of(text), last))
+        return _like(text, verbs.logits(*self._paths(text, bos, chat), last))
 
-    def activations(self, text: Any, site: str, *, layer: int | None = None) -> Any:
+    def activations(
+        self,
+        text: Any,
+        site: str,
+        *,
+        layer: int | None = None,
+        bos: Bos | NotGiven = NOT_GIVEN,
+        chat: Chat | NotGiven = NOT_GIVEN,
+    ) -> Any:
         """A state in every layer, after any edit there: [layer, token, ...].
 
         Args:
@@ -120,8 +156,10 @@ class Model:
                 or "scores" or "pattern", which are [layer, head, query, key]. A hook point's full name,
                 such as "blocks.3.hook_resid_post", gives that one state.
             layer: Give this layer alone, without the layer axis.
+            bos: As in `with_framing`. By default the model's, or else None.
+            chat: As in `with_framing`. By default the model's, or else False.
         """
-        return _like(text, verbs.activations(runner_of(self), verbs.texts_of(text), site, layer))
+        return _like(text, verbs.activations(*self._paths(text, bos, chat), site, layer))
 
     def unembed(self, residual: Any) -> Any:
         """The logits that the final norm and the unembedding make of residual states: [..., vocab].
@@ -134,21 +172,36 @@ class Model:
             return [verbs.unembed(runner, states) for states in residual]
         return verbs.unembed(runner, residual)
 
-    def generate(self, text: Any, max_new_tokens: int = 20) -> Any:
-        """The greedy continuation, without the prompt. No chat template is applied.
+    def generate(
+        self,
+        text: Any,
+        max_new_tokens: int = 20,
+        *,
+        bos: Bos | NotGiven = NOT_GIVEN,
+        chat: Chat | NotGiven = NOT_GIVEN,
+    ) -> Any:
+        """The greedy continuation, without the prompt.
 
         Args:
             text: One text, or many.
             max_new_tokens: Where to stop, unless an end-of-text token comes first.
+            bos: As in `with_framing`. By default the model's, or else None.
+            chat: As in `with_framing`. By default the model's, or else False.
         """
-        return _like(text, verbs.generate(runner_of(self), verbs.texts_of(text), max_new_tokens))
+        return _like(text, verbs.generate(*self._paths(text, bos, chat), max_new_tokens))
+
+    def _paths(
+        self, text: Any, bos: Bos | NotGiven, chat: Chat | NotGiven = NOT_GIVEN
+    ) -> tuple[Runner, list[Path]]:
+        runner = runner_of(self)
+        return runner, verbs.paths_of(runner, Framing.of(runner, bos, chat, default_bos=None), text)
 
 
 def runner_of(model: Model) -> Runner:
     """The package's way into a model. It first takes up any change to the weights."""
     model._tracker.refresh()
-    return Runner(model._tracker, model.name, model.edits)
+    return Runner(model._tracker, model.name, model.edits, model._framing)
 
 
-def _like(given: Any, answers: list[Tensor] | list[str]) -> Any:
-    return answers[0] if isinstance(given, str | Example | Fact) else answers
+def _like(text: Any, answers: list[Tensor] | list[str]) -> Any:
+    return answers[0] if verbs.is_one(text) else answers

@@ -8,13 +8,14 @@ from torch import Tensor
 from relrecall.errors import RelrecallError
 from relrecall.models import verbs
 from relrecall.models.editing.edits import Ablate, Edit, Hook, Steer
+from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.models.framing import Framing
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Pass
 from relrecall.models.running.places import Place, hook_name
 
 
-def prepared(runner: Runner, edit: Edit) -> Edit:
-    """`runner` has the earlier edits in force."""
+def prepared(runner: Runner, framing: Framing, edit: Edit) -> Edit:
+    """The edit, with any means computed. `runner` has the earlier edits in force."""
     if isinstance(edit, Hook):
         verbs.require_hook_point(runner, edit.name)
         runner.invariants.takes_effect(edit.name)  # which fails if no pass reaches it
@@ -25,22 +26,14 @@ def prepared(runner: Runner, edit: Edit) -> Edit:
                 f"Steer's vector has {len(edit.vector)} numbers, and d_model is {runner.d_model}."
             )
         _require_effect(runner, [("resid", edit.layer)])
-        if isinstance(edit.token, str):
-            return replace(edit, token_ids=_spellings(runner, edit.token))
     elif isinstance(edit, Ablate):
-        return _prepared_ablation(runner, edit)
+        return _prepared_ablation(runner, framing, edit)
     else:
         raise RelrecallError(f"with_edits takes rr.Ablate, rr.Steer and rr.Hook, not {edit!r:.60}.")
     return edit
 
 
-def _spellings(runner: Runner, text: str) -> list[tuple[int, ...]]:
-    tokenizer, text = runner.tokenizer, text.strip()
-    first = tokenizer.encode(text, [(0, len(text))], bos=False).ids
-    return sorted({first, tokenizer.continuation("in\n", text), tokenizer.continuation("in", f" {text}")})
-
-
-def _prepared_ablation(runner: Runner, edit: Ablate) -> Ablate:
+def _prepared_ablation(runner: Runner, framing: Framing, edit: Ablate) -> Ablate:
     verbs.require_heads(runner, edit.heads)
     for layer in edit.mlps:
         verbs.require_layer(runner, layer)
@@ -49,7 +42,7 @@ def _prepared_ablation(runner: Runner, edit: Ablate) -> Ablate:
     places += [("mlp", layer) for layer in edit.mlps]
     _require_effect(runner, places)
     if edit.mean_over is not None:
-        return replace(edit, mean_over=None, means=_means(runner, edit, places))
+        return replace(edit, mean_over=None, means=_means(runner, framing, edit, places))
     sizes = [runner.d_head] * len(edit.heads) + [runner.d_model] * len(edit.mlps)
     if edit.means is not None and list(map(len, edit.means)) != sizes:
         raise RelrecallError(
@@ -67,20 +60,19 @@ def _require_effect(runner: Runner, places: list[Place]) -> None:
             )
 
 
-def _means(runner: Runner, edit: Ablate, places: list[Place]) -> list[Tensor]:
-    if isinstance(edit.mean_over, str) or not (texts := verbs.texts_of(edit.mean_over)):
+def _means(runner: Runner, framing: Framing, edit: Ablate, places: list[Place]) -> list[Tensor]:
+    if isinstance(edit.mean_over, str) or not (paths := verbs.paths_of(runner, framing, edit.mean_over)):
         raise RelrecallError(
             "mean_over takes a list of one or more texts, or what load_examples or load_facts returns."
         )
-    totals: dict[Place, Tensor] = dict.fromkeys(places, torch.zeros(()))
 
-    def add(prompts: list[verbs.Ids]) -> list[int]:
-        for place, state in runner.run(Pass(prompts, record=places)).states.items():
-            totals[place] = totals[place] + state.cpu().double().sum((0, 1))
-        return list(map(len, prompts))
+    def sums(batch: Batch) -> list[Tensor]:
+        tokens = batch.tokens([range(len(path.ids)) for path in batch.paths])
+        states = batch.run(record=places).states
+        at_tokens = [tokens.of(states["z", layer])[:, head] for layer, head in edit.heads]
+        at_tokens += [tokens.of(states["mlp", layer]) for layer in edit.mlps]
+        return [state.cpu().double().sum(0) for state in at_tokens]
 
-    n_tokens = sum(verbs.map_prompts(runner, texts, add))
-    sums = [totals["z", layer][head] for layer, head in edit.heads] + [
-        totals["mlp", layer] for layer in edit.mlps
-    ]
-    return [runner.require_finite(total / n_tokens) for total in sums]
+    n_tokens = sum(len(path.ids) for path in paths)
+    by_part = zip(*run_paths(runner, paths, sums), strict=True)
+    return [runner.require_finite(torch.stack(totals).sum(0) / n_tokens) for totals in by_part]

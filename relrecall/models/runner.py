@@ -3,26 +3,32 @@
 import copy
 import functools
 import math
-from collections.abc import Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.editing.edits import Ablate, Edit, Hook, live_heads, needs_whole_prompts, patches_of
+from relrecall.models.editing.edits import Ablate, Edit, Hook, Span, Token, live_heads, token_of
+from relrecall.models.editing.patches import patches_of
+from relrecall.models.editing.positions import positions_of
 from relrecall.models.loading.fingerprint import unknown_code
 from relrecall.models.loading.tracking import WEIGHTS_SETTINGS, Tracker
 from relrecall.models.running.invariants import STATE_INVARIANTS, TOLERANCE, StateInvariants
-from relrecall.models.running.passes import Output, Pass, Patch
+from relrecall.models.running.passes import Output, Pass, Patch, Path
 from relrecall.models.running.places import Place
 from relrecall.models.running.precision import ROUNDING
 from relrecall.models.running.weights import LayerWeights, norm_names
 from relrecall.runs.cache import content_key
 from relrecall.runs.progress import progress
+from relrecall.runs.transfers import download, upload
 
+Value = TypeVar("Value")
 MODEL_SETTINGS = ("model", *WEIGHTS_SETTINGS, "edits")
 WITHOUT = {  # why an analysis is refused when an invariant fails
     "heads": "its heads' contributions do not sum to the attention's output",
@@ -42,8 +48,15 @@ WITHOUT = {  # why an analysis is refused when an invariant fails
 class Runner:
     """A model as it stands at the start of one analysis. It is made anew for each, so nothing in it goes stale."""
 
-    def __init__(self, tracker: Tracker, name: str, edits: Sequence[Edit] = ()) -> None:
+    def __init__(
+        self,
+        tracker: Tracker,
+        name: str,
+        edits: Sequence[Edit] = (),
+        framing: Mapping[str, Any] | None = None,
+    ) -> None:
         self.name, self.edits = name, tuple(edits)
+        self.framing = framing or {}  # what `Model.with_framing` has bound
         self.tracker, self.network, self.invariants = tracker, tracker.network, tracker.invariants
         self.tokenizer = tracker.tokenizer
         self.n_layers, self.n_heads = self.network.n_layers, self.network.n_heads
@@ -56,10 +69,20 @@ class Runner:
         self.weights = [LayerWeights(self.network, layer) for layer in range(self.n_layers)]
         self.norm_names = norm_names(self.network)
         self.errors_under_edits: dict[str, float] = {}
+        self.named_tokens = [token for token in dict.fromkeys(map(token_of, edits)) if token is not None]
+        self._edit_sets: dict[frozenset[Token], int] = {frozenset(): 0}
+        self._found: dict[Hashable, list[int]] = {}
+        self._unchecked: list[tuple[Tensor, str]] | None = None
 
     @functools.cached_property
     def unedited(self) -> "Runner":
         return Runner(self.tracker, self.name) if self.edits else self
+
+    def with_only(self, edits: Sequence[Edit]) -> "Runner":
+        """The same weights with other edits. It leaves its checks for later if this one does."""
+        runner = Runner(self.tracker, self.name, edits)
+        runner._unchecked = self._unchecked
+        return runner
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -94,6 +117,35 @@ class Runner:
         """The relative error that the model's arithmetic may give a whole pass."""
         return ROUNDING[self.compute_dtype]
 
+    def edited(self, path: Path) -> tuple[int, ...]:
+        """For each token that is run, a number for the set of edits that name it. The empty set's is 0."""
+        numbers = [0] * len(path.ids)
+        named_by: dict[int, set[Token]] = defaultdict(set)
+        for token in self.named_tokens:
+            for position in self._positions(token, path):
+                named_by[position].add(token)
+        for position, tokens in named_by.items():
+            numbers[position] = self._edit_sets.setdefault(frozenset(tokens), len(self._edit_sets))
+        return tuple(numbers)
+
+    def warn_of_idle_edits(self, paths: Sequence[Path]) -> None:
+        for token in self.named_tokens:
+            if not any(self._positions(token, path) for path in paths):
+                warnings.warn(
+                    f"The edit with token={token!r} changes nothing here, as no prompt has that. A text must stand "
+                    "in the prompt as whole words, with the same spelling and case.",
+                    stacklevel=4,
+                )
+
+    def warn_of_rounding(self, what: str) -> None:
+        if self.compute_dtype != "float32":
+            warnings.warn(
+                f"In {self.compute_dtype}, rounding can move this model's log-probabilities by about "
+                f"{self.invariants.logit_rounding:.2g}, so these {what} may be far from float32's. Before you publish "
+                "them, load it with compute_dtype='float32' (--compute-dtype), which keeps the weights' size.",
+                stacklevel=3,
+            )
+
     def run(self, step: Pass) -> Output:
         """The one way to run the model, with its edits in force."""
         if step.shortcuts.packing is None:
@@ -101,7 +153,7 @@ class Runner:
         if self.has_hooks and step.mode == "fast":
             step = replace(step, mode="plain")
         output = self.network.run(
-            step, self._patches(step.tokens), in_float32=self.compute_dtype == "float32"
+            step, self._patches(step.tokens, step.edited), in_float32=self.compute_dtype == "float32"
         )
         if output.logits.numel():
             self.require_finite(output.logits)
@@ -120,25 +172,43 @@ class Runner:
         return embedded
 
     def require_finite(self, values: Tensor) -> Tensor:
-        if not torch.stack(torch.aminmax(values.detach())).isfinite().all():
-            fix = (
-                "Load it with dtype='bfloat16' or 'float32'"
-                if self.compute_dtype == "float16"
-                else "Check its weights"
-            )
-            raise RelrecallError(
-                f"{self.name} gave NaN or infinite activations in {self.compute_dtype}. {fix}"
-                + (", and check its edits." if self.edits else ".")
-            )
+        fix = "Check its weights"
+        if self.compute_dtype == "float16":
+            fix = "Load it with dtype='bfloat16' or 'float32'"
+        self.require_true(
+            torch.stack(torch.aminmax(values.detach())).isfinite().all(),
+            f"{self.name} gave NaN or infinite activations in {self.compute_dtype}. {fix}"
+            + (", and check its edits." if self.edits else "."),
+        )
+        return values
+
+    def require_true(self, condition: Bool[Tensor, ""], otherwise: str) -> None:
+        """Raise `otherwise` unless the condition holds: now, or within `without_waiting`, when that ends."""
+        if self._unchecked is not None:
+            self._unchecked.append((condition, otherwise))
+        elif not condition:
+            raise RelrecallError(otherwise)
+
+    def without_waiting(self, work: Callable[["Runner"], Value]) -> Value:
+        """What `work` returns, on the CPU. Its checks and its results are fetched from the device together."""
+        if self.device.type == "cpu":
+            return work(self)
+        deferring = copy.copy(self)
+        deferring._unchecked = []
+        values, checks = download((work(deferring), deferring._unchecked))
+        for condition, otherwise in checks:
+            self.require_true(condition, otherwise)
         return values
 
     def error(self, invariant: str) -> float:
         """An invariant's relative error, with the edits in force. For a Hook, see `measured_on`."""
-        if any(map(needs_whole_prompts, self.edits)) and invariant in ("prefix", "packing"):
+        if self.has_hooks and invariant in ("prefix", "packing"):
             return math.inf
         base_error = self.invariants.error(invariant)
-        ablates_heads = any(isinstance(edit, Ablate) and edit.heads for edit in self.edits)
-        may_be_broken = invariant == "tokens" and ablates_heads and not self.has_hooks
+        ablations = [edit for edit in self.edits if isinstance(edit, Ablate) and edit.heads]
+        if invariant == "tokens" and any(edit.token is not None for edit in ablations):
+            return math.inf  # the sample may lack that token
+        may_be_broken = invariant == "tokens" and ablations and not self.has_hooks
         if may_be_broken and base_error <= TOLERANCE and invariant not in self.errors_under_edits:
             self.errors_under_edits |= self._state_invariants().errors([invariant], self.invariants.sample)
         return max(base_error, self.errors_under_edits.get(invariant, 0))
@@ -187,9 +257,30 @@ class Runner:
     def window(self) -> float:
         return min(self.network.windows.values(), default=math.inf)
 
-    def _patches(self, tokens: Any) -> list[Patch]:
+    def _positions(self, token: int | str | Span, path: Path) -> list[int]:
+        if not isinstance(token, str):
+            return positions_of(token, path, self.tokenizer)
+        key = (
+            token,
+            path.prompt,
+            path.target,
+        )  # a text takes long to find, and a prompt is run in many variants
+        if key not in self._found:
+            self._found[key] = positions_of(token, path, self.tokenizer)
+        return self._found[key]
+
+    def _patches(self, tokens: Any, edited: Any = None) -> list[Patch]:
+        where: dict[Token, Tensor] = {}
+        if self.named_tokens:
+            if edited is None:
+                edited = [self.edited(Path(tuple(ids))) for ids in torch.as_tensor(tokens).tolist()]
+            members = [[token in tokens for tokens in self._edit_sets] for token in self.named_tokens]
+            is_named = upload(members, self.device)[:, upload(edited, self.device)]
+            where = dict(zip(self.named_tokens, is_named, strict=True))
         return [
-            patch for edit in self.edits for patch in patches_of(edit, self.invariants.takes_effect, tokens)
+            patch
+            for edit in self.edits
+            for patch in patches_of(edit, where.get(token_of(edit)), self.network, self.invariants)
         ]
 
     def _state_invariants(self) -> StateInvariants:

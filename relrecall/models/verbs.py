@@ -3,7 +3,7 @@
 import difflib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,81 +14,73 @@ from relrecall.datasets.examples import Example
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.editing.edits import Hook
+from relrecall.models.editing.edits import Edit, Hook
+from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.models.engine.budget import budget_of, token_bytes
+from relrecall.models.framing import Framing, is_chat
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import BATCH_TOKENS, Ids, Pass, Past, Resume, Shortcuts
+from relrecall.models.running.passes import Pass, Past, Path, Resume, Shortcuts
 from relrecall.models.running.places import LENS_SPELLINGS, SITES, Place, every_layer
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import batches, shrinking
+from relrecall.runs.transfers import upload
 
 Value = TypeVar("Value")
 _AFTER_THE_BLOCKS = ("ln_final.", "unembed.", "hook_unembed")
 
 
+def is_one(source: Any) -> bool:
+    """Whether a verb was given one text, and not many."""
+    return isinstance(source, str | Example | Fact) or is_chat(source)
+
+
 def texts_of(source: Any) -> list[str]:
     """Sentences of examples, prompts of facts, or the texts themselves."""
-    if isinstance(source, str | Example | Fact):
-        source = [source]
-    source = getattr(source, "examples", source)  # a Recall's
-    items = list(source) if hasattr(source, "__iter__") else [source]
-    if items and all(isinstance(item, Fact) for item in items):
-        return as_facts(source if isinstance(source, Facts) else items).prompts()
-    texts = [item.text if isinstance(item, Example) else item for item in items]
-    for text in texts:
+    items = _items(source)
+    if isinstance(items, Facts):
+        return items.prompts()
+    for text in items:
         if not isinstance(text, str):
             raise RelrecallError(
                 f"Give a text, a list of texts, Examples or Facts, not a {type(text).__name__}."
             )
-    return texts
+    return items
 
 
-def map_prompts(
-    runner: Runner,
-    texts: Sequence[str],
-    work: Callable[[list[Ids]], Sequence[Value]],
-    *,
-    singly: bool = False,
-    bos: bool | None = None,
-) -> list[Value]:
-    """`work` gets batches of prompts of one length, so that nothing is padded."""
-    prompts = [runner.tokenizer.prompt_ids(text, bos) for text in texts]
-    rows_by_length = defaultdict(list)
-    for row, ids in enumerate(prompts):
-        rows_by_length[len(ids)].append(row)
-    groups = [
-        batch
-        for length, rows in rows_by_length.items()
-        for batch in batches(rows, 1 if singly or runner.has_hooks else max(1, BATCH_TOKENS // length))
-    ]
-    values: dict[int, Value] = {}
-    for group in progress(groups, "Running the model"):
-        parts = shrinking(lambda rows: work([prompts[row] for row in rows]), group)
-        values.update(zip(group, (value for part in parts for value in part), strict=True))
-    return [values[row] for row in range(len(prompts))]
+def paths_of(runner: Runner, framing: Framing, source: Any) -> list[Path]:
+    """The paths of texts, chats, examples or facts. A fact's knows its subject."""
+    items = _items(source)
+    if isinstance(items, Facts):
+        return [framing.of_fact(runner, items, fact, 1)[0].path() for fact in items]
+    texts_of([item for item in items if not is_chat(item)])  # for its error
+    return [framing.verbatim(runner, item).path() for item in items]
 
 
-def logits(runner: Runner, texts: Sequence[str], last: bool) -> list[Tensor]:
-    def run(prompts: list[Ids]) -> list[Tensor]:
-        output = runner.run(Pass(prompts, logits_at=[-1] if last else range(len(prompts[0]))))
-        return list(output.logits[:, 0] if last else output.logits)
+def logits(runner: Runner, paths: Sequence[Path], last: bool) -> list[Tensor]:
+    def run(batch: Batch) -> Sequence[Tensor]:
+        positions = [[-1] if last else range(len(path.ids)) for path in batch.paths]
+        found = batch.run(logits_at=batch.tokens(positions)).logits
+        return list(found) if last else found.split(list(map(len, positions)))
 
-    return map_prompts(runner, texts, run)
+    return _by_length(runner, paths, run)
 
 
-def activations(runner: Runner, texts: Sequence[str], site: str, layer: int | None) -> list[Tensor]:
+def activations(runner: Runner, paths: Sequence[Path], site: str, layer: int | None) -> list[Tensor]:
     places = _places(runner, site, layer)
-    is_stacked = layer is None and not isinstance(places[0], str)
+    is_hook_point = isinstance(places[0], str)
 
-    def run(prompts: list[Ids]) -> list[Tensor]:
-        states = runner.run(Pass(prompts, record=places)).states
+    def run(batch: Batch) -> list[Tensor]:
+        states = batch.run(record=places).states
         stacked = torch.stack([states[place].to(runner.device, torch.float32) for place in places])
         if site != "scores" and not site.endswith("attn_scores"):  # a mask may be -inf
             runner.require_finite(stacked)
-        if isinstance(places[0], str):  # a few hook points have no batch axis
+        if is_hook_point:  # a few have no batch axis
             return [stacked[0].squeeze(0)]
-        return list(stacked.transpose(0, 1) if is_stacked else stacked[0])
+        return list(stacked.transpose(0, 1) if layer is None else stacked[0])
 
-    return map_prompts(runner, texts, run, singly=isinstance(places[0], str))
+    if is_hook_point:
+        return [state for path in paths for state in _by_length(runner, [path], run)]
+    return _by_length(runner, paths, run)
 
 
 def unembed(runner: Runner, residual: Any) -> Float[Tensor, "*batch vocab"]:
@@ -97,31 +89,43 @@ def unembed(runner: Runner, residual: Any) -> Float[Tensor, "*batch vocab"]:
         raise RelrecallError(
             f"unembed takes a tensor whose last axis is d_model = {runner.d_model}, as activations(text, 'resid') is."
         )
-    runner.require("unembedding", "unembed")
-    final_hooks = [
-        edit for edit in runner.edits if isinstance(edit, Hook) and edit.name.startswith(_AFTER_THE_BLOCKS)
-    ]
-    final = Runner(runner.tracker, runner.name, final_hooks)
-    rows = (
-        torch.as_tensor(residual)
-        .to(runner.device, getattr(torch, runner.compute_dtype))
-        .reshape(-1, runner.d_model)
+    rows = torch.as_tensor(residual).reshape(-1, runner.d_model)
+    return torch.cat(list(unembedded(runner, rows, lambda logits, _: logits))).reshape(
+        *residual.shape[:-1], -1
     )
 
-    def run(part: Tensor) -> Tensor:
-        # As one sequence where it fits, so that a Hook sees a prompt's tokens together.
-        shortcuts = Shortcuts(resume=Resume(runner.n_layers, part[None].clone()))
-        return final.run(Pass([[0] * len(part)], logits_at=range(len(part)), shortcuts=shortcuts)).logits[0]
 
-    longest = int(min(runner.tokenizer.max_tokens, runner.window))
-    return torch.cat([run(part) for part in rows.split(longest)]).reshape(*residual.shape[:-1], -1)
+def unembedded(
+    runner: Runner, residuals: Float[Tensor, "row d_model"], read: Callable[[Tensor, slice], Value]
+) -> Iterator[Value]:
+    """Yield `read(logits, rows)` for the residuals, as many rows at a time as the budget allows."""
+    runner.require("unembedding", "unembed")
+    final = runner.with_only([edit for edit in runner.edits if _acts_after_the_blocks(edit)])
+    residuals = upload(residuals, runner.device).to(getattr(torch, runner.compute_dtype))
+    at_once = max(1, budget_of(runner, token_bytes(runner)).tokens)
+    if final.has_hooks:
+        at_once = int(min(runner.tokenizer.max_tokens, runner.window))
+
+    def run(numbers: Sequence[int]) -> Value:
+        rows = slice(numbers[0], numbers[-1] + 1)
+        # A Hook sees a prompt's tokens together. Otherwise, rows of one token need no attention mask.
+        states = residuals[None, rows] if final.has_hooks else residuals[rows, None]
+        ids = torch.zeros(states.shape[:2], dtype=torch.long)
+        shortcuts = Shortcuts(resume=Resume(runner.n_layers, states.clone()))
+        return read(
+            final.run(Pass(ids, logits_at=range(ids.shape[1]), shortcuts=shortcuts)).logits.flatten(0, 1),
+            rows,
+        )
+
+    for numbers in batches(range(len(residuals)), at_once):
+        yield from shrinking(run, numbers)
 
 
-def generate(runner: Runner, texts: Sequence[str], max_new_tokens: int, bos: bool | None = None) -> list[str]:
+def generate(runner: Runner, paths: Sequence[Path], max_new_tokens: int) -> list[str]:
     require_count(max_new_tokens=max_new_tokens)
-    for text in texts:
-        runner.tokenizer.require_fit(len(runner.tokenizer.prompt_ids(text, bos)) + max_new_tokens - 1, text)
-    return map_prompts(runner, texts, functools.partial(_continue, runner, max_new_tokens), bos=bos)
+    for path in paths:
+        runner.tokenizer.require_fit(len(path.ids) + max_new_tokens - 1, runner.tokenizer.decode(path.ids))
+    return _by_length(runner, paths, functools.partial(_continue, max_new_tokens))
 
 
 def require_hook_point(runner: Runner, name: str) -> None:
@@ -165,14 +169,52 @@ def _places(runner: Runner, site: str, layer: int | None) -> list[Place]:
     return [(site, layer % runner.n_layers)]
 
 
-def _continue(runner: Runner, max_new_tokens: int, prompts: list[Ids]) -> list[str]:
-    ids, length = torch.tensor(prompts), len(prompts[0])
-    past = Past() if runner.can_reuse_prefix(length + max_new_tokens) else None
+def _items(source: Any) -> Any:
+    """`Facts`, or a list in which each example stands by its sentence."""
+    if is_one(source):
+        source = [source]
+    source = getattr(source, "examples", source)  # a Recall's
+    items = list(source) if hasattr(source, "__iter__") else [source]
+    if items and all(isinstance(item, Fact) for item in items):
+        return as_facts(source if isinstance(source, Facts) else items)
+    return [item.text if isinstance(item, Example) else item for item in items]
+
+
+def _by_length(
+    runner: Runner, paths: Sequence[Path], work: Callable[[Batch], Sequence[Value]]
+) -> list[Value]:
+    """Each path's value. `work` gets batches of one length, so that nothing in them is padding."""
+    places_by_length = defaultdict(list)
+    for place, path in enumerate(paths):
+        places_by_length[len(path.ids)].append(place)
+    values: dict[int, Value] = {}
+    for places in progress(places_by_length.values(), "Running the model"):
+        parts = run_paths(runner, [paths[place] for place in places], work, pack=False)
+        values.update(zip(places, (value for part in parts for value in part), strict=True))
+    return [values[place] for place in range(len(paths))]
+
+
+def _acts_after_the_blocks(edit: Edit) -> bool:
+    return isinstance(edit, Hook) and edit.name.startswith(_AFTER_THE_BLOCKS)
+
+
+def _continue(max_new_tokens: int, batch: Batch) -> list[str]:
+    runner, length = batch.runner, batch.width
+    ids = torch.tensor([path.ids for path in batch.paths])
+    # Whether a text is a whole word depends on the token after it, so under such an edit nothing can be kept.
+    names_a_text = any(isinstance(token, str) for token in runner.named_tokens)
+    past = Past() if runner.can_reuse_prefix(length + max_new_tokens) and not names_a_text else None
     endings = torch.tensor(_ending_tokens(runner), dtype=torch.long)
     for step in range(max_new_tokens):
-        unread = ids[:, -1:] if past is not None and step else ids
-        chosen = runner.run(Pass(unread, logits_at=[-1], shortcuts=Shortcuts(past))).logits.argmax(-1)
-        ids = torch.cat([ids, chosen.cpu()], dim=1)
+        unread = slice(-1, None) if past is not None and step else slice(None)
+        so_far = [
+            path._replace(prompt=tuple(row)) for path, row in zip(batch.paths, ids.tolist(), strict=True)
+        ]
+        edited = [runner.edited(path)[unread] for path in so_far]
+        found = runner.run(
+            Pass(ids[:, unread], logits_at=[-1], shortcuts=Shortcuts(past), edited=edited)
+        ).logits
+        ids = torch.cat([ids, found.argmax(-1).cpu()], dim=1)
         if torch.isin(ids[:, length:], endings).any(1).all():
             break
     return [

@@ -1,10 +1,12 @@
-"""What is added to the subject's embeddings: ROME's noise, or the step to another subject's."""
+"""How a subject is corrupted: by ROME's noise on its embeddings, or by other words in its place."""
 
+import functools
 import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +15,15 @@ from torch import Tensor
 
 from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_count
+from relrecall.models.engine.batches import Batch
 from relrecall.models.loading.fingerprint import mark
 from relrecall.models.loading.tracking import Tracker
+from relrecall.models.question import Question
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids, Pass, Patch
-from relrecall.questions.query import Query, make_query
+from relrecall.models.running.passes import Ids, Patch, Path
 from relrecall.runs.resources import batches
+from relrecall.runs.transfers import upload
 
-Corruption = Float[Tensor, "sample subject_token d_model"]
 NOISE_FACTOR = 3
 EMBEDDED_AT_ONCE = 2048
 
@@ -39,28 +42,38 @@ class Noise:
         if self.seed >= 2**32:
             raise RelrecallError(f"seed must be under 2**32, not {self.seed}.")
 
-    def draw(self, runner: Runner, query: Query) -> Corruption:
-        """ROME's own stream, so that results match its code's."""
-        normal = np.random.RandomState(self.seed).randn(self.samples, query.n_subject, runner.d_model)
-        return torch.from_numpy(self.noise_std * normal).float()
+    def patches(self, batch: Batch) -> list[Patch]:
+        """What adds the noise to a batch of `noised` paths."""
+        marks: dict[int, Any] = batch.marked()
+        if not marks:
+            return []
+        distinct = {each: place for place, each in enumerate(dict.fromkeys(marks.values()))}
+        vectors = [
+            _draws(self, n_subject, batch.runner.d_model)[draw, place] for n_subject, draw, place in distinct
+        ]
+        places = upload([distinct[each] for each in marks.values()], batch.runner.device)
+        noise = upload(torch.stack(vectors), batch.runner.device)[places]
+        tokens = batch.numbered(list(marks))
 
-    def draw_again(self, runner: Runner, query: Query) -> Corruption:
-        """The stream's next draw. ROME's severed traces hold states of the first draw in a run under this one."""
-        return replace(self, samples=2 * self.samples).draw(runner, query)[self.samples :]
+        def add(residual: Tensor) -> Tensor:
+            return residual.index_put(tokens.beside(residual), tokens.of(residual) + noise.to(residual))
+
+        return [Patch(("resid_pre", 0), add)]
 
 
-def corrupting(tokens: Sequence[int], corruption: Corruption) -> Patch:
-    def add(residual: Tensor) -> Tensor:
-        residual = residual.clone()
-        residual[:, tokens] += corruption.to(residual)
-        return residual
+def noised(question: Question, draw: int) -> Path:
+    """The question's path under one draw of noise. There are twice as many draws as samples."""
+    n_subject = len(question.subject_tokens)
+    return question.path(
+        {token: (n_subject, draw, place) for place, token in enumerate(question.subject_tokens)}
+    )
 
-    return Patch(("resid_pre", 0), add)
 
-
-def with_clean_run(corruption: Corruption) -> Corruption:
-    """One more sample, in front, that changes nothing."""
-    return torch.cat([torch.zeros_like(corruption[:1]), corruption])
+@functools.lru_cache(maxsize=16)
+def _draws(noise: Noise, n_subject: int, d_model: int) -> Float[Tensor, "draw subject_token d_model"]:
+    """ROME's own stream, so that results match its code's. Its severed traces use the second half."""
+    normal = np.random.RandomState(noise.seed).randn(2 * noise.samples, n_subject, d_model)
+    return torch.from_numpy(noise.noise_std * normal).float()
 
 
 def noise_level(runner: Runner, noise_std: float | str | None, facts: Facts | None = None) -> float:
@@ -78,52 +91,46 @@ def noise_level(runner: Runner, noise_std: float | str | None, facts: Facts | No
     return float(noise_std)
 
 
-def swapped(runner: Runner, query: Query, others: Sequence[str]) -> Corruption:
-    """One sample for each other subject."""
+def swapped(runner: Runner, question: Question, others: Sequence[str]) -> tuple[Ids, ...]:
+    """The prompt's tokens with each other subject."""
     prompts = []
     for other in others:
-        if (ids := _with_subject(runner, query, other)) is None:
+        if (ids := _with_subject(runner, question, other)) is None:
             raise RelrecallError(
-                f"{other!r} does not take the place of the subject's {query.n_subject} token(s) one for one. "
-                "Choose a subject of that length, or pass swap= a set of facts to draw from."
+                f"{other!r} does not take the place of the subject's {len(question.subject_tokens)} token(s) one for "
+                "one. Choose a subject of that length, or pass swap= a set of facts to draw from."
             )
         prompts.append(ids)
-    return towards(runner, query, prompts)
+    return tuple(prompts)
 
 
-def towards(runner: Runner, query: Query, prompts: Sequence[Ids]) -> Corruption:
-    """One sample for each prompt, which differs from the query's at the subject's tokens alone."""
-    embedded = runner.run(Pass([query.ids, *prompts], record=[("resid_pre", 0)])).states["resid_pre", 0]
-    subjects = embedded[:, query.subject_tokens].float().cpu()
-    return subjects[1:] - subjects[0]
-
-
-def where_they_differ(runner: Runner, query: Query, second: Query) -> Query:
-    """The query, with every token that the second prompt changes counted as the subject's."""
-    if len(second.ids) != len(query.ids):
+def where_they_differ(runner: Runner, question: Question, second: Question) -> Question:
+    """The question, with every token that the second prompt changes counted as the subject's."""
+    if len(second.ids) != len(question.ids):
+        pieces = [runner.tokenizer.pieces(each.encoding)[-20:] for each in (question, second)]
         raise RelrecallError(
-            f"The two prompts must have as many tokens, and have {len(query.ids)} and {len(second.ids)}: "
-            f"{query.pieces(runner)[-20:]} and {second.pieces(runner)[-20:]}. Reword one."
+            f"The two prompts must have as many tokens, and have {len(question.ids)} and {len(second.ids)}: "
+            f"{pieces[0]} and {pieces[1]}. Reword one."
         )
-    differing = [place for place, token in enumerate(second.ids) if token != query.ids[place]]
+    differing = [place for place, token in enumerate(second.ids) if token != question.ids[place]]
     if not differing:
         raise RelrecallError("The two prompts have the same tokens. Change some words in corrupted_prompt.")
-    tokens = sorted({*differing, *query.subject_tokens})
+    tokens = tuple(sorted({*differing, *question.subject_tokens}))
     first = end = tokens[-1] + 1
     while first - 1 in tokens:
         first -= 1
-    offsets = runner.tokenizer.encode(query.text, query.literal, query.bos).offsets
-    start, stop = offsets[first][0], offsets[end - 1][1]
-    words = (stop - len(query.text[start:stop].lstrip()), stop)
-    earlier = tuple(token for token in tokens if token < first)
-    return replace(query, mentions=query.mentions or (words,), subject=(first, end), earlier=earlier)
+    start, stop = question.encoding.offsets[first][0], question.encoding.offsets[end - 1][1]
+    words = (stop - len(question.text[start:stop].lstrip()), stop)
+    return replace(
+        question, mentions=question.mentions or (words,), subject_tokens=tokens, subject_range=(first, end)
+    )
 
 
 def draw_subjects(
-    runner: Runner, query: Query, facts: Facts, count: int, seed: int, relation: str | None = None
+    runner: Runner, question: Question, facts: Facts, count: int, seed: int, relation: str | None = None
 ) -> list[str]:
     """Up to `count` subjects of the same relation and token length, with another object."""
-    subject = query.subject_text
+    subject = question.subject
     about_subject = [fact for fact in facts if fact.subject == subject and relation in (None, fact.relation)]
     if len({fact.relation for fact in about_subject}) != 1:
         raise RelrecallError(
@@ -137,31 +144,34 @@ def draw_subjects(
     pool = sorted(rivals - {subject})
     drawn: list[str] = []
     for place in np.random.default_rng(seed).permutation(len(pool)):
-        if len(drawn) < count and _with_subject(runner, query, pool[place]) is not None:
+        if len(drawn) < count and _with_subject(runner, question, pool[place]) is not None:
             drawn.append(pool[place])
     return drawn
 
 
-def _with_subject(runner: Runner, query: Query, other: str) -> Ids | None:
+def _with_subject(runner: Runner, question: Question, other: str) -> Ids | None:
     """The prompt's tokens with another subject; None unless only the subject's change, one for one."""
     if not isinstance(other, str) or not other.strip():
         return None
 
     def moved(place: int) -> int:
-        return place + sum(len(other) - (end - start) for start, end in query.mentions if end <= place)
+        return place + sum(len(other) - (end - start) for start, end in question.mentions if end <= place)
 
-    text = query.text
-    for start, end in reversed(query.mentions):
+    text = question.text
+    for start, end in reversed(question.mentions):
         text = text[:start] + other + text[end:]
-    mentions, literal = (
-        [(moved(start), moved(end)) for start, end in spans] for spans in (query.mentions, query.literal)
+    mentions, turns = (
+        [(moved(start), moved(end)) for start, end in extents]
+        for extents in (question.mentions, question.turns)
     )
-    changed = make_query(runner, text, *mentions, literal=literal, bos=query.bos)
+    changed = Question.of(runner.tokenizer, text, question.bos, mentions, turns)
 
     def rest(ids: Ids) -> list[int]:
-        return [token for place, token in enumerate(ids) if place not in query.subject_tokens]
+        return [token for place, token in enumerate(ids) if place not in question.subject_tokens]
 
-    is_one_for_one = changed.subject_tokens == query.subject_tokens and rest(changed.ids) == rest(query.ids)
+    is_one_for_one = changed.subject_tokens == question.subject_tokens and rest(changed.ids) == rest(
+        question.ids
+    )
     return changed.ids if is_one_for_one else None
 
 

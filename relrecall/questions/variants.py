@@ -1,64 +1,55 @@
-"""Many different patches at one prompt's last token, as one batch."""
+"""Many different changes at each question's last token. All that comes before it runs once."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Int
 from torch import Tensor
 
+from relrecall.models.engine.batches import Batch
+from relrecall.models.engine.scoring import Scores, score_paths
+from relrecall.models.question import Question
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import BATCH_TOKENS, Pass, Past, Patch, Shortcuts
-from relrecall.models.running.places import Place
-from relrecall.questions.scoring import Score, score_target
-from relrecall.runs.resources import batches, shrinking
+from relrecall.models.running.passes import Patch
+from relrecall.runs.transfers import upload
 
-MAX_BATCH = 256
-
-
-class Replacement(NamedTuple):
-    """A new state for the last token, and which variants (and heads, for `z`) get it."""
-
-    where: Bool[Tensor, "variant *head"]
-    state: Float[Tensor, "..."]  # [*head, width], or [variant, *head, width] if each has its own
-
-    def of_variants(self, variants: list[int]) -> "Replacement":
-        has_own_states = self.state.ndim > self.where.ndim
-        return Replacement(self.where[variants], self.state[variants] if has_own_states else self.state)
+Numbers = Int[Tensor, " run"]
+# From a site, a layer, each run's question and variant, and its state at the last token, to the state that it gets.
+Change = Callable[[str, int, Numbers, Numbers, Tensor], Tensor]
 
 
 def score_variants(
-    runner: Runner, prompt: Sequence[int], target: Sequence[int], replacements: Mapping[Place, Replacement]
-) -> Score:
-    """The target's score under each variant. Only the last token differs, so the rest runs once."""
+    runner: Runner,
+    questions: Sequence[Question],
+    n_variants: int,
+    sites: Sequence[str],
+    change: Change,
+    *,
+    ranked: bool = False,
+) -> Scores:
+    """The targets' scores, [question, variant], when `change` acts at some sites of every layer."""
     runner.require("patches")
-    unread, past = prompt, None
-    if len(prompt) > 1 and runner.can_reuse_prefix(len(prompt) + len(target)):
-        unread, past = prompt[-1:], Past()
-        runner.run(Pass([prompt[:-1]], shortcuts=Shortcuts(past)))
-        past.freeze()
+    paths = [
+        question.path({question.last: (number, variant)})
+        for number, question in enumerate(questions)
+        for variant in range(n_variants)
+    ]
 
-    def run(variants: Sequence[int]) -> Score:
-        patches = [
-            Patch(
-                place, functools.partial(_replace, len(unread) - 1, *replacement.of_variants(list(variants)))
-            )
-            for place, replacement in replacements.items()
+    def patches(batch: Batch) -> list[Patch]:
+        marks = batch.marked()
+        tokens = batch.numbered(list(marks))
+        numbers, variants = upload(list(marks.values()), runner.device).T
+
+        def apply(site: str, layer: int, state: Tensor) -> Tensor:
+            changed = change(site, layer, numbers, variants, tokens.of(state).to(runner.device))
+            return state.index_put(tokens.beside(state), changed.to(state))
+
+        return [
+            Patch((site, layer), functools.partial(apply, site, layer))
+            for site in sites
+            for layer in range(runner.n_layers)
         ]
-        return score_target(runner, unread, target, patches=patches, copies=len(variants), past=past)
 
-    n_variants = len(next(iter(replacements.values())).where)
-    batch_size = min(MAX_BATCH, max(1, BATCH_TOKENS // (len(unread) + len(target) - 1)))
-    parts = [part for variants in batches(range(n_variants), batch_size) for part in shrinking(run, variants)]
-    return Score(
-        log_probability=torch.cat([part.log_probability for part in parts]),
-        is_greedy=torch.cat([part.is_greedy for part in parts]),
-        states={},
-    )
-
-
-def _replace(token: int, where: Tensor, new: Tensor, state: Tensor) -> Tensor:
-    state = state.clone()
-    state[:, token] = torch.where(where.to(state.device)[..., None], new.to(state), state[:, token])
-    return state
+    scores = score_paths(runner, paths, patches, ranked=ranked)
+    shape = (len(questions), n_variants)
+    return Scores(scores.log_probability.view(shape), None if scores.is_top is None else scores.is_top.view(shape))

@@ -25,46 +25,110 @@ def standard_error(values: Any) -> float:
     return float(pd.Series(values, dtype=float).sem())
 
 
-def mean_intervals(table: pd.DataFrame, by: Sequence[str], value: str) -> pd.DataFrame:
-    """Each group's mean of `value`, with the `low` and `high` ends of its 95% t interval."""
-    groups = table.groupby(list(by), sort=False)[value].agg(**{value: "mean"}, sem="sem", count="count")
-    reach = groups.pop("sem") * stats.t.ppf(0.975, groups["count"] - 1)
-    return groups.assign(low=groups[value] - reach, high=groups[value] + reach).reset_index()
+class Mean(NamedTuple):
+    """Each has the shape of one observation."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    observations: np.ndarray
+
+
+def clustered_mean(
+    values: Any, clusters: Sequence[Any] = (), weights: Any = None, *, is_share: bool = False
+) -> Mean:
+    """The mean over the first axis, without NaNs, and its 95% interval.
+
+    Observations in one cluster, such as a fact's paraphrases, are not independent, and must not narrow the interval.
+    So the variance is that of the clusters' totals, with as many degrees of freedom as they are worth. Without
+    clusters, this is the t interval.
+
+    Args:
+        values: [observation, ...].
+        clusters: For each way of clustering, each observation's label. The ways' squared reaches add up.
+        weights: Each observation's weight.
+        is_share: Whether values lie from 0 to 1. The interval is then Wilson's, which has width even if none vary.
+    """
+    values = np.asarray(values, dtype=float)
+    shape, values = values.shape[1:], values.reshape(len(values), math.prod(values.shape[1:]))
+    counted = ~np.isnan(values) * (1.0 if weights is None else np.asarray(weights, dtype=float)[:, None])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        shares = counted / counted.sum(0)
+        mean = (shares * np.nan_to_num(values)).sum(0) if len(values) else np.full(values.shape[1], np.nan)
+        deviations = shares * np.nan_to_num(values - mean)
+        ways = [_squared_reach(shares, deviations, labels) for labels in clusters or [np.arange(len(values))]]
+        reach = np.sqrt(sum(squared for squared, _ in ways))
+        low, high = mean - reach, mean + reach
+        if is_share:  # Korn and Graubard's: as many independent trials as would give that reach
+            trials = np.fmin(ways[0][1], mean * (1 - mean) * (NORMAL_QUANTILE / reach) ** 2)
+            trials = np.where(np.isnan(reach), np.nan, np.where(trials > 0, trials, ways[0][1]))
+            low, high = _wilson(mean, trials, NORMAL_QUANTILE)
+    return Mean(*(part.reshape(shape) for part in (mean, low, high, (counted > 0).sum(0))))
+
+
+def _squared_reach(shares: np.ndarray, deviations: np.ndarray, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The interval's squared half-width under one clustering, and how many equal clusters those are worth."""
+    codes, _ = pd.factorize(pd.Series(list(labels), dtype=object), use_na_sentinel=False)
+    sizes, totals = (pd.DataFrame(part).groupby(codes).sum().to_numpy() for part in (shares, deviations))
+    variance = (totals**2 / (1 - sizes)).sum(0)  # a large cluster pulls the mean towards itself
+    worth = 1 / (sizes**2).sum(0)
+    freedom = np.where((sizes > 0).sum(0) > 1, np.maximum(worth - 1, 1), np.nan)
+    return variance * stats.t.ppf(0.975, freedom) ** 2, worth
+
+
+def mean_intervals(
+    table: pd.DataFrame,
+    by: Sequence[str],
+    value: str,
+    clusters: Sequence[Any] = (),
+    *,
+    is_share: bool = False,
+) -> pd.DataFrame:
+    """Each group's mean of `value`, its `count`, and `clustered_mean`'s interval from `low` to `high`."""
+    labels = [np.asarray(pd.Series(list(way), dtype=object)) for way in clusters]
+    rows = []
+    for key, group in table.reset_index(drop=True).groupby(list(by), sort=False):
+        mean = clustered_mean(group[value], [way[group.index] for way in labels], is_share=is_share)
+        rows.append((*key, float(mean.value), int(mean.observations), float(mean.low), float(mean.high)))
+    return pd.DataFrame(rows, columns=[*by, value, "count", "low", "high"])
 
 
 def mean_over_first_axis(
-    values: Any, name: str, weights: Any = None, **axes: Sequence[Any] | None
+    values: Any, name: str, weights: Any = None, *, clusters: Sequence[Any] = (), **axes: Sequence[Any] | None
 ) -> pd.DataFrame:
-    """A row for each cell of the other `axes`, given with their labels or None: the mean, without NaNs, as the
-    column `name`, and its 95% t interval.
+    """`clustered_mean` as a table with the columns `name`, `low` and `high`.
+
+    It has a row for each cell of the other `axes`, which are given with their labels or None.
     """
-    values = np.asarray(values, dtype=float)
+    mean = clustered_mean(values, clusters, weights)
     labels = [
         range(size) if given is None else given
-        for size, given in zip(values.shape[1:], axes.values(), strict=True)
+        for size, given in zip(mean.value.shape, axes.values(), strict=True)
     ]
-    values = values.reshape(len(values), -1)
-    counted = ~np.isnan(values) * (1.0 if weights is None else np.asarray(weights, dtype=float)[:, None])
-    count, values = (counted > 0).sum(0), np.nan_to_num(values)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        shares = counted / counted.sum(0)
-        mean = (shares * values).sum(0)
-        variance = ((shares * (values - mean)) ** 2).sum(0) * count / (count - 1)
-        reach = np.sqrt(variance) * stats.t.ppf(0.975, count - 1)
     table = (
         pd.MultiIndex.from_product(labels, names=list(axes)).to_frame(index=False)
         if axes
         else pd.DataFrame(index=[0])
     )
-    return table.assign(**{name: mean}, low=mean - reach, high=mean + reach)
+    return table.assign(**{name: mean.value.ravel()}, low=mean.low.ravel(), high=mean.high.ravel())
+
+
+def fact_clusters(facts: pd.DataFrame) -> list[Any]:
+    """One clustering, in which rows of one subject and relation are together. A row with no subject is its prompt's."""
+    subjects = facts["subject"].where(facts["subject"] != "", facts["prompt"])
+    return [list(zip(facts["relation"], subjects, strict=True))]
 
 
 def wilson_interval(share: float, trials: float, quantile: float) -> Interval:
     """It stays within 0 and 1, and has width even where every trial succeeds."""
+    return Interval(*map(float, _wilson(share, trials, quantile)))
+
+
+def _wilson(share: Any, trials: Any, quantile: float) -> tuple[np.ndarray, np.ndarray]:
     pull = quantile**2 / trials
     centre = (share + pull / 2) / (1 + pull)
-    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return Interval(max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach)))
+    reach = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    return np.minimum(share, centre - reach).clip(0), np.maximum(share, centre + reach).clip(max=1)
 
 
 def spearman_interval(rho: float, count: int) -> Interval:

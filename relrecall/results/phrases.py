@@ -17,3 +17,15 @@ def counted(count: int, noun: str) -> str:
 def share_of(part: int, whole: int) -> str:
     """A share with its denominator."""
     return f"{part / whole:.1%} ({part:,} of {whole:,})" if whole else "none of 0"
+
+
+def describe_framing(settings: Mapping[str, Any]) -> str:
+    """Such as "with BOS, as a chat". Older results do not say."""
+    words = []
+    if settings.get("bos") is not None:
+        words.append("with BOS" if settings["bos"] else "without BOS")
+    if settings.get("chat"):
+        words.append("as a chat")
+    if settings.get("occurrence") == "all":
+        words.append("all mentions")
+    return ", ".join(words)

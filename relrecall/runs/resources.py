@@ -15,7 +15,14 @@ Item = TypeVar("Item")
 Output = TypeVar("Output")
 RETRIES = 4
 log = logging.getLogger("relrecall")
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "cannot allocate memory",
+    "not enough memory",
+    "cublas_status_alloc_failed",
+    "invalid buffer size",
+)
 
 
 def readable_size(size: float) -> str:

@@ -6,16 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.models.question import Question
 from relrecall.models.runner import Runner
-from relrecall.questions.framing import describe_framing
-from relrecall.questions.query import Query
 from relrecall.results.archive import register
 from relrecall.results.intervals import standard_error, with_error
-from relrecall.results.phrases import describe_model
+from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.tracing.engine.restoration import Restoration, Runs
 from relrecall.tracing.gate import NON_FACTUAL
@@ -38,6 +36,7 @@ class Measured:
     clean: float
     corrupted: Tensor
     restored: Tensor
+    unrestored: Tensor | None = None
 
 
 register(Measured)
@@ -52,7 +51,7 @@ class Trace(Result):
         subject: Its subject.
         target: The text whose probability is followed.
         target_ids: That text's tokens.
-        tokens: The text of each of the prompt's tokens.
+        tokens: The text of each of the prompt's tokens, and of any that the target has before the one that is read.
         subject_range: The subject's tokens, as (first, one past the last).
         p_clean: The target's probability without corruption.
         corrupted_samples: [sample]: its probability under each corruption.
@@ -60,6 +59,8 @@ class Trace(Result):
         noise_agreement: With a swap, the cosine between this map and the one that noise gives.
         earlier_mentions: With occurrence="all", the tokens of the mentions before that of `subject_range`.
         measured: With another `measure` than probability, the `clean`, `corrupted` and `restored` runs in it.
+        unrestored_samples: In a severed trace, [sample, token]: the probability with that token's sublayer held and
+            nothing restored. Its indirect effects are taken against this.
     """
 
     prompt: str
@@ -74,6 +75,7 @@ class Trace(Result):
     noise_agreement: float | None = None
     earlier_mentions: tuple[int, ...] = ()
     measured: Measured | None = None
+    unrestored_samples: Float[Tensor, "sample token"] | None = None
 
     @property
     def subject_tokens(self) -> list[int]:
@@ -126,7 +128,7 @@ class Trace(Result):
 
     @property
     def indirect_effect(self) -> Float[Tensor, "token layer"]:
-        """[token, layer]: `p_restored - p_corrupted`, or the same in another `measure`."""
+        """[token, layer]: `p_restored - p_corrupted`, or the same in another `measure`. See `unrestored_samples`."""
         return self._effects_by_sample.mean(0)
 
     @property
@@ -180,11 +182,17 @@ class Trace(Result):
 
     @property
     def _effects_by_sample(self) -> Float[Tensor, "sample token layer"]:
-        return self._runs.restored - self._runs.corrupted[:, None, None]
+        runs = self._runs
+        return (
+            runs.restored
+            - (runs.corrupted[:, None] if runs.unrestored is None else runs.unrestored)[..., None]
+        )
 
     @property
     def _runs(self) -> Measured:
-        return self.measured or Measured(self.p_clean, self.corrupted_samples, self.restored_samples)
+        return self.measured or Measured(
+            self.p_clean, self.corrupted_samples, self.restored_samples, self.unrestored_samples
+        )
 
     def _cell_labels(self) -> dict[str, Any]:
         rows, layers = np.indices(self.p_restored.shape).reshape(2, -1)
@@ -228,35 +236,39 @@ class HeadTrace(Trace):
 
 def make_trace(
     runner: Runner,
-    query: Query,
+    question: Question,
     restoration: Restoration,
     runs: Runs,
     settings: dict[str, Any],
-    rival_runs: Runs | None = None,
+    measure: Measure,
 ) -> Trace:
-    """The runs hold log-probabilities. The rival's are needed for a logit difference."""
+    """The trace that some runs on the CPU make."""
 
-    def shaped(values: Runs) -> Measured:
-        restored = values.restored.mT if restoration.kind == "head" else values.restored
-        return Measured(float(values.clean), values.corrupted.clone(), restored.contiguous().clone())
+    def shaped(clean: Tensor, corrupted: Tensor, restored: Tensor, unrestored: Tensor) -> Measured:
+        restored = restored.mT if restoration.kind == "head" else restored
+        held = unrestored.clone() if restoration.sever else None
+        return Measured(float(clean), corrupted.clone(), restored.contiguous().clone(), held)
 
-    probabilities, measured = shaped(Runs(*map(torch.exp, runs))), None
-    if rival_runs is not None:
-        measured = shaped(Runs(*map(torch.sub, runs, rival_runs)))
-    elif settings.get("measure") == "log_prob":
-        measured = shaped(runs)
+    probabilities, measured = shaped(*(part[0].exp() for part in runs)), None
+    if measure == "logit_diff":
+        measured = shaped(*(part[0] - part[1] for part in runs))
+    elif measure == "log_prob":
+        measured = shaped(*(part[0] for part in runs))
     return (HeadTrace if restoration.kind == "head" else Trace)(
         settings=settings,
-        prompt=query.text,
-        subject=query.subject_text,
-        target=runner.tokenizer.decode(query.target),
-        target_ids=query.target,
-        tokens=query.pieces(runner),
-        subject_range=query.subject,
-        earlier_mentions=query.earlier,
+        prompt=question.text,
+        subject=question.subject,
+        target=runner.tokenizer.decode(question.target),
+        target_ids=question.target,
+        tokens=question.pieces(runner.tokenizer),
+        subject_range=question.subject_range,
+        earlier_mentions=tuple(
+            token for token in question.subject_tokens if token < question.subject_range[0]
+        ),
         p_clean=probabilities.clean,
         corrupted_samples=probabilities.corrupted,
         restored_samples=probabilities.restored,
+        unrestored_samples=probabilities.unrestored,
         measured=measured,
     )
 

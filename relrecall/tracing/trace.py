@@ -7,21 +7,18 @@ from typing import Any
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError, require_choice
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence, Prompt, is_chat
 from relrecall.models.load import load_runner
+from relrecall.models.question import Question
 from relrecall.models.runner import Runner
-from relrecall.questions.corruption import (
-    Corruption,
-    Noise,
-    draw_subjects,
-    noise_level,
-    swapped,
-    towards,
-    where_they_differ,
-)
-from relrecall.questions.framing import Framing, Occurrence, Prompt
-from relrecall.questions.query import Query, with_rival, with_target
-from relrecall.tracing.engine.paths import MEMORY_BUDGET, run_traces
-from relrecall.tracing.engine.restoration import Kind, Restoration, Sever, Token
+from relrecall.models.running.passes import Ids
+from relrecall.models.running.tokenizer import Bos
+from relrecall.questions.asking import Subjects, Targets, ask_prompts, for_each, prompts_in
+from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped, where_they_differ
+from relrecall.questions.predictions import with_top_rivals
+from relrecall.questions.targets import Target, with_rival
+from relrecall.tracing.engine.dispatch import trace_cases
+from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever, Token
 from relrecall.tracing.gate import THRESHOLD, require_threshold, warn_of_rounding
 from relrecall.tracing.result import MEASURE_WORDS, Measure, Trace, make_trace
 from relrecall.tracing.similarity import similarity
@@ -29,11 +26,11 @@ from relrecall.tracing.similarity import similarity
 
 def trace(
     model: Any,
-    prompt: Prompt,
+    prompt: Prompt | Sequence[Prompt],
     *,
-    subject: str | None = None,
+    subject: Subjects = None,
     kind: Kind = "resid",
-    target: str | Sequence[int] | None = None,
+    target: Targets = None,
     window: int | None = None,
     noise_std: float | None = None,
     samples: int = 10,
@@ -42,21 +39,22 @@ def trace(
     subject_only: bool = False,
     swap: str | Sequence[str] | Facts | None = None,
     threshold: float = THRESHOLD,
-    memory_budget: float = MEMORY_BUDGET,
+    memory_budget: float | None = None,
     fast: bool = True,
-    bos: bool | None = None,
-    chat: bool | str = False,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
     sever: Sever | None = None,
     token: Token | None = None,
     measure: Measure = "probability",
-    rival: str | Sequence[int] | None = None,
-    corrupted_prompt: Prompt | None = None,
-) -> Trace:
+    rival: Targets = None,
+    corrupted_prompt: Prompt | Sequence[Prompt] | None = None,
+) -> Any:
     """Trace where the subject's effect on a target passes through the model.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
-        prompt: The text up to the answer, such as "The Eiffel Tower is in"; or a chat, as a list of messages.
+        prompt: The text up to the answer, such as "The Eiffel Tower is in"; or a chat, as a list of messages. A list
+            of prompts gives a list of traces. `subject`, `target`, `rival` and `corrupted_prompt` may then be lists.
         subject: The words to corrupt, as they stand in the prompt.
         kind: What to restore: a block's output ("resid"), its MLP's ("mlp"), its attention's ("attn"), or one
             head's at a time ("head"), which gives a [layer, head] map.
@@ -84,7 +82,8 @@ def trace(
         corrupted_prompt: A second prompt of as many tokens, as the corrupted run. The tokens that differ then
             count as the subject's.
     """
-    runner, framing = load_runner(model), Framing(bos, chat, occurrence)
+    runner = load_runner(model)
+    framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)
     restoration = Restoration.of(
         runner.n_layers, kind, window, subject_only=subject_only, sever=sever, token=token
     )
@@ -98,38 +97,76 @@ def trace(
         raise RelrecallError("Give subject=, the words to corrupt; or corrupted_prompt=, a second prompt.")
     if swap is not None and corrupted_prompt is not None:
         raise RelrecallError("Give swap or corrupted_prompt, not both.")
-    query = with_target(runner, framing.query(runner, prompt, subject), target)
-    settings = (
-        runner.settings | restoration.settings | {"threshold": threshold} | framing.settings(runner, query)
-    )
-    second = None if corrupted_prompt is None else framing.query(runner, corrupted_prompt, None)
-    if second is not None:
-        query = where_they_differ(runner, query, second)
-    queries = [query]
+    if (prompts := prompts_in(prompt, is_asked_about=True)) is None:
+        raise RelrecallError(
+            f"A prompt is a text or a chat's messages, not a {type(prompt).__name__}. For facts, use trace_facts."
+        )
+    asked = ask_prompts(runner, framing, prompts, subject, target)
+    questions, settings = asked.questions, asked.settings | restoration.settings | {"threshold": threshold}
+    seconds = []
+    if corrupted_prompt is not None:
+        listed = for_each(
+            prompts,
+            "corrupted_prompt",
+            [corrupted_prompt] * len(prompts) if is_chat(corrupted_prompt) else corrupted_prompt,
+        )
+        seconds = [framing.question(runner, second) for second in listed]
+        questions = [where_they_differ(runner, *pair) for pair in zip(questions, seconds, strict=True)]
     if measure != "probability":
         settings["measure"] = measure
     if measure == "logit_diff":
-        queries.append(with_rival(runner, query, rival, second))
-        settings["rival"] = runner.tokenizer.decode(queries[1].target)
+        questions = with_rivals(runner, questions, rival, [second.ids for second in seconds])
+    noise = Noise(0.0 if seconds else noise_level(runner, noise_std), samples, seed)
 
-    def run(corruption: Corruption, of_corruption: dict[str, Any], again: Corruption | None = None) -> Trace:
-        runs, *rival_runs = run_traces(
-            runner, queries, corruption, restoration, memory_budget, fast=fast, again=again
+    def run(cases: Sequence[Case], of_corruptions: Sequence[dict[str, Any]]) -> list[Trace]:
+        by_case = runner.without_waiting(
+            lambda deferring: trace_cases(deferring, cases, noise, [restoration], memory_budget, fast=fast)
         )
-        return make_trace(runner, query, restoration, runs, settings | of_corruption, *rival_runs)
+        traces = []
+        for (question, *_), (runs,), own in zip(cases, by_case, of_corruptions, strict=True):
+            of_rival = {"rival": runner.tokenizer.decode(question.rival)} if question.rival else {}
+            traces.append(make_trace(runner, question, restoration, runs, settings | of_rival | own, measure))
+        return traces
 
-    if second is not None:
-        result = run(towards(runner, query, [second.ids]), {"corrupted_prompt": second.text, "samples": 1})
+    if seconds:
+        # To an edit, a subject that was given stays the subject, whatever else differs.
+        spans = [given.path().spans if given.mentions else None for given in asked.questions]
+        cases = [
+            Case(question, (second.ids,), own)
+            for question, second, own in zip(questions, seconds, spans, strict=True)
+        ]
+        traces = run(cases, [{"corrupted_prompt": second.text, "samples": 1} for second in seconds])
     else:
-        noise = Noise(noise_level(runner, noise_std), samples, seed)
-        others = [] if swap is None else _other_subjects(runner, query, swap, noise)
-        to_others = swapped(runner, query, others) if others else None
-        result = run(noise.draw(runner, query), vars(noise), noise.draw_again(runner, query))
-        if to_others is not None:
-            with_swap = run(to_others, vars(noise) | {"swap": others, "samples": len(others)})
-            result = replace(with_swap, noise_agreement=similarity(with_swap, result))
-    warn_of_rounding(runner, result.p_clean, result.p_corrupted, threshold)
-    return result
+        swaps = (
+            [] if swap is None else [_other_subjects(runner, question, swap, noise) for question in questions]
+        )
+        cases = [
+            Case(question, swapped(runner, question, others))
+            for question, others in zip(questions, swaps, strict=False)
+        ]
+        traces = run(list(map(Case, questions)), [vars(noise)] * len(questions))
+        if swaps:
+            with_swaps = run(
+                cases, [vars(noise) | {"swap": others, "samples": len(others)} for others in swaps]
+            )
+            traces = [
+                replace(with_swap, noise_agreement=similarity(with_swap, with_noise))
+                for with_swap, with_noise in zip(with_swaps, traces, strict=True)
+            ]
+    warn_of_rounding(
+        runner, [each.p_clean for each in traces], [each.p_corrupted for each in traces], threshold
+    )
+    return traces[0] if isinstance(prompt, str) or is_chat(prompt) else traces
+
+
+def with_rivals(
+    runner: Runner, questions: Sequence[Question], rival: Targets, prompts: Sequence[Ids] = ()
+) -> list[Question]:
+    """The questions with their rivals. By default each is the likeliest other token, if given on one of `prompts`."""
+    if rival is None:
+        return with_top_rivals(runner, questions, prompts) if questions else []
+    rivals: list[Target] = for_each(questions, "rival", rival)
+    return [with_rival(runner, question, own) for question, own in zip(questions, rivals, strict=True)]
 
 
 def require_measure(measure: Measure, rival: object) -> None:
@@ -138,11 +175,13 @@ def require_measure(measure: Measure, rival: object) -> None:
         raise RelrecallError("A rival is for measure='logit_diff'. Pass that, or leave rival out.")
 
 
-def _other_subjects(runner: Runner, query: Query, swap: Any, noise: Noise) -> list[str]:
+def _other_subjects(runner: Runner, question: Question, swap: Any, noise: Noise) -> list[str]:
     others = [swap] if isinstance(swap, str) else list(swap)
     if others and isinstance(others[0], Fact | dict):
         facts = as_facts(swap if isinstance(swap, Facts) else others)
-        others = draw_subjects(runner, query, facts, noise.samples, noise.seed)
+        others = draw_subjects(runner, question, facts, noise.samples, noise.seed)
     if not others:
-        raise RelrecallError(f"There is no other subject of {query.n_subject} token(s) to swap in. Add one.")
+        raise RelrecallError(
+            f"There is no other subject of {len(question.subject_tokens)} token(s) to swap in. Add one."
+        )
     return others

@@ -1,20 +1,36 @@
 """Changes to a model's forward pass, as data."""
 
-import functools
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
-from relrecall.errors import RelrecallError, require_count, require_text
-from relrecall.models.running.passes import Patch
-from relrecall.models.running.places import Place
+from relrecall.errors import RelrecallError, require_choice, require_count, require_text
+
+SPANS = ("prefix", "subject", "relation", "last")  # together they cover a prompt, without overlap
+
+
+@dataclass(frozen=True)
+class Span:
+    """Names a part of each prompt, for an edit's `token`. The edit acts on that part's last token.
+
+    Attributes:
+        name: "prefix" (a BOS and a chat template's own tokens), "subject", "relation" (all others before the last)
+            or "last" (the position whose prediction is read). A prompt that lacks the part is left alone.
+    """
+
+    name: str
+
+    def __post_init__(self) -> None:
+        require_choice("Span", self.name, SPANS)
+
+
+Token = int | str | Span | None
 
 
 class _Declared:
@@ -33,7 +49,7 @@ class _Declared:
 
 @dataclass(frozen=True, eq=False)
 class Ablate(_Declared):
-    """Replace the output of heads or MLPs, at every token, with zero or with its mean.
+    """Replace the output of heads or MLPs with zero or with its mean.
 
     Attributes:
         heads: (layer, head) pairs, counted from 0. Each one's `z` is replaced, so the attention's bias stays.
@@ -42,6 +58,7 @@ class Ablate(_Declared):
             earlier edits in force. By default the outputs become zero.
         means: What `with_edits` computed from `mean_over`: a [d_head] vector for each head, and then a
             [d_model] one for each MLP.
+        token: Where to replace them, as for `Steer`. By default at every token.
     """
 
     heads: Sequence[tuple[int, int]] = ()
@@ -49,8 +66,10 @@ class Ablate(_Declared):
     _: KW_ONLY
     mean_over: Any = field(default=None, repr=False)
     means: Sequence[Tensor] | None = field(default=None, repr=False)
+    token: Token = None
 
     def __post_init__(self) -> None:
+        _require_token(self.token)
         object.__setattr__(self, "heads", head_pairs(self.heads))
         layers = [self.mlps] if isinstance(self.mlps, Integral) else _as_list(self.mlps)
         for layer in layers:
@@ -67,6 +86,8 @@ class Ablate(_Declared):
         parts = [
             f"{name}={list(given)}" for name, given in (("heads", self.heads), ("mlps", self.mlps)) if given
         ]
+        if self.token is not None:
+            parts.append(f"token={self.token!r}")
         return f"Ablate({', '.join(parts)}, to {'zero' if _is_zeroing(self) else 'the mean'})"
 
     def to_settings(self) -> dict[str, Any]:
@@ -76,7 +97,7 @@ class Ablate(_Declared):
             "heads": [list(head) for head in self.heads],
             "mlps": list(self.mlps),
             "means": None if self.means is None else [mean.tolist() for mean in self.means],
-        }
+        } | _token_settings(self.token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,22 +108,21 @@ class Steer(_Declared):
         layer: The block, counted from 0, to whose output it is added.
         vector: [d_model]. It is copied.
         scale: A factor on the vector.
-        token: A position, from 0 and counting any BOS; or a text, for the last token of each place where it
-            stands in a prompt. Prompts then run whole and unpacked, which is slower.
-        token_ids: What `with_edits` made of that text: its tokens at a line's start, and after a space.
+        token: A position, from 0 and counting any BOS; a `Span`; or a text, for the last token of each place where it
+            stands in a prompt as whole words.
+        token_ids: Ignored. Older results record it.
     """
 
     layer: int
     vector: Any = field(repr=False)
     scale: float = 1.0
     _: KW_ONLY
-    token: int | str | None = None
+    token: Token = None
     token_ids: Sequence[Sequence[int]] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         require_count(0, layer=self.layer)
-        if self.token is not None and not (isinstance(self.token, str) and self.token.strip()):
-            require_count(0, token=self.token)
+        _require_token(self.token)
         if not isinstance(self.scale, Real) or not math.isfinite(self.scale):
             raise RelrecallError(f"scale must be a finite number, not {self.scale!r}.")
         object.__setattr__(self, "vector", _vector("vector", self.vector))
@@ -110,10 +130,7 @@ class Steer(_Declared):
     def to_settings(self) -> dict[str, Any]:
         """The edit as a result's settings record it."""
         settings = {"edit": "Steer", "layer": int(self.layer), "scale": float(self.scale)}
-        if self.token is not None:
-            settings["token"] = self.token if isinstance(self.token, str) else int(self.token)
-            settings["token_ids"] = list(map(list, self.token_ids))
-        return settings | {"vector": self.vector.tolist()}
+        return settings | _token_settings(self.token) | {"vector": self.vector.tolist()}
 
 
 @dataclass(frozen=True)
@@ -150,16 +167,6 @@ class Hook:
 Edit = Ablate | Steer | Hook
 
 
-class HookPointView(NamedTuple):
-    """What a Hook's second argument offers of TransformerLens's own."""
-
-    name: str
-    ctx: dict[str, Any]
-
-    def layer(self) -> int:
-        return int(self.name.split(".")[1])
-
-
 def head_pairs(heads: Any) -> tuple[tuple[int, int], ...]:
     """Distinct (layer, head) pairs, from a list, an array, or one pair alone."""
     pairs = _as_list(heads)
@@ -181,110 +188,40 @@ def edits_from_settings(settings: Mapping[str, Any]) -> tuple[Edit, ...]:
                 f"This result was made with a Hook on {saved['name']}, and functions are not saved. Give the edited "
                 "model yourself: rr.load(path, model=model.with_edits(rr.Hook(...)))."
             )
+        if isinstance(saved.get("token"), Mapping):
+            arguments["token"] = Span(saved["token"]["span"])
         edits.append(Ablate(**arguments) if saved["edit"] == "Ablate" else Steer(**arguments))
     return tuple(edits)
 
 
-def needs_whole_prompts(edit: Edit) -> bool:
-    return isinstance(edit, Hook) or (isinstance(edit, Steer) and edit.token is not None)
-
-
-def patches_of(
-    edit: Edit,
-    takes_effect: Callable[[Place], bool],
-    tokens: Int[Tensor, "batch token"] | Sequence[Sequence[int]],
-) -> list[Patch]:
-    """For a pass over `tokens`."""
-    if isinstance(edit, Hook):
-        view = HookPointView(edit.name, {})
-        name = _second_name(edit.fn)
-        call = functools.partial(edit.fn, **{name: view}) if name else edit.fn
-        return [Patch(edit.name, functools.partial(_call_hook, edit.name, call, takes_effect(edit.name)))]
-    if isinstance(edit, Steer):
-        step = edit.scale * edit.vector
-        if edit.token is not None:
-            is_named = _named_tokens(edit, torch.as_tensor(tokens).cpu())[..., None]
-            if not is_named.any():
-                return []
-            step = step * is_named
-        return [Patch(("resid", edit.layer), lambda residual: residual + step.to(residual))]
-    means = edit.means or [torch.zeros(())] * (len(edit.heads) + len(edit.mlps))
-    patches = [
-        Patch(("z", layer), functools.partial(_fill, (slice(None), slice(None), head), mean))
-        for (layer, head), mean in zip(edit.heads, means, strict=False)
-    ]
-    return patches + [
-        Patch(("mlp", layer), functools.partial(_fill, ..., mean))
-        for layer, mean in zip(edit.mlps, means[len(edit.heads) :], strict=True)
-    ]
-
-
 def live_heads(edits: Sequence[Edit], n_layers: int, n_heads: int) -> Bool[Tensor, "layer head"]:
-    """False for the heads that end up zeroed."""
+    """False for the heads that end up zeroed at every token."""
     live = torch.ones(n_layers, n_heads, dtype=torch.bool)
     for edit in edits:
         for head in edit.heads if isinstance(edit, Ablate) else ():
-            live[head] = not _is_zeroing(edit)
+            live[head] = not (_is_zeroing(edit) and token_of(edit) is None)
     return live
 
 
-def _named_tokens(edit: Steer, ids: Int[Tensor, "batch token"]) -> Bool[Tensor, "batch token"]:
-    if not isinstance(edit.token, str):
-        return torch.arange(ids.shape[1]).eq(edit.token or 0).expand_as(ids)
-    is_named = torch.zeros_like(ids, dtype=torch.bool)
-    for spelling in edit.token_ids:
-        if len(spelling) <= ids.shape[1]:
-            is_named[:, len(spelling) - 1 :] |= (
-                ids.unfold(1, len(spelling), 1) == torch.tensor(spelling)
-            ).all(-1)
-    return is_named
+def token_of(edit: Edit) -> Token:
+    """What the edit names to act on; None if it acts everywhere."""
+    return None if isinstance(edit, Hook) else edit.token
+
+
+def _require_token(token: Token) -> None:
+    is_text = isinstance(token, str) and token.strip()
+    if token is not None and not is_text and not isinstance(token, Span):
+        require_count(0, token=token)
+
+
+def _token_settings(token: Token) -> dict[str, Any]:
+    if isinstance(token, Span):
+        return {"token": {"span": token.name}}
+    return {} if token is None else {"token": token if isinstance(token, str) else int(token)}
 
 
 def _is_zeroing(edit: Any) -> bool:
     return edit.means is None and edit.mean_over is None
-
-
-def _fill(index: Any, value: Tensor, state: Tensor) -> Tensor:
-    state = state.clone()
-    state[index] = value.to(state)
-    return state
-
-
-def _second_name(function: Callable[..., Any]) -> str | None:
-    """The parameter that takes the hook point: one named `hook`, or a second one that has no default."""
-    function = function.forward if isinstance(function, torch.nn.Module) else function
-    try:
-        parameters = list(inspect.signature(function).parameters.values())[1:]
-    except ValueError:  # torch's own functions have no signature
-        return None
-    if any(parameter.name == "hook" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return "hook"
-    named = [
-        parameter
-        for parameter in parameters
-        if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
-    ]
-    return named[0].name if named else None
-
-
-def _call_hook(
-    name: str, function: Callable[[Tensor], Any], takes_effect: bool, state: Tensor
-) -> Tensor | None:
-    given = state.clone()  # the function may write in place
-    returned = function(given)
-    changed = given if returned is None else returned
-    if not isinstance(changed, Tensor) or changed.shape != state.shape:
-        found = tuple(changed.shape) if isinstance(changed, Tensor) else f"a {type(changed).__name__}"
-        raise RelrecallError(
-            f"The Hook on {name} must return None or a {tuple(state.shape)} tensor, not {found}."
-        )
-    if takes_effect:
-        return changed.to(state)
-    if not torch.equal(changed.to(state), state):
-        raise RelrecallError(
-            f"This model ignores changes to {name}: it can only be read. Choose another hook point."
-        )
-    return None
 
 
 def _as_list(values: Any) -> list[Any]:

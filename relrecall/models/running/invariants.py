@@ -243,6 +243,18 @@ class Invariants:
         sums = [torch.stack([states[site, layer][0] for site in parts]).sum(0) for layer in layers]
         return max(worst_token_error(sums[layer], states["resid", layer][0]) for layer in layers)
 
+    def _midpoint(self) -> float:
+        """The state that `resid_mid` shows is the residual stream after the attention."""
+        layers = range(self._network.n_layers)
+        places = [(site, layer) for site in ("resid_pre", "attn", "resid_mid") for layer in layers]
+        states = {
+            place: state[0].cpu() for place, state in self._run(Pass(self._ids, record=places)).states.items()
+        }
+        return max(
+            worst_token_error(states["resid_pre", layer] + states["attn", layer], states["resid_mid", layer])
+            for layer in layers
+        )
+
     def _unembedding(self) -> float:
         """The logits follow from the last residual alone."""
         n_layers = self._network.n_layers
@@ -272,7 +284,7 @@ class Invariants:
         positions, starts = torch.tensor([-1, -3, -2]) + length, torch.tensor([-1, -3, -3]) + length
         sees_past = torch.arange(length) < starts[:, None]
         sees_packed = (starts[:, None] == starts) & (positions[:, None] >= positions)
-        packing = Packing(positions, torch.cat([sees_past, sees_packed], dim=1))
+        packing = Packing(positions[None], torch.cat([sees_past, sees_packed], dim=1)[None])
         shortcuts = Shortcuts(past, packing, Resume(layer, residual[:, positions]))
         logits = self._run(Pass([[0, 0, 0]], logits_at=[0, 2], shortcuts=shortcuts)).logits
         return self._logit_error(logits[0], [-1, -2])

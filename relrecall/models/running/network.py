@@ -11,11 +11,12 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError
 from relrecall.models.running import hooks
-from relrecall.models.running.kernels import Forwards, fast_forwards, only_at, replace_forwards
-from relrecall.models.running.passes import Output, Pass, Patch, Resume
+from relrecall.models.running.kernels import Forwards, fast_forwards, replace_forwards
+from relrecall.models.running.passes import Output, Pass, Patch, Resume, Tokens
 from relrecall.models.running.places import Place, hook_name
 from relrecall.models.running.precision import compute_in_float32, dtype_name, pin_arithmetic
 from relrecall.runs.threads import Guard, Undo
+from relrecall.runs.transfers import upload
 
 Value = TypeVar("Value")
 # Configuration options that name a length beyond which attention works differently.
@@ -109,14 +110,9 @@ class Network:
 
     def _run(self, step: Pass, edits: Sequence[Patch], in_float32: bool, undo: Undo) -> Output:
         self.hook_watch.require_none()
-        ids = torch.as_tensor(step.tokens, device=self.device)
-        kept = torch.tensor([place % ids.shape[1] for place in step.logits_at], dtype=torch.long)
-        options = self._options(step, ids, torch.float32 if in_float32 else self._embeddings.dtype)
-        trims_itself = self.wraps_module and step.mode != "plain" and len(kept) > 0
-        if trims_itself:
-            options["logits_to_keep"] = (
-                kept.tolist()
-            )  # on a split model, a tensor would be sent to the wrong device
+        ids = upload(step.tokens, self.device)
+        kept = _as_tokens(step.logits_at, ids)
+        options = self._options(step, torch.float32 if in_float32 else self._embeddings.dtype)
 
         self.prepare(undo, in_float32=in_float32, gradient=step.mode == "gradient")
         resume = step.shortcuts.resume
@@ -124,8 +120,10 @@ class Network:
             replace_forwards(self._fast_forwards, undo)
         if resume is not None:
             replace_forwards(self._skipping(resume), undo)
+        if step.mode != "plain" and kept is not None:
+            replace_forwards(self._unembedding_only(kept), undo)
         needs_logits_alone = step.shortcuts.packing is not None and not step.record
-        if step.mode == "fast" and (resume is not None or needs_logits_alone):
+        if step.mode == "fast" and kept is not None and (resume is not None or needs_logits_alone):
             replace_forwards(self._trimming(kept, ids.shape), undo)
         visitor = self._attach(step, edits, undo)
         try:
@@ -134,11 +132,14 @@ class Network:
             return Output(torch.empty(0), visitor.states)
 
         visitor.require_visited(edits=resume is None)
-        if not (trims_itself and logits.shape[1] == len(kept)):
-            logits = logits[:, kept]
+        if kept is None:
+            return Output(torch.empty(0), visitor.states)
+        logits = kept.of(logits) if step.mode == "plain" else logits[0]
+        if not isinstance(step.logits_at, Tokens):
+            logits = logits.unflatten(0, (len(ids), -1))
         return Output(logits.to(self.device, torch.float32), visitor.states)
 
-    def _options(self, step: Pass, ids: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+    def _options(self, step: Pass, dtype: torch.dtype) -> dict[str, Any]:
         past, packing, _ = step.shortcuts
         options: dict[str, Any] = {}
         if past is not None:
@@ -146,11 +147,10 @@ class Network:
         elif self.wraps_module:
             options["use_cache"] = False
         if packing is not None:
-            mask = torch.zeros(packing.visible.shape, dtype=dtype).masked_fill(
-                ~packing.visible, torch.finfo(dtype).min
-            )
-            options["attention_mask"] = mask.to(self.device).expand(len(ids), 1, -1, -1)
-            options["position_ids"] = packing.positions.to(self.device).expand(ids.shape)
+            visible = upload(packing.visible, self.device)[:, None]
+            hidden = torch.full(visible.shape, torch.finfo(dtype).min, dtype=dtype, device=self.device)
+            options["attention_mask"] = hidden.masked_fill_(visible, 0)
+            options["position_ids"] = upload(packing.positions, self.device)
         return options
 
     def _attach(self, step: Pass, edits: Sequence[Patch], undo: Undo) -> "_Visitor":
@@ -168,7 +168,7 @@ class Network:
             if isinstance(place, str):
                 hooks.switch_on(self.bridge, place, undo)
             places[self._points[self._name(place)]].append(place)
-        for patch in (*edits, *step.patches):
+        for patch in sorted([*edits, *step.patches], key=lambda patch: not patch.is_first):
             patches[self._points[self._name(patch.place)]].append(patch)
         for point, names in places.items():
             hooks.attach(point, functools.partial(visitor.visit, names, patches[point]), undo)
@@ -184,14 +184,19 @@ class Network:
         output = (resume.residual,) if self._blocks_return_tuples else resume.residual
         return dict.fromkeys(self.bridge.blocks[: resume.layer], lambda *args, **kwargs: output)
 
-    def _trimming(self, kept: Tensor, shape: torch.Size) -> Forwards:
+    def _unembedding_only(self, kept: Tokens) -> Forwards:
+        """The kept tokens become one row on their way into the unembedding. All that follows is token by token."""
+        unembed = self.bridge.unembed.forward
+        return {self.bridge.unembed: lambda x, **options: unembed(kept.of(x)[None], **options)}
+
+    def _trimming(self, kept: Tokens, shape: torch.Size) -> Forwards:
         """In the last block, a token that is not unembedded matters only for its key and value."""
         block = self.bridge.blocks[-1]
         parts = (getattr(block, "mlp", None), getattr(block.attn, "q", None), getattr(block.attn, "o", None))
         return {
-            module: functools.partial(only_at, kept, shape, self._fast_forwards[module])
+            module: functools.partial(_only_at, kept, shape, self._fast_forwards[module])
             for part in parts
-            if part is not None and len(kept)
+            if part is not None
             for module in part.modules()
             if module in self._fast_forwards
         }
@@ -207,6 +212,22 @@ class Network:
 
         replace_forwards({block: learn}, undo)
         self._run(Pass([[0]], logits_at=[0]), (), False, undo)
+
+
+def _as_tokens(logits_at: Sequence[int] | Tokens, ids: Tensor) -> Tokens | None:
+    if isinstance(logits_at, Tokens):
+        return logits_at
+    n_rows, width = ids.shape
+    numbers = [row * width + column % width for row in range(n_rows) for column in logits_at]
+    return Tokens.numbered(numbers, width, ids.device) if numbers else None
+
+
+def _only_at(kept: Tokens, shape: torch.Size, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A token-wise `forward` on the `kept` tokens of a [batch, token] `shape`, with zeros for the rest."""
+    if x.shape[:-1] != shape:
+        return forward(x)
+    at_kept = forward(kept.of(x))
+    return at_kept.new_zeros(*shape, at_kept.shape[-1]).index_put_(kept.beside(at_kept), at_kept)
 
 
 class _Finished(Exception):

@@ -1,6 +1,7 @@
 """A forward pass as data: what goes in, what is changed on the way, and what comes out."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -10,9 +11,53 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from relrecall.models.running.places import Place
+from relrecall.runs.transfers import upload
 
 Ids = tuple[int, ...]
-BATCH_TOKENS = 1024
+Spans = Mapping[str, tuple[int, ...]]  # positions, by name
+
+
+class Path(NamedTuple):
+    """One sequence to run. It is all that the engine knows of a question.
+
+    Attributes:
+        prompt: Its first tokens.
+        target: The tokens whose probabilities are wanted. All but the last are run, after the prompt.
+        spans: The positions that an edit can name.
+        marks: By position, anything that says what an analysis will change there. Two paths share a token's
+            computation only up to where their marks differ.
+    """
+
+    prompt: Ids
+    target: Ids = ()
+    spans: Spans = {}  # noqa: RUF012 (it is never changed)
+    marks: Mapping[int, Hashable] = {}
+
+    @property
+    def ids(self) -> Ids:
+        """The tokens that are run."""
+        return self.prompt + self.target[:-1]
+
+
+class Tokens(NamedTuple):
+    """Some tokens of a [batch, token] grid."""
+
+    rows: Int[Tensor, " chosen"]
+    columns: Int[Tensor, " chosen"]
+
+    @classmethod
+    def numbered(cls, numbers: Sequence[int] | Tensor, width: int, device: torch.device) -> "Tokens":
+        """The tokens with these numbers, counting row by row through a grid of `width` columns."""
+        numbers = torch.as_tensor(numbers, dtype=torch.long)
+        return cls(*upload(torch.stack([numbers // width, numbers % width]), device))
+
+    def beside(self, state: Tensor) -> "Tokens":
+        """These tokens on the state's device, which on a split model differs from layer to layer."""
+        return Tokens(self.rows.to(state.device), self.columns.to(state.device))
+
+    def of(self, state: Float[Tensor, "batch token ..."]) -> Float[Tensor, "chosen ..."]:
+        """A copy of the state at these tokens."""
+        return state[self.beside(state)]
 
 
 class Patch(NamedTuple):
@@ -20,31 +65,41 @@ class Patch(NamedTuple):
 
     place: Place
     apply: Callable[[Tensor], Tensor | None]
+    is_first: bool = False  # it completes the state, so it acts before all others there
 
 
 class Past(DynamicCache):
     """Keys and values. Once frozen, passes of any batch size read them and add nothing."""
 
     is_frozen = False
+    rows: Tensor | None = None
 
     def freeze(self) -> None:
         self.is_frozen = True
+
+    def of_rows(self, rows: Int[Tensor, " batch"]) -> "Past":
+        """The same frozen past, for a pass in which each row continues one of `rows`."""
+        view = copy.copy(self)
+        view.rows = rows
+        return view
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         if not self.is_frozen:
             return super().update(keys, values, layer_idx, *args, **kwargs)
         layer = self.layers[layer_idx]
-        return tuple(
-            torch.cat([earlier.expand(len(new), -1, -1, -1), new], dim=2)
-            for earlier, new in ((layer.keys, keys), (layer.values, values))
-        )
+        return self._joined(layer.keys, keys), self._joined(layer.values, values)
+
+    def _joined(self, earlier: Tensor, new: Tensor) -> Tensor:
+        if self.rows is not None:
+            earlier = earlier.index_select(0, self.rows.to(earlier.device))
+        return torch.cat([earlier.expand(len(new), -1, -1, -1), new], dim=2)
 
 
 class Packing(NamedTuple):
-    """Several sequences laid end to end. It needs the `packing` invariant."""
+    """Several sequences laid end to end in each row. It needs the `packing` invariant."""
 
-    positions: Int[Tensor, " token"]
-    visible: Bool[Tensor, "token key"]
+    positions: Int[Tensor, "batch token"]
+    visible: Bool[Tensor, "batch token key"]
 
 
 class Resume(NamedTuple):
@@ -68,19 +123,23 @@ class Pass:
         tokens: [batch, token] ids.
         patches: Changes to states.
         record: States to return.
-        logits_at: The tokens to unembed. With none, the pass ends at the last place that it needs.
+        logits_at: The tokens to unembed: the same columns of every row, or any `Tokens`. With none, the pass ends
+            at the last place that it needs.
         shortcuts: Work that it may skip.
         mode: "plain" leaves every module its own arithmetic. "gradient" keeps the graph.
+        edited: [batch, token]: what `Runner.edited` gives for each token's path, so that an edit finds its tokens
+            wherever they lie. Without it, each row is taken to be a whole prompt with no span but `last`.
     """
 
     tokens: Int[Tensor, "batch token"] | Sequence[Sequence[int]]
     patches: Sequence[Patch] = ()
     record: Sequence[Place] = ()
-    logits_at: Sequence[int] = ()
+    logits_at: Sequence[int] | Tokens = ()
     shortcuts: Shortcuts = Shortcuts()  # noqa: RUF009 (it is immutable)
     mode: Literal["fast", "plain", "gradient"] = "fast"
+    edited: Int[Tensor, "batch token"] | Sequence[Sequence[int]] | None = None
 
 
 class Output(NamedTuple):
-    logits: Float[Tensor, "batch kept vocab"]  # float32, and empty if none were asked for
+    logits: Tensor  # float32: [batch, column, vocab], or for `Tokens` [chosen, vocab]; empty if none were asked for
     states: dict[Place, Tensor]

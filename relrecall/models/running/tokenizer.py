@@ -1,5 +1,6 @@
 """Token ids with character offsets: one BOS at most, no truncation, and users' text kept as text."""
 
+import copy
 import functools
 import json
 import re
@@ -10,6 +11,7 @@ from itertools import groupby, pairwise
 from typing import Any
 
 import jinja2
+import xxhash
 from tokenizers import Tokenizer as Backend
 
 from relrecall.errors import RelrecallError
@@ -18,7 +20,10 @@ from relrecall.extents import Extent, overlap
 MAX_PROMPT_TOKENS = 4096
 MAX_PROMPT_CHARACTERS = 100_000
 PINNED_DATE = datetime(2024, 7, 26)  # LLaMA 3.1's own default
+END_OF_TEXT = "<|endoftext|>"
+OWN_BOS = "bos_token"  # as `bos`: the tokenizer's `bos_token`, even if that opens a chat's turns
 PRIVATE = "\U0010fffd"
+Bos = bool | str | None
 
 
 @dataclass(frozen=True)
@@ -59,9 +64,11 @@ class Tokenizer:
         self._backend.no_padding()
         marked = self._backend.encode("a")
         self.bos = tuple(marked.ids[: marked.special_tokens_mask.index(0)])
-        self._any_bos = self.bos or (() if source.bos_token_id is None else (source.bos_token_id,))
+        self._own_bos = self.bos or (() if source.bos_token_id is None else (source.bos_token_id,))
         # Post-processing would add the BOS a second time, and trim offsets to zero width.
         self._backend.post_processor = None
+        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self._backend.decode(self._anchor))
         self._controls = {
             token: added.content
             for token, added in self._backend.get_added_tokens_decoder().items()
@@ -83,10 +90,10 @@ class Tokenizer:
             return self
         return Tokenizer(self.source, context, vocabulary)
 
-    def encode(self, text: str, literal: Sequence[Extent] = (), bos: bool | None = None) -> Encoding:
+    def encode(self, text: str, literal: Sequence[Extent] = (), bos: Bos = None) -> Encoding:
         """Tokenise `text`. Inside the `literal` spans, the text of a control token is only text.
 
-        With `bos` true there is a BOS if the tokenizer has one at all, and with false not the one that it adds.
+        `bos` is as for `opening`. With false, a BOS that a chat template has written is removed too.
         """
         if len(text) > MAX_PROMPT_CHARACTERS:
             raise RelrecallError(
@@ -96,11 +103,11 @@ class Tokenizer:
             raise RelrecallError(f"{text[:60]!a} is not valid Unicode. Save or type it as UTF-8.")
         encoded = self._backend.encode(text, add_special_tokens=False)
         tokens = self._respelled(text, list(zip(encoded.ids, encoded.offsets, strict=True)), literal)
-        opening = self._any_bos if bos else self.bos
-        is_open = tuple(token for token, _ in tokens[: len(opening)]) == opening
-        if bos is False and is_open:  # a chat template has written it
-            tokens = tokens[len(opening) :]
-        elif bos is not False and not is_open:
+        written = tuple(token for token, _ in tokens)
+        opening = self.opening(bos)
+        if bos is False and _begins(written, self.bos):
+            tokens = tokens[len(self.bos) :]
+        elif opening and not _begins(written, opening) and not _begins(written, self._own_bos):
             tokens = [(token, (0, 0)) for token in opening] + tokens
         ids = tuple(token for token, _ in tokens)
         if self._vocabulary is not None and max(ids, default=0) >= self._vocabulary:
@@ -110,11 +117,34 @@ class Tokenizer:
             )
         return Encoding(text, ids, tuple(span for _, span in tokens))
 
-    def bos_length(self, ids: Sequence[int]) -> int:
-        """How many of the first ids are a BOS."""
-        return len(self._any_bos) if tuple(ids[: len(self._any_bos)]) == self._any_bos else 0
+    def opening(self, bos: Bos) -> tuple[int, ...]:
+        """The ids that stand before a plain text.
 
-    def prompt_ids(self, text: str, bos: bool | None = None) -> tuple[int, ...]:
+        True gives the token that starts a text, if there is one; None, what the tokenizer adds by itself; and a
+        token's text, that token.
+        """
+        if not isinstance(bos, str):
+            return self.bos if bos is None else self._start_of_text if bos else ()
+        if bos == OWN_BOS:
+            return self._own_bos
+        if (token := self._backend.token_to_id(bos)) is None:
+            raise RelrecallError(
+                f"bos={bos!r} is no token of this model. Give True, False, None or a token's text."
+            )
+        return (token,)
+
+    def with_bos(self, bos: Bos) -> "Tokenizer":
+        """This tokenizer, with another opening as its default."""
+        framed = copy.copy(self)
+        framed.bos = self.opening(bos)
+        return framed
+
+    def bos_length(self, ids: Sequence[int], bos: Bos = True) -> int:
+        """How many of the first ids are a BOS, whether that was added or written out."""
+        openings = (self.opening(bos), self._start_of_text)
+        return next((len(opening) for opening in openings if _begins(ids, opening)), 0)
+
+    def prompt_ids(self, text: str, bos: Bos = None) -> tuple[int, ...]:
         """The ids of a whole prompt, which must fit the model."""
         if not text:
             raise RelrecallError("A prompt is empty. Give some text.")
@@ -142,9 +172,22 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids` in mid-sentence, where SentencePiece keeps their leading space."""
-        anchor = self._backend.encode("a", add_special_tokens=False).ids
-        text = self._backend.decode([*anchor, *ids], skip_special_tokens=False)
-        return str(text[len(self._backend.decode(anchor)) :])
+        text = self._backend.decode([*self._anchor, *ids], skip_special_tokens=False)
+        return str(text[self._anchor_length :])
+
+    @functools.cached_property
+    def token_texts(self) -> list[str]:
+        """What `decode` gives for each token alone."""
+        alone = [[*self._anchor, token] for token in range(self._vocabulary or len(self))]
+        return [
+            text[self._anchor_length :]
+            for text in self._backend.decode_batch(alone, skip_special_tokens=False)
+        ]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary and its rules."""
+        return xxhash.xxh3_128_hexdigest(self._backend.to_str().encode())
 
     def pieces(self, encoding: Encoding) -> tuple[str, ...]:
         """Each token's text. A letter that spans several tokens stands in the first; the rest are empty."""
@@ -219,6 +262,19 @@ class Tokenizer:
         return result
 
     @functools.cached_property
+    def _start_of_text(self) -> tuple[int, ...]:
+        """The tokenizer's own BOS, unless the chat template writes that before every turn."""
+        if not self._own_bos or not self.source.chat_template:
+            return self._own_bos
+        chat = self.render_chat([("user", PRIVATE), ("assistant", PRIVATE), ("user", PRIVATE)]) or ""
+        before_turns = chat.split(PRIVATE)[:-1]
+        marker = str(self._backend.id_to_token(self._own_bos[-1]))
+        if not (before_turns and all(marker in text for text in before_turns)):
+            return self._own_bos
+        token = self._backend.token_to_id(END_OF_TEXT)
+        return () if token is None else (token,)
+
+    @functools.cached_property
     def _ids(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
@@ -229,6 +285,10 @@ class Tokenizer:
             if added["id"] in self._controls:
                 added.update(content=PRIVATE + added["content"], lstrip=False, rstrip=False, normalized=False)
         return Backend.from_str(json.dumps(spec))
+
+
+def _begins(ids: Sequence[int], opening: tuple[int, ...]) -> bool:
+    return bool(opening) and tuple(ids[: len(opening)]) == opening
 
 
 def _state(source: Any) -> tuple[int, str]:

@@ -7,21 +7,23 @@ once, and nothing is unembedded.
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import takewhile
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from relrecall.models.engine.batches import group_prompts, read_states
+from relrecall.models.engine.budget import budget_of, token_bytes
+from relrecall.models.engine.prefixes import Prefix
 from relrecall.models.runner import Runner
 from relrecall.models.running.invariants import per_query_head
-from relrecall.models.running.passes import Pass, Past, Patch, Shortcuts
-from relrecall.models.running.places import Place, every_layer
-from relrecall.models.states import padded_batches, states_of
+from relrecall.models.running.passes import Patch, Path, Tokens
+from relrecall.models.running.places import every_layer
 from relrecall.probing.activations.prompts import Prompt
-from relrecall.runs.resources import shrinking
+from relrecall.runs.resources import batches, shrinking
+from relrecall.runs.transfers import upload
 
 Factors = dict[str, Tensor]
+TEXTS_AT_ONCE = 32
 
 
 def factor_shapes(runner: Runner, names: Collection[str]) -> dict[str, tuple[int, ...]]:
@@ -39,9 +41,13 @@ def capture(runner: Runner, prompts: Sequence[Prompt], names: Collection[str]) -
     Besides the stored factors, `pattern` is [example, layer, head, token] and `v` is
     [example, layer, token, kv_head, d_head], padded to the batch's longest prompt.
     """
-    prefix = _Prefix(runner, prompts)
-    for rows in padded_batches(runner, [len(prompt.token_ids) for prompt in prompts], prefix.length):
-        batch = prompts[rows.start : rows.stop]
+    prefix = Prefix(
+        runner, [prompt.path for prompt in prompts], _shareable(prompts), every_layer("v", runner.n_layers)
+    )
+    longest = max(len(prompt.token_ids) for prompt in prompts)
+    budget = budget_of(runner, token_bytes(runner, keys=longest, unembedded=0, states=int("v" in names)))
+    for rows in group_prompts(runner, [prompt.token_ids for prompt in prompts], budget, prefix.length):
+        batch = prompts[rows]
         yield from shrinking(functools.partial(_capture_batch, runner, prefix, names), batch)
 
 
@@ -60,40 +66,28 @@ def capture_every_token(
 ) -> Iterator[Factors]:
     """Yield each text's factors as [token, layer, ...], so that every token stands as an example."""
     sites = {site for name in names for site in (runner.norm_names if name == "scale" else [name])}
-    for ids, states in zip(texts, states_of(runner, list(map(tuple, texts)), sites), strict=True):
+    for some in batches(texts, TEXTS_AT_ONCE):
+        states = read_states(
+            runner, [Path(tuple(ids)) for ids in some], [range(len(ids)) for ids in some], sites
+        )
         if "scale" in names:
-            ones = torch.ones(len(ids), runner.n_layers, 1, device=runner.device)
+            ones = torch.ones(sum(map(len, some)), runner.n_layers, 1, device=runner.device)
             states["scale"] = functools.reduce(torch.mul, [states[site] for site in runner.norm_names], ones)
-        yield {name: states[name] for name in names}
+        for own in zip(*(states[name].split(list(map(len, some))) for name in names), strict=True):
+            yield dict(zip(names, own, strict=True))
 
 
-class _Prefix:
-    """The tokens that all prompts open with, run once; none if the model cannot reuse them."""
-
-    def __init__(self, runner: Runner, prompts: Sequence[Prompt]) -> None:
-        longest = max(len(prompt.token_ids) for prompt in prompts)
-        self.length = _shared_length(prompts) if len(prompts) > 1 and runner.can_reuse_prefix(longest) else 0
-        self.past: Past | None = None
-        self.values: dict[Place, Tensor] = {}
-        if self.length:
-            self.past = Past()
-            ids = [prompts[0].token_ids[: self.length]]
-            step = Pass(ids, record=every_layer("v", runner.n_layers), shortcuts=Shortcuts(self.past))
-            self.values = runner.run(step).states
-            self.past.freeze()
-
-
-def _shared_length(prompts: Sequence[Prompt]) -> int:
-    """It ends before any token that is read or blocked."""
-    columns = zip(*(prompt.token_ids[:-1] for prompt in prompts), strict=False)
-    shared = list(takewhile(lambda column: len(set(column)) == 1, columns))
+def _shareable(prompts: Sequence[Prompt]) -> int:
+    """The most tokens that a shared prefix may have. It ends before any token that is read or blocked."""
+    if len(prompts) == 1:
+        return 0
     subjects = [prompt.subject_position for prompt in prompts if prompt.subject_position is not None]
     blocked = [token for prompt in prompts for token in prompt.blocked]
-    return min([len(shared), *subjects, *blocked])
+    return min([*(len(prompt.token_ids) - 1 for prompt in prompts), *subjects, *blocked])
 
 
 def _capture_batch(
-    runner: Runner, prefix: _Prefix, names: Collection[str], batch: Sequence[Prompt]
+    runner: Runner, prefix: Prefix, names: Collection[str], batch: Sequence[Prompt]
 ) -> Factors:
     reader = _Reader(runner, prefix, batch, keeps_all_values="v" in names)
     sites_behind = {"z_e1": ("pattern", "v"), "scale": runner.norm_names}
@@ -105,10 +99,7 @@ def _capture_batch(
     ]
     if any(prompt.blocked for prompt in batch):
         patches += _blocking(runner, batch, prefix.length)
-    ids = pad_sequence(
-        [torch.tensor(prompt.token_ids[prefix.length :]) for prompt in batch], batch_first=True
-    )
-    runner.run(Pass(ids, patches, shortcuts=Shortcuts(prefix.past)))
+    runner.run(prefix.followed_by([prompt.path for prompt in batch], patches))
     return {name: runner.require_finite(reader.factor(name)) for name in names}
 
 
@@ -116,25 +107,31 @@ class _Reader:
     """Keeps the little that is needed of each state, as a pass goes by."""
 
     def __init__(
-        self, runner: Runner, prefix: _Prefix, batch: Sequence[Prompt], keeps_all_values: bool
+        self, runner: Runner, prefix: Prefix, batch: Sequence[Prompt], keeps_all_values: bool
     ) -> None:
         self._runner, self._prefix, self._keeps_all_values = runner, prefix, keeps_all_values
-        self._rows = torch.arange(len(batch))
-        self._last = torch.tensor([len(prompt.token_ids) - 1 - prefix.length for prompt in batch])
+        places = [
+            (row, len(prompt.token_ids) - 1 - prefix.length, prompt.subject_position or prefix.length)
+            for row, prompt in enumerate(batch)
+        ]
+        self._rows, last, self._subject = upload(places, runner.device).T
+        self._at_last, self._at_subject = (
+            Tokens(self._rows, last),
+            Tokens(self._rows, self._subject - prefix.length),
+        )
         self._has_subject = torch.tensor([prompt.subject_position is not None for prompt in batch])
-        self._subject = torch.tensor([prompt.subject_position or prefix.length for prompt in batch])
         self._layers: dict[str, list[Tensor]] = defaultdict(list)
 
     def read(self, site: str, layer: int, state: Tensor) -> None:
         if site == "pattern":
-            self._keep(site, state[self._rows, :, self._last])
+            self._keep(site, self._at_last.of(state.transpose(1, 2)))
         elif site == "v":
-            self._keep("subject_v", state[self._rows, self._subject - self._prefix.length])
+            self._keep("subject_v", self._at_subject.of(state))
             if self._keeps_all_values:
-                earlier = self._prefix.values.get((site, layer), state[:1, :0])
+                earlier = self._prefix.states.get((site, layer), state[:1, :0])
                 self._keep(site, torch.cat([earlier.expand(len(state), -1, -1, -1), state], dim=1))
         else:
-            self._keep(site, state[self._rows, self._last])
+            self._keep(site, self._at_last.of(state))
 
     def factor(self, name: str) -> Tensor:
         runner = self._runner
@@ -142,7 +139,7 @@ class _Reader:
             attention = self.factor("pattern")[self._rows, :, :, self._subject]
             counts = self._has_subject[:, None, None] & runner.live_heads
             values = per_query_head(self.factor("subject_v"), runner.n_heads)
-            return (attention * counts.to(attention))[..., None] * values
+            return (attention * upload(counts, runner.device))[..., None] * values
         if name == "scale":
             ones = torch.ones(len(self._rows), runner.n_layers, 1, device=runner.device)
             return functools.reduce(torch.mul, map(self.factor, runner.norm_names), ones)

@@ -13,9 +13,11 @@ import torch
 
 from relrecall.datasets.examples import as_examples
 from relrecall.errors import RelrecallError
+from relrecall.models.framing import NOT_GIVEN, Framing, NotGiven
 from relrecall.models.load import load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import Runner
+from relrecall.models.running.tokenizer import Bos
 from relrecall.models.workers import run_on_model
 from relrecall.probing.activations.capture import capture, factor_shapes
 from relrecall.probing.activations.features import FEATURES, FeatureName, needed_factors
@@ -51,7 +53,7 @@ def extract(
     client: Any = None,
     layout: str = FILL_IN,
     position: Position = "before-object",
-    bos: bool | None = None,
+    bos: Bos | NotGiven = NOT_GIVEN,
 ) -> Recall:
     """Run the model up to the position that is read in each example, and keep what the features are made from.
 
@@ -72,12 +74,16 @@ def extract(
             at which the model has seen the object).
         bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
     """
-    wording = Wording(layout, position, bos)
     model, examples = load_model(model), as_examples(examples)
     runner = runner_of(model)
+    framing = Framing.of(runner, bos, default_bos=None)
+    wording = Wording(layout, position, framing.bos).pinned(runner.tokenizer)
+    if layout != FILL_IN:
+        framing.note_default(runner)
     prompter = Prompter(runner.tokenizer, wording)
     prompts = tuple(map(prompter.prompt, examples))
     _warn_of_unseen_subjects(wording, prompts)
+    runner.warn_of_idle_edits([prompt.path for prompt in prompts])
     runner = runner.measured_on([prompt.token_ids for prompt in prompts])
     shapes = factor_shapes(runner, _factors(runner, features))
     scratch = None if cache and runner.is_cacheable else tempfile.TemporaryDirectory(prefix="relrecall-")

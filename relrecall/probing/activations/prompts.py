@@ -3,14 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from relrecall.datasets.examples import Example
 from relrecall.datasets.templates import spaced
 from relrecall.errors import RelrecallError, require_bos, require_choice
 from relrecall.extents import Extent, overlap
-from relrecall.models.running.tokenizer import Encoding, Tokenizer
+from relrecall.models.framing import Framing, bos_token
+from relrecall.models.question import Question
+from relrecall.models.running.passes import Path
+from relrecall.models.running.tokenizer import Bos, Encoding, Tokenizer
+from relrecall.questions.targets import read_tokens
 from relrecall.runs.cache import content_key
 
 Position = Literal["before-object", "subject", "last"]
@@ -30,7 +34,7 @@ class Wording:
 
     layout: str = FILL_IN
     position: Position = "before-object"
-    bos: bool | None = None
+    bos: Bos = None
 
     def __post_init__(self) -> None:
         require_choice("position", self.position, POSITIONS)
@@ -47,7 +51,23 @@ class Wording:
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Wording":
         """Older results have none of these settings."""
-        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
+        return cls(
+            settings.get("layout", FILL_IN),
+            settings.get("position", "before-object"),
+            Framing.saved_in(settings).bos,
+        )
+
+    def pinned(self, tokenizer: Tokenizer) -> "Wording":
+        """With the BOS by name, so that what is saved keeps its token."""
+        if not self.bos:
+            return self
+        ids = Prompter(tokenizer, self).scaffold_ids
+        return replace(self, bos=bos_token(tokenizer, ids[: tokenizer.bos_length(ids, self.bos)]) or True)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        token = {"bos_token": self.bos if isinstance(self.bos, str) else None} if self.bos else {}
+        return {"layout": self.layout, "position": self.position, "bos": self.bos and True} | token
 
     def __str__(self) -> str:
         layout = (
@@ -56,7 +76,7 @@ class Wording:
             else f"the layout {self.layout!r}"
         )
         place = {"subject": "at the subject's last token", "last": "at the last token"}
-        bos = {True: ", with BOS", False: ", without BOS", None: ""}[self.bos]
+        bos = {True: ", with BOS", False: ", without BOS", None: ""}[self.settings["bos"]]
         return f"{layout}{bos}, read {place.get(self.position, 'before the object')}"
 
 
@@ -80,6 +100,13 @@ class Prompt:
     def key(self) -> str:
         """Prompts with one key have the same activations."""
         return content_key(self.token_ids, self.subject_position, self.blocked)
+
+    @property
+    def path(self) -> Path:
+        return Path(
+            self.token_ids,
+            spans={} if self.subject_position is None else {"subject": (self.subject_position,)},
+        )
 
 
 THE_PAPERS = Wording()
@@ -134,13 +161,21 @@ class Prompter:
         """The tokens of the whole text, of which a prompt's are the first."""
         return self._lay_out(example).encoding.ids[: self.tokenizer.max_tokens]
 
-    def subject_tokens(self, example: Example) -> list[int]:
-        """The prompt's tokens that spell the subject, not its blank."""
-        laid_out = self._lay_out(example)
-        encoding, length = laid_out.encoding, self._length(laid_out, example)
+    def question(self, example: Example) -> Question:
+        """The prompt, with its object as its target. The subject's tokens are those that spell it, not its blank."""
+        laid_out, prompt = self._lay_out(example), self.prompt(example)
+        encoding, length = laid_out.encoding, len(prompt.token_ids)
+        self.tokenizer.require_fit(length + len(prompt.object_ids) - 1, example.text)
         shown = [span for span in laid_out.spans["subject"] if encoding.text[slice(*span)] not in (BLANK, "")]
-        return sorted(
-            {token for span in shown for token in range(*encoding.covering(span)) if token < length}
+        return Question(
+            Encoding(encoding.text, prompt.token_ids, encoding.offsets[:length]),
+            subject_tokens=tuple(
+                sorted(
+                    {token for span in shown for token in range(*encoding.covering(span)) if token < length}
+                )
+            ),
+            target=prompt.object_ids,
+            read=read_tokens(self.tokenizer, prompt.object_ids),
         )
 
     def describe(self, example: Example) -> tuple[tuple[str, ...], tuple[str, ...]]:

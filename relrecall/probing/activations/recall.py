@@ -1,6 +1,6 @@
 """Examples together with the model's state at their recall positions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from relrecall.datasets.examples import Examples
 from relrecall.errors import RelrecallError
 from relrecall.models.model import Model, runner_of
+from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.prompts import THE_PAPERS, Prompt, Prompter, Wording
@@ -140,12 +141,28 @@ def settings_of(recall: Recall) -> dict[str, Any]:
         extraction.model_settings
         | recall.examples.settings
         | {"examples": len(recall)}
-        | vars(extraction.wording)
+        | extraction.wording.settings
     )
 
 
 def wording_of(recall: Recall) -> Wording:
     return recall._extraction.wording
+
+
+def questions_of(recall: Recall) -> list[Question]:
+    """Each example's prompt, with the object that comes next as its target."""
+    if wording_of(recall).position != "before-object":
+        raise RelrecallError(
+            "This watches the object that comes next. Extract with position='before-object'."
+        )
+    prompter = Prompter(runner_of(recall.model).tokenizer, wording_of(recall))
+    return list(map(prompter.question, recall.examples))
+
+
+def example_clusters(examples: Examples, rows: Iterable[int] | None = None) -> list[Any]:
+    """One clustering of some of the examples, by default all, in which the sentences of one fact are together."""
+    facts = [(example.relation, example.subject, example.object) for example in examples]
+    return [facts if rows is None else [facts[row] for row in rows]]
 
 
 def distinct_rows(recall: Recall) -> list[int]:

@@ -1,7 +1,7 @@
 """Does the model use what the probe reads? Mean-ablate the probe's favourite heads and watch the object."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,99 +13,47 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
 from relrecall.models.editing.edits import head_pairs
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
-from relrecall.models.running.places import Place
 from relrecall.models.verbs import require_heads
-from relrecall.models.workers import run_on_model
-from relrecall.probing.activations.prompts import Prompt
-from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature, settings_of, wording_of
+from relrecall.probing.activations.recall import (
+    FeatureSource,
+    Recall,
+    example_clusters,
+    open_feature,
+    questions_of,
+    settings_of,
+)
 from relrecall.probing.activations.store import Store
+from relrecall.probing.evaluation.ablation_result import Ablation
 from relrecall.probing.explaining.probe import (
     EXAMPLES_AT_ONCE,
     Probe,
     require_probe,
     true_head_scores,
 )
-from relrecall.questions.variants import Replacement, score_variants
-from relrecall.results.intervals import if_defined, mean_intervals
-from relrecall.results.phrases import counted, describe_model
-from relrecall.results.result import Page, Result
+from relrecall.probing.explaining.witness import fitted_on
+from relrecall.questions.variants import score_variants
+from relrecall.results.intervals import mean_intervals
 from relrecall.runs.resources import batches
-from relrecall.views.blocks import Curves, Lead, Table
+from relrecall.runs.transfers import upload
 
 COUNTS = (1, 2, 4, 8, 16, 32)
 Heads = Sequence[tuple[int, int]]
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Ablation(Result):
-    """How far the object's log-probability falls, the `drop` in nats, when heads are mean-ablated.
-
-    Attributes:
-        curves: The mean `drop`, with a 95% interval over examples from `low` to `high`, for each number of `heads`
-            and each set `ablated`: "top" (the first of the ranked or given heads); "random"; "matched" (the
-            random heads, each changed by as much as a top head was); "top - random" and "top - matched".
-        by_relation: The same for each relation.
-        examples: The same for each example, with the object's `log_probability` before any ablation.
-        heads: Each relation's heads in order, with their mean `head_score`, which is NaN without a probe.
-    """
-
-    curves: pd.DataFrame
-    by_relation: pd.DataFrame
-    examples: pd.DataFrame
-    heads: pd.DataFrame
-
-    def summary(self) -> dict[str, Any]:
-        return {"curves": self.curves}
-
-    def page(self) -> Page:
-        which = (
-            "the heads that were given" if self.settings.get("heads") else "the heads that a probe reads most"
-        )
-        most = self.curves[self.curves["heads"] == self.curves["heads"].max()].set_index("ablated")
-        controls = "".join(
-            f", {most.loc[name, 'drop']:.2f} for {name} ones"
-            for name in ("random", "matched")
-            if name in most.index
-        )
-        yield Lead(
-            f"In {counted(self.settings['examples'], 'sentence')} given to {describe_model(self.settings)}, "
-            f"{which} were "
-            f"replaced by their means at the recall position. With {most['heads'].iloc[0]} of them, the object's "
-            f"log-probability falls by {most.loc['top', 'drop']:.2f}{controls}."
-        )
-        yield Curves(
-            self.curves,
-            x="heads",
-            y="drop",
-            by="ablated",
-            title="Does the model use these heads?",
-            x_title="heads ablated",
-            y_title="fall in log p(object), 95% interval",
-            x_ticks=self.settings["counts"],
-            log_x=True,
-            caption=(
-                "Random heads come from the same layers; matched ones are those, changed by as much as the top heads "
-                "were. The model uses the top heads more where a difference lies above zero."
-            ),
-        )
-        yield Table(self.curves, rows=64)
-
-    def __repr__(self) -> str:
-        most = self.curves[self.curves["heads"] == self.curves["heads"].max()].set_index("ablated")
-        top, random, gap = most.loc["top"], most.loc["random"], most.loc["top - random"]
-        return (
-            f"Ablation({top['heads']:.0f} heads: log-probability falls {top['drop']:.3f} for the top ones, "
-            f"{random['drop']:.3f} for random ones; difference {if_defined(gap['low'], '.3f')} to "
-            f"{if_defined(gap['high'], '.3f')})"
-        )
-
-
-class _Job(NamedTuple):
-    prompt: Prompt
+class _Example(NamedTuple):
+    cache_key: int  # its row
+    question: Question
     head_sets: Bool[Tensor, "count set layer head"]
-    mean_z: Float[Tensor, "layer head d_head"]
     stored_z: Store  # of this example alone
+
+
+class _Scores(NamedTuple):
+    """The object's log-probability untouched; then for each count, under the top, random and matched sets."""
+
+    log_probabilities: Float[Tensor, " variant"]
 
 
 def ablate_heads(
@@ -121,7 +69,8 @@ def ablate_heads(
     """Replace some heads' `z` at the recall position with its mean over `recall`, and watch the object.
 
     Args:
-        probe: It ranks each relation's heads by their mean HeadScore. With `heads`, it may be None.
+        probe: It ranks heads by their mean HeadScore on the other facts of an example's relation. With
+            `heads`, it may be None.
         recall: The examples to test on, which the probe should not have seen.
         heads: Your own (layer, head) pairs instead, in order; or a dict with a list for each relation.
         counts: How many of the first heads to ablate at each step. By default 1, 2, 4 and so on up to 32, or up
@@ -134,24 +83,34 @@ def ablate_heads(
     require_count(0, seed=seed)
     require_count(random_sets=random_sets)
     z_source = open_feature(recall, "att_h")
-    if wording_of(recall).position != "before-object":
-        raise RelrecallError(
-            "Ablation watches the object that comes next. Extract with position='before-object'."
-        )
-    runner = z_source.projection.runner
-    relations = sorted({example.relation for example in recall.examples})
-    scores = {} if probe is None and heads is not None else _mean_head_scores(require_probe(probe), recall)
-    orders = _ranked_heads(scores) if heads is None else _given_heads(runner, heads, relations)
+    questions, runner = questions_of(recall), z_source.projection.runner
+    runner.warn_of_rounding("drops")
+    labels = recall.labels.tolist()
+    relations, scores = sorted(set(labels)), {}
+    if probe is not None or heads is None:
+        by_example = true_head_scores(require_probe(probe), recall)
+        scores = {relation: by_example[recall.labels == relation].mean(0) for relation in relations}
+    if heads is None:
+        orders = {relation: _ranked(by_head) for relation, by_head in scores.items()}
+        own_orders = list(map(_ranked, _of_other_facts(by_example, recall)))
+    else:
+        orders = _given_heads(runner, heads, relations)
+        own_orders = [orders[relation] for relation in labels]
     counts = _counts(counts, min(map(len, orders.values())), are_given=heads is not None)
 
-    generator, mean_z, jobs = np.random.default_rng(seed), _mean_z(z_source), []
-    for row, (example, prompt) in enumerate(zip(recall.examples, recall.prompts, strict=True)):
-        runner.tokenizer.require_fit(len(prompt.token_ids + prompt.object_ids) - 1, example.text)
-        head_sets = _head_sets(runner, orders[example.relation], counts, random_sets, generator)
-        jobs.append(_Job(prompt, head_sets, mean_z, z_source.store.subset([row])))
-    log_probabilities = np.stack(list(run_on_model(_score, runner, jobs, "Ablating heads", client)))
-
-    table = _drops(recall, log_probabilities, counts)
+    generator = np.random.default_rng(seed)
+    examples = [
+        _Example(
+            row,
+            question,
+            _head_sets(runner, order, counts, random_sets, generator),
+            z_source.store.subset([row]),
+        )
+        for row, (question, order) in enumerate(zip(questions, own_orders, strict=True))
+    ]
+    scored = Run(runner, client=client).map(_ABLATING, examples, unkeyed={"mean_z": _mean_z(z_source)})
+    table = _drops(recall, torch.stack([each.log_probabilities for each in scored]).numpy(), counts)
+    clusters = example_clusters(recall.examples, table["example"])
     listed = [
         (relation, rank, *head, float(scores[relation][head]) if scores else np.nan)
         for relation, order in orders.items()
@@ -161,20 +120,31 @@ def ablate_heads(
     if heads is not None:
         settings["heads"] = orders if isinstance(heads, Mapping) else orders[relations[0]]
     return Ablation(
-        settings={"fitted_on": probe and probe.settings} | settings,
-        curves=mean_intervals(table, ["ablated", "heads"], "drop"),
-        by_relation=mean_intervals(table, ["relation", "ablated", "heads"], "drop"),
+        settings={"fitted_on": probe and fitted_on(probe.settings)} | settings,
+        curves=mean_intervals(table, ["ablated", "heads"], "drop", clusters),
+        by_relation=mean_intervals(table, ["relation", "ablated", "heads"], "drop", clusters),
         examples=table,
         heads=pd.DataFrame(listed, columns=["relation", "rank", "layer", "head", "head_score"]),
     )
 
 
-def _mean_head_scores(probe: Probe, recall: Recall) -> dict[str, Float[Tensor, "layer head"]]:
-    """For each true relation, against the others."""
-    scores, labels = true_head_scores(probe, recall), recall.labels
-    return {
-        relation: scores[labels == relation].mean(0) for relation in probe.relations if relation in labels
-    }
+def _of_other_facts(
+    scores: Float[Tensor, "example layer head"], recall: Recall
+) -> Iterator[Float[Tensor, "layer head"]]:
+    """For each example, the mean over its relation's other facts, so that no head is tested on what chose it."""
+    (facts,) = example_clusters(recall.examples)
+    fact_numbers, labels, alone = pd.factorize(pd.Series(facts))[0], recall.labels, set()
+    for number, relation in zip(fact_numbers, labels.tolist(), strict=True):
+        others = (labels == relation) & (fact_numbers != number)
+        if not others.any():
+            alone.add(relation)
+        yield scores[others if others.any() else labels == relation].mean(0)
+    if alone:
+        warnings.warn(
+            f"{sorted(alone)[:10]} have one fact each, so their heads are chosen on the fact that tests them. That "
+            "favours the top heads. Add facts.",
+            stacklevel=3,
+        )
 
 
 def _mean_z(source: FeatureSource) -> Float[Tensor, "layer head d_head"]:
@@ -183,13 +153,8 @@ def _mean_z(source: FeatureSource) -> Float[Tensor, "layer head d_head"]:
     return torch.stack(totals).sum(0).cpu() / len(source.store)
 
 
-def _ranked_heads(scores: Mapping[str, Float[Tensor, "layer head"]]) -> dict[str, Heads]:
-    return {
-        relation: [
-            divmod(place, by_head.shape[1]) for place in by_head.flatten().argsort(descending=True).tolist()
-        ]
-        for relation, by_head in scores.items()
-    }
+def _ranked(scores: Float[Tensor, "layer head"]) -> Heads:
+    return [divmod(place, scores.shape[1]) for place in scores.flatten().argsort(descending=True).tolist()]
 
 
 def _given_heads(
@@ -230,36 +195,52 @@ def _head_sets(
     return torch.from_numpy(np.array(sets))
 
 
-def _score(runner: Runner, job: _Job) -> np.ndarray:
-    """The object's log-probability untouched; then for each count, under the top, random and matched sets."""
-    z = job.stored_z.read(["z"], torch.device("cpu"))["z"][0]
-    to_mean = job.mean_z - z
+def _score(
+    runner: Runner, examples: Sequence[_Example], mean_z: Float[Tensor, "layer head d_head"]
+) -> list[_Scores]:
+    z = upload(
+        torch.cat([each.stored_z.read(["z"], torch.device("cpu"))["z"] for each in examples]), runner.device
+    )
+    to_mean = upload(mean_z, runner.device) - z
     sizes = [
         einsum(
-            to_mean[layer].to(weights.W_O), weights.W_O, "head d_head, head d_head d_model -> head d_model"
+            to_mean[:, layer].to(weights.W_O),
+            weights.W_O,
+            "example head d, head d d_model -> example head d_model",
         )
         .norm(dim=-1)
         .to(runner.device)
         for layer, weights in enumerate(runner.weights)
     ]
-    top, random = job.head_sets[:, :1], job.head_sets[:, 1:]
+    head_sets = upload(torch.stack([each.head_sets for each in examples]), runner.device)
+    matching = _matching_steps(
+        torch.stack(sizes, dim=1)[:, None, None], head_sets[:, :, :1], head_sets[:, :, 1:]
+    )
     # How far each head goes towards its mean: all the way, or as far as matches a top head.
-    steps = torch.cat([job.head_sets.float(), _matching_steps(torch.stack(sizes).cpu(), top, random)], dim=1)
-    steps = torch.cat([torch.zeros_like(steps[0, :1]), steps.flatten(0, 1)])
-    replacements: dict[Place, Replacement] = {
-        ("z", layer): Replacement(steps[:, layer] > 0, z[layer] + steps[:, layer, :, None] * to_mean[layer])
-        for layer in range(runner.n_layers)
-    }
-    return score_variants(
-        runner, job.prompt.token_ids, job.prompt.object_ids, replacements
-    ).log_probability.numpy()
+    steps = torch.cat([head_sets.float(), matching], dim=2).flatten(1, 2)
+    steps = torch.cat([torch.zeros_like(steps[:, :1]), steps], dim=1)
+
+    def change(site: str, layer: int, example: Tensor, variant: Tensor, state: Tensor) -> Tensor:
+        step = steps[:, :, layer, :, None][example, variant]
+        return torch.where(step > 0, z[:, layer][example] + step * to_mean[:, layer][example], state)
+
+    scores = score_variants(runner, [each.question for each in examples], steps.shape[1], ["z"], change)
+    return list(map(_Scores, scores.log_probability))
+
+
+def _tokens(example: _Example) -> int:
+    n_counts, n_sets = example.head_sets.shape[:2]
+    return len(example.question.ids) + 2 * n_counts * n_sets * len(example.question.target)
+
+
+_ABLATING = Task("ablation", 1, "Ablating heads", _score, _Scores, _tokens)
 
 
 def _matching_steps(
-    sizes: Float[Tensor, "layer head"],
-    top: Bool[Tensor, "count 1 layer head"],
-    random: Bool[Tensor, "count set layer head"],
-) -> Float[Tensor, "count set layer head"]:
+    sizes: Float[Tensor, "example 1 1 layer head"],
+    top: Bool[Tensor, "example count 1 layer head"],
+    random: Bool[Tensor, "example count set layer head"],
+) -> Float[Tensor, "example count set layer head"]:
     """In each layer, the random head with the k-th largest change is scaled to the top heads' k-th largest."""
     wanted = (sizes * top).sort(descending=True).values
     own, heads = (sizes * random).sort(descending=True)

@@ -14,7 +14,7 @@ from relrecall.models.model import runner_of
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.prompts import Prompt, Prompter, Wording
-from relrecall.probing.activations.recall import Recall, wording_of
+from relrecall.probing.activations.recall import Recall, example_clusters, wording_of
 from relrecall.probing.activations.store import Rows
 from relrecall.probing.explaining.explanation import METHOD_TITLES, Explanation, scores_by_method
 from relrecall.probing.explaining.probe import (
@@ -25,6 +25,7 @@ from relrecall.probing.explaining.probe import (
     runner_for,
     warn_of_other_wording,
 )
+from relrecall.probing.explaining.witness import fitted_on
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.results.intervals import mean_intervals
 from relrecall.results.phrases import counted, describe_model
@@ -39,7 +40,7 @@ class Faithfulness(Result):
 
     Attributes:
         curves: For each `method` and number of tokens `blocked`: the mean `margin`, its 95% interval over
-            examples from `low` to `high`, and the share of predictions `flipped`.
+            facts from `low` to `high`, and the share of predictions `flipped`.
         lead: How much further TokenScore lowers the margin than each other method, averaged over the counts.
         examples: Each example's margins.
     """
@@ -118,19 +119,25 @@ def faithfulness(
         rows += [(number, method, count, margins[prompt]) for (method, count), prompt in variants.items()]
 
     table = pd.DataFrame(rows, columns=["example", "method", "blocked", "margin"])
-    curves = mean_intervals(table, ["method", "blocked"], "margin")
+    curves = mean_intervals(
+        table, ["method", "blocked"], "margin", example_clusters(examples, table["example"])
+    )
     is_flipped = table["margin"] < 0
     curves["flipped"] = is_flipped.groupby([table["method"], table["blocked"]], sort=False).mean().to_numpy()
     means = table[table["blocked"] > 0].pivot_table("margin", "example", "method")
-    leads = means.drop(columns="token_score").sub(means["token_score"], axis=0).melt(value_name="lead")
+    leads = (
+        means.drop(columns="token_score")
+        .sub(means["token_score"], axis=0)
+        .melt(value_name="lead", ignore_index=False)
+    )
     return Faithfulness(
-        settings={"fitted_on": probe.settings}
+        settings={"fitted_on": fitted_on(probe.settings)}
         | runner.settings
         | examples.settings
-        | vars(wording)
+        | wording.settings
         | {"counts": counts, "seed": seed},
         curves=curves,
-        lead=mean_intervals(leads, ["method"], "lead"),
+        lead=mean_intervals(leads, ["method"], "lead", example_clusters(examples, leads.index)),
         examples=table,
     )
 

@@ -96,7 +96,14 @@ def gradient_times_activation(runner: Runner, prompt: Prompt) -> Float[Tensor, "
     patches = [Patch(place, tracked) for place in places]
     with torch.inference_mode(False), torch.enable_grad():
         logits, states = runner.run(
-            Pass([prompt.token_ids], patches, places, logits_at=[-1], mode="gradient")
+            Pass(
+                [prompt.token_ids],
+                patches,
+                places,
+                logits_at=[-1],
+                mode="gradient",
+                edited=[runner.edited(prompt.path)],
+            )
         )
         residuals = [states[place] for place in places]
         gradients = torch.autograd.grad(logits[0, 0, prompt.object_ids[0]], residuals, materialize_grads=True)

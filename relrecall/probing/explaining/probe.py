@@ -38,7 +38,14 @@ from relrecall.probing.explaining import attribution
 from relrecall.probing.explaining.explanation import ClassScores, Explanation, evidence
 from relrecall.probing.explaining.predictions import Predictions
 from relrecall.probing.explaining.scan import scan_texts
-from relrecall.probing.explaining.witness import ModelLink, Witness, require_same_model, take_witness
+from relrecall.probing.explaining.witness import (
+    ModelLink,
+    Witness,
+    fitted_on,
+    require_same_model,
+    take_witness,
+    with_edits_of,
+)
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector, fit_detector
 from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoots
@@ -159,7 +166,7 @@ class Probe(Result):
             explained = tuple(progress(one_by_one, "Explaining", len(recall)))
             table["evidence"] = list(map(evidence, explained))
         return Predictions(
-            settings={"fitted_on": self.settings} | settings_of(recall) | {"abstain": abstain},
+            settings={"fitted_on": fitted_on(self.settings)} | settings_of(recall) | {"abstain": abstain},
             predictions=table,
             probabilities=pd.DataFrame(probabilities, columns=list(self.relations)),
             explanations=explained,
@@ -204,7 +211,7 @@ class Probe(Result):
         """
         model = load_model(model)
         _require_its_model(self, runner_of(model))
-        return replace(self, _link=ModelLink(model))
+        return replace(self, settings=with_edits_of(runner_of(model), self.settings), _link=ModelLink(model))
 
     def summary(self) -> dict[str, Any]:
         return {"relations": self.relations}
@@ -225,7 +232,7 @@ class Probe(Result):
         yield Lead(
             f"A probe ({settings['probe']} on {settings['feature']}) was fitted on "
             f"{counted(settings['examples'], 'sentence')} "
-            f"that {describe_model(settings)} read in {Wording.of(settings)}. "
+            f"that {describe_model(fitted_on(settings))} read in {Wording.of(settings)}. "
             f"It uses {len(self.index):,} features to tell "
             f"these relations apart: {names}. This page does not say how good it is: few_shot measures that."
         )
@@ -343,9 +350,11 @@ def require_probe(probe: object) -> Probe:
 
 
 def warn_of_other_wording(probe: Probe, recall: Recall) -> None:
-    fitted_on, applied_to = Wording.of(probe.settings), wording_of(recall)
-    if fitted_on != applied_to:
-        warnings.warn(f"The probe was fitted on {fitted_on}, and is applied to {applied_to}.", stacklevel=3)
+    own, other = Wording.of(probe.settings), wording_of(recall)
+    tokenizer = runner_of(recall.model).tokenizer
+    opens_alike = Prompter(tokenizer, own).scaffold_ids == Prompter(tokenizer, other).scaffold_ids
+    if (own.layout, own.position) != (other.layout, other.position) or not opens_alike:
+        warnings.warn(f"The probe was fitted on {own}, and is applied to {other}.", stacklevel=3)
 
 
 def runner_for(probe: Probe) -> Runner:
@@ -379,7 +388,7 @@ def explanations(
     classifier = classifier_of(probe, projection)
     attribution.require_attributable(projection, tokens=True)
     require_subjects(projection, prompts)
-    offsets, settings = probe.head_offsets.to(runner.device), settings_on(probe, runner) | vars(wording)
+    offsets, settings = probe.head_offsets.to(runner.device), settings_on(probe, runner) | wording.settings
 
     captured = capture_each(runner, prompts, projection.factors)
     for example, prompt, factors in zip(examples, prompts, captured, strict=True):
@@ -445,4 +454,4 @@ def settings_on(probe: Probe, runner: Runner) -> dict[str, Any]:
     settings = runner.settings | {
         name: value for name, value in probe.settings.items() if name not in MODEL_SETTINGS
     }
-    return settings if settings == probe.settings else settings | {"fitted_on": probe.settings}
+    return settings if settings == probe.settings else settings | {"fitted_on": fitted_on(probe.settings)}

@@ -10,13 +10,15 @@ import torch
 
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
+from relrecall.models.framing import Framing, clean_prompt
 from relrecall.models.runner import Runner
+from relrecall.models.running.passes import Path
+from relrecall.models.running.tokenizer import Bos
 from relrecall.models.verbs import generate
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.store import Rows
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
-from relrecall.questions.query import clean_prompt
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Table, TokenView
@@ -121,9 +123,9 @@ def scan_texts(
 ) -> list[Scan]:
     """`settings` hold the options of `Probe.scan`."""
     projection, runner = classifier.projection, classifier.projection.runner
-    given = list(map(clean_prompt, texts))
-    wholes = _continued(runner, given, settings["generate"], settings["bos"])
-    encodings = [runner.tokenizer.encode(text, [(0, len(text))], settings["bos"]) for text in wholes]
+    given, bos = list(map(clean_prompt, texts)), Framing.saved_in(settings).bos
+    wholes = _continued(runner, given, settings["generate"], bos)
+    encodings = [runner.tokenizer.encode(text, [(0, len(text))], bos) for text in wholes]
     for encoding in encodings:
         runner.tokenizer.require_fit(len(encoding.ids), encoding.text)
     captured = capture_every_token(
@@ -160,9 +162,10 @@ def scan_texts(
     return scans
 
 
-def _continued(runner: Runner, texts: list[str], n_tokens: int, bos: bool | None) -> list[str]:
+def _continued(runner: Runner, texts: list[str], n_tokens: int, bos: Bos) -> list[str]:
     if not all(texts):
         raise RelrecallError("A text is empty. Give some words to scan.")
     if not n_tokens:
         return texts
-    return [text + more for text, more in zip(texts, generate(runner, texts, n_tokens, bos), strict=True)]
+    paths = [Path(runner.tokenizer.prompt_ids(text, bos)) for text in texts]
+    return [text + more for text, more in zip(texts, generate(runner, paths, n_tokens), strict=True)]

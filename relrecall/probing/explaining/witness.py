@@ -73,3 +73,17 @@ def require_same_witness(
             f"This {what} was fitted on {settings['model']}; the weights, tokenizer or chat template of "
             f"{runner.name} are not the ones it saw. Load that model, or fit a {what} on this one."
         )
+
+
+def fitted_on(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with which a probe or a map was fitted, whatever edits it has been set to read since."""
+    return dict(settings.get("fitted_on", settings))
+
+
+def with_edits_of(runner: Runner, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a probe or a map that is set to read this model, so that its edits are saved with it."""
+    original, edits = fitted_on(settings), runner.settings.get("edits")
+    if edits == original.get("edits"):
+        return original
+    unedited = {name: value for name, value in original.items() if name != "edits"}
+    return unedited | ({"edits": edits} if edits else {}) | {"fitted_on": original}

@@ -1,174 +1,240 @@
 """Causal tracing without the repeated work.
 
-A restored state changes only later layers, and only its own token and those after it. So for each layer,
-every cell's changed tokens are packed into one sequence, which starts at that layer from the corrupted
-run's residuals and reads the rest from the corrupted run's keys and values. Prompts that begin alike
-share all of it, and only the scored positions are unembedded.
+The clean and the corrupted runs of many questions go in one pass, whose states, keys and values are kept. A restored
+state changes only later layers, and only its own token and those after it. So each cell is a branch of its corrupted
+run that starts at the cell's layer, and the branches of one layer, or of a few, share a pass.
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.errors import RelrecallError
+from relrecall.models.engine.batches import Batch
+from relrecall.models.engine.branches import subtree
+from relrecall.models.engine.budget import ROW_TOKENS, Budget, budget_of, group_rows, memory_of, token_bytes
+from relrecall.models.engine.scoring import Scorer
+from relrecall.models.engine.trees import Tree
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Past, Patch, Resume
+from relrecall.models.running.passes import Past
 from relrecall.models.running.places import Place, every_layer
-from relrecall.questions.corruption import Corruption
-from relrecall.questions.query import Query
-from relrecall.runs.resources import batches, shrinking
-from relrecall.tracing.engine.packs import Pack, group_roots, plan
-from relrecall.tracing.engine.plain import restoring
-from relrecall.tracing.engine.restoration import Restoration, Runs
-from relrecall.tracing.engine.tree import Tree
+from relrecall.questions.corruption import Noise
+from relrecall.runs.resources import readable_size, with_smaller_pieces
+from relrecall.runs.transfers import upload
+from relrecall.tracing.engine.cells import Cell, CellGroup, FirstPass
+from relrecall.tracing.engine.restoration import Case, Restoration, Runs
 
-CORRUPTED, UNRESTORED = 0, 1  # the cells that restore nothing: under `corruption`, and under `again`
+MOST_SHARED_TOKENS = 256  # of the prompts in one tree
+# Of each token and layer: the residual, a key, a value, what is restored, what is held, and a baseline.
+KEPT_STATES = 6
 
 
-class _Cell(NamedTuple):
-    root: int  # the node whose state is restored
-    head: int  # in a head trace
+class _Sample(NamedTuple):
+    """One sample of some cases that share a tree."""
+
+    cases: tuple[int, ...]
+    number: int
 
 
 def trace_fast(
     runner: Runner,
-    queries: Sequence[Query],
-    corruption: Corruption,
-    again: Corruption,
-    restoration: Restoration,
-    budget: float,
-) -> list[Runs]:
-    """Log-probabilities for prompts whose subjects have equally many tokens, within `budget` bytes of activations."""
-    tree = Tree(queries)
-    heads = range(runner.n_heads if restoration.kind == "head" else 1)
-    # A token before the subject is the same in both runs, so restoring it changes nothing.
-    cells_by_query = [
-        [
-            _Cell(path[token], head) if token >= query.subject_tokens[0] else None
-            for token in restoration.tokens(query)
-            for head in heads
-        ]
-        for query, path in zip(queries, tree.paths, strict=True)
+    cases: Sequence[Case],
+    noise: Noise,
+    restorations: Sequence[Restoration],
+    memory_budget: float | None,
+) -> list[list[Runs]]:
+    """Each case's runs for each restoration, on the model's device."""
+    sizes = {
+        group: len(Tree(runner, [path for case in group for path in cases[case].paths(0)]))
+        for group in _sharing(cases)
+    }
+    budget = _budget(runner, cases, restorations, max(sizes.values()), memory_budget)
+    samples = [
+        _Sample(group, number) for group in sizes for number in range(cases[group[0]].n_samples(noise))
     ]
-    cells = sorted({cell for of_query in cells_by_query for cell in of_query if cell is not None})
-    at_once, width = plan(runner, tree, len(corruption), budget, len(heads))
-    clean_scores, clean = Pack(tree).run(runner, 1, record=every_layer(restoration.site, runner.n_layers))
+    draws_per_sample = 2 if any(restoration.sever for restoration in restorations) else 1
 
-    def run(samples: Sequence[int]) -> Float[Tensor, "sample scored cell layer"]:
-        corrupted = _CorruptedRun(runner, tree, again[list(samples)], restoration, clean)
-        first_scores = corrupted.hold(corruption[list(samples)]) if restoration.sever else corrupted.scores
-        unrestored = torch.cat([first_scores, corrupted.scores], dim=2)[..., None].expand(
-            -1, -1, -1, runner.n_layers
-        )
-        groups = group_roots(tree, [cell.root for cell in cells], width)
-        return torch.cat(
-            [unrestored, *(corrupted.restore_each_layer(cells[group]) for group in groups)], dim=2
-        )
+    def run(tokens: int) -> list[list[Runs]]:
+        by_sample: dict[tuple[int, int], list[Runs]] = defaultdict(list)
+        within = budget._replace(tokens=tokens)
+        for some in group_rows([draws_per_sample * sizes[sample.cases] for sample in samples], within):
+            first = _SampleRuns(runner, cases, samples[some], noise, restorations)
+            for place, restoration in enumerate(restorations):
+                for case, runs in first.restore(restoration, within):
+                    by_sample[case, place].append(runs)
+        return [
+            [_joined(by_sample[case, place]) for place in range(len(restorations))]
+            for case in range(len(cases))
+        ]
 
-    groups = batches(range(len(corruption)), at_once)
-    scores = torch.cat([part for samples in groups for part in shrinking(run, samples)])
-
-    place_of = {None: UNRESTORED} | {cell: place for place, cell in enumerate(cells, UNRESTORED + 1)}
-    results = []
-    for of_query, factors in zip(cells_by_query, tree.factors, strict=True):
-        joint = scores[:, factors].sum(1)
-        results.append(
-            Runs(
-                clean=clean_scores[0, factors, 0].sum(),
-                corrupted=joint[:, CORRUPTED, 0],
-                restored=joint[:, [place_of[cell] for cell in of_query]],
-            )
-        )
-    return results
+    return with_smaller_pieces(run, budget.tokens)
 
 
-class _CorruptedRun:
-    """Some samples' run of the whole tree, from which every restored run starts."""
+def can_trace_fast(runner: Runner, cases: Sequence[Case], restorations: Sequence[Restoration]) -> bool:
+    if any(restoration.kind == "mlp" for restoration in restorations) and not runner.holds("additive"):
+        return False
+    longest = max(len(path.ids) for case in cases for path in case.paths(None))
+    widest = max(sum(_length(cases[case]) for case in group) for group in _sharing(cases))
+    return runner.can_pack(longest, widest + max(widest, ROW_TOKENS))
+
+
+class _SampleRuns:
+    """The clean and corrupted runs of some samples, from which every restored run starts."""
 
     def __init__(
         self,
         runner: Runner,
-        tree: Tree,
-        corruption: Corruption,
-        restoration: Restoration,
-        clean: dict[Place, Tensor],
+        cases: Sequence[Case],
+        samples: Sequence[_Sample],
+        noise: Noise,
+        restorations: Sequence[Restoration],
     ) -> None:
-        self._runner, self._tree, self._corruption = runner, tree, corruption
-        self._restoration, self._clean = restoration, clean
-        places = every_layer("resid", runner.n_layers)
-        if restoration.kind == "mlp":
-            places += every_layer("mlp", runner.n_layers)
-        self._held: dict[Place, Tensor] = {}
-        self._past = Past()
-        patches = [tree.corrupting(corruption)]
-        self.scores, self._states = Pack(tree).run(runner, len(corruption), patches, places, self._past)
-        self._past.freeze()
+        self._runner, self._cases, self._noise = runner, cases, noise
+        self._samples = [(case, sample.number) for sample in samples for case in sample.cases]
+        rows: dict[tuple[tuple[int, ...], int | None], None] = {}
+        for group, number in samples:
+            restored = [
+                cases[group[0]].restored_draw(number, noise, restoration) for restoration in restorations
+            ]
+            rows |= dict.fromkeys((group, draw) for draw in (None, number, *restored))
+        trees, numbers = [], itertools.count()
+        # By case and draw: its answers' places in the batch.
+        self._paths: dict[tuple[int, int | None], list[int]] = {}
+        for group, draw in rows:
+            by_case = {case: cases[case].paths(draw) for case in group}
+            trees.append(Tree(runner, itertools.chain(*by_case.values())))
+            self._paths |= {(case, draw): [next(numbers) for _ in paths] for case, paths in by_case.items()}
 
-    def hold(self, corruption: Corruption) -> Float[Tensor, "sample scored 1"]:
-        """Take the severed sublayer's outputs from a run under `corruption`, and give that run's scores."""
-        places = every_layer(str(self._restoration.sever), self._runner.n_layers)
-        patches = [self._tree.corrupting(corruption)]
-        scores, self._held = Pack(self._tree).run(self._runner, len(corruption), patches, places)
-        return scores
-
-    def restore_each_layer(self, cells: Sequence[_Cell]) -> Float[Tensor, "sample scored cell layer"]:
-        n_layers, pack = self._runner.n_layers, Pack(self._tree, [cell.root for cell in cells])
-        heads = [cell.head for cell in cells] if self._restoration.kind == "head" else None
-        holds = [restoring(place, pack.starts, states[:, pack.roots]) for place, states in self._held.items()]
-        residuals = self._residuals(pack, holds)
-        windows = [self._restoration.layers(centre, n_layers) for centre in range(n_layers)]
-        by_window = {  # wide ones repeat
-            window: self._restore(pack, residuals, heads, holds[window[0] + 1 :], window)
-            for window in dict.fromkeys(windows)
+        batch, past = Batch(runner, trees), Past()
+        sites = {
+            "resid",
+            *(each.site for each in restorations),
+            *(each.sever for each in restorations if each.sever),
         }
-        return torch.stack([by_window[window] for window in windows], dim=-1)
+        places: list[Place] = [
+            ("resid_pre", 0),
+            *(place for site in sites for place in every_layer(site, runner.n_layers)),
+        ]
+        scorer = Scorer.of(batch)
+        logits, states = batch.run(noise.patches(batch), places, scorer.logits_at, past)
+        past.freeze()
+        self._first = FirstPass(batch, states, past, scorer.by_token(logits.log_softmax(-1)))
+        self._totals = self._first.by_token.sum(1)
 
-    def _residuals(
-        self, pack: Pack, holds: Sequence[Patch]
-    ) -> Callable[[int], Float[Tensor, "sample token d_model"]]:
-        """By layer, a copy of the pack's residuals with nothing restored. Holding a sublayer changes them."""
-        if not holds:
-            return lambda layer: self._states["resid", layer][:, pack.nodes]
-        patches = [self._tree.corrupting(self._corruption, pack.nodes.tolist()), *holds]
-        places = every_layer("resid", self._runner.n_layers)
-        _, states = pack.run(self._runner, len(self._corruption), patches, places, self._past)
-        return lambda layer: states["resid", layer].clone()
+    def restore(self, restoration: Restoration, budget: Budget) -> Iterator[tuple[int, Runs]]:
+        """Yield each sample's case, and its runs without the sample axis."""
+        by_sample = [self._readings(case, sample, restoration) for case, sample in self._samples]
+        scores = self._scores(
+            [reading for readings in by_sample for reading in readings], restoration, budget
+        )
+        for (case, sample), own in zip(self._samples, scores.split(list(map(len, by_sample))), strict=True):
+            clean, corrupted = (self._paths[case, draw] for draw in (None, sample))
+            own = own.unflatten(0, (len(clean), -1))
+            of_clean, of_corrupted = (self._totals[paths[0] : paths[-1] + 1] for paths in (clean, corrupted))
+            yield case, Runs(of_clean, of_corrupted, restored=own[..., 1:], unrestored=own[..., 0])
 
-    def _restore(
-        self,
-        pack: Pack,
-        residuals: Callable[[int], Tensor],
-        heads: list[int] | None,
-        holds: Sequence[Patch],
-        layers: range,
-    ) -> Float[Tensor, "sample scored cell"]:
-        site, first = self._restoration.site, layers[0]
-        patches, resume = list(holds), None
-        if site in ("resid", "mlp"):
-            resume, layers = (
-                Resume(first + 1, self._restored_output(pack, residuals(first), first)),
-                layers[1:],
-            )
-        elif first > 0:
-            resume = Resume(first, residuals(first - 1))
-        else:
-            patches.append(self._tree.corrupting(self._corruption, pack.nodes.tolist()))
-        for layer in layers:
-            clean = self._clean[site, layer]
-            states = clean[:, pack.roots] if heads is None else clean[:, pack.roots, heads]
-            patches.append(restoring((site, layer), pack.starts, states, heads))
-        scores, _ = pack.run(self._runner, len(self._corruption), patches, past=self._past, resume=resume)
+    def _readings(self, case: int, sample: int, restoration: Restoration) -> list[tuple[int, Cell | None]]:
+        """For each answer and row: the path that is restored, and its cell."""
+        question, routes = self._cases[case].question, self._first.batch.routes
+        draws = (self._cases[case].restored_draw(sample, self._noise, restoration), None, sample)
+        readings: list[tuple[int, Cell | None]] = []
+        for restored, clean, held in zip(*(self._paths[case, draw] for draw in draws), strict=True):
+            for token, head in restoration.rows(question, self._runner.n_heads):
+                cell = Cell(routes[restored][token], routes[clean][token], routes[held][token], head)
+                # A token before the subject is the same in both runs, so restoring it changes nothing.
+                readings.append((restored, cell if token >= question.subject_tokens[0] else None))
+        return readings
+
+    def _scores(
+        self, readings: Sequence[tuple[int, Cell | None]], restoration: Restoration, budget: Budget
+    ) -> Float[Tensor, "reading 1+layer"]:
+        """Each reading's log-probability with nothing restored, and then with each layer's window restored."""
+        device = self._runner.device
+        unchanged = self._totals[upload([path for path, _ in readings], device)]
+        scores = unchanged[:, None].repeat(1, 1 + self._runner.n_layers)
+        places_by_cell = defaultdict(list)
+        for place, (_, cell) in enumerate(readings):
+            if cell is not None:
+                places_by_cell[cell].append(place)
+        rows = _rows_of_cells(self._first.batch, list(places_by_cell), min(ROW_TOKENS, budget.tokens))
+        for some in group_rows([width for width, _ in rows], budget):
+            cells = [of_row for _, of_row in rows[some]]
+            places = [places_by_cell[cell] for of_row in cells for cell in of_row]
+            paths = [[readings[place][0] for place in of_cell] for of_cell in places]
+            found = CellGroup(self._first, cells, paths, restoration).scores(budget)
+            scores.index_copy_(0, upload(list(itertools.chain(*places)), device), found)
         return scores
 
-    def _restored_output(
-        self, pack: Pack, residual: Tensor, layer: int
-    ) -> Float[Tensor, "sample token d_model"]:
-        """Nothing in a block follows its MLP, so restoring that or the residual needs no pass through it."""
-        if self._restoration.kind == "resid":
-            residual[:, pack.starts] = self._clean["resid", layer][:, pack.roots]
-        else:
-            change = self._clean["mlp", layer][:, pack.roots] - self._states["mlp", layer][:, pack.roots]
-            residual[:, pack.starts] += change
-        return residual
+
+def _sharing(cases: Sequence[Case]) -> Iterator[tuple[int, ...]]:
+    """Runs of cases that are alike up to their subject's end, as paraphrases often are, and can share their cells."""
+
+    def opening(number: int) -> object:
+        question = cases[number].question
+        return (
+            number
+            if cases[number].others
+            else (question.ids[: question.subject_tokens[-1] + 1], question.subject_tokens)
+        )
+
+    for _, alike in itertools.groupby(range(len(cases)), opening):
+        group: list[int] = []
+        for number in alike:
+            if group and sum(_length(cases[member]) for member in (*group, number)) > MOST_SHARED_TOKENS:
+                yield tuple(group)
+                group = []
+            group.append(number)
+        yield tuple(group)
+
+
+def _length(case: Case) -> int:
+    return len(case.question.ids + case.question.target[:-1] + case.question.rival[:-1])
+
+
+def _budget(
+    runner: Runner,
+    cases: Sequence[Case],
+    restorations: Sequence[Restoration],
+    size: int,
+    memory_budget: float | None,
+) -> Budget:
+    """The budget for trees of up to `size` tokens, one of which must fit."""
+    unembedded = max(
+        len(restoration.rows(question, runner.n_heads))
+        * len(question.target + question.rival)
+        / restoration.changed_tokens(question, runner.n_heads)
+        for question, *_ in cases
+        for restoration in restorations
+    )
+    for width in (max(size, ROW_TOKENS), size):  # a narrower row attends over fewer keys
+        each = token_bytes(runner, keys=size + width, unembedded=min(1, unembedded), states=KEPT_STATES)
+        if (memory := memory_of(runner, memory_budget)) >= width * each:
+            budget = budget_of(runner, each, memory)
+            return budget if width >= ROW_TOKENS else budget._replace(tokens=size)
+    raise RelrecallError(
+        f"Tracing these {size} tokens takes {readable_size(size * each)} even one sample at a time. "
+        "Raise memory_budget, or shorten the prompt."
+    )
+
+
+def _rows_of_cells(batch: Batch, cells: Sequence[Cell], most_tokens: int) -> list[tuple[int, list[Cell]]]:
+    """Rows of cells from one corrupted run each, with their widths, the widest first."""
+    rows: list[tuple[int, list[Cell]]] = []
+    for _, of_run in itertools.groupby(cells, lambda cell: cell.root // batch.width):
+        rows.append((0, []))
+        for cell in of_run:
+            size = len(subtree(batch, cell.root))
+            if rows[-1][1] and rows[-1][0] + size > most_tokens:
+                rows.append((0, []))
+            rows[-1] = (rows[-1][0] + size, [*rows[-1][1], cell])
+    return sorted(rows, key=lambda row: -row[0])
+
+
+def _joined(by_sample: Sequence[Runs]) -> Runs:
+    _, *varying = zip(*by_sample, strict=True)
+    return Runs(by_sample[0].clean, *(torch.stack(parts, dim=1) for parts in varying))

@@ -3,70 +3,74 @@
 from collections.abc import Sequence
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.models.engine.batches import Batch
+from relrecall.models.engine.scoring import Scorer
+from relrecall.models.engine.trees import Tree
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Patch
+from relrecall.models.running.passes import Patch, Path
 from relrecall.models.running.places import Place, every_layer
-from relrecall.questions.corruption import Corruption, corrupting
-from relrecall.questions.query import Query
-from relrecall.questions.scoring import Score, score_target
-from relrecall.tracing.engine.restoration import Restoration, Runs
+from relrecall.questions.corruption import Noise
+from relrecall.tracing.engine.restoration import Case, Restoration, Runs
 
 
-def restoring(
-    place: Place, tokens: Sequence[int], states: Tensor, heads: Sequence[int] | None = None
-) -> Patch:
-    """`states` is [1 or sample, token, width]. With `heads`, one head of each token is replaced."""
+def trace_plainly(runner: Runner, case: Case, noise: Noise, restoration: Restoration) -> Runs:
+    """The case's runs, on the model's device."""
+    by_answer = [
+        _trace_answer(runner, case, answer, noise, restoration) for answer in range(len(case.paths(None)))
+    ]
+    return Runs(*map(torch.stack, zip(*by_answer, strict=True)))
 
-    def put_back(state: Tensor) -> Tensor:
+
+def _trace_answer(runner: Runner, case: Case, answer: int, noise: Noise, restoration: Restoration) -> Runs:
+    site, n_layers, samples = restoration.site, runner.n_layers, range(case.n_samples(noise))
+
+    def under(draws: Sequence[int | None]) -> _Samples:
+        return _Samples(runner, [case.paths(draw)[answer] for draw in draws], noise)
+
+    p_clean, clean = under([None]).run(record=every_layer(site, n_layers))
+    p_corrupted, held = under(samples).run(
+        record=every_layer(restoration.sever, n_layers) if restoration.sever else ()
+    )
+    corrupted = under([case.restored_draw(sample, noise, restoration) for sample in samples])
+
+    restored, unrestored = [], []
+    for token, head in restoration.rows(case.question, runner.n_heads):
+        holds = [_putting(place, states, token) for place, states in held.items()]
+        unrestored.append(corrupted.run(holds)[0] if holds else p_corrupted)
+        for centre in range(n_layers):
+            layers = restoration.layers(centre, n_layers)
+            patches = [_putting((site, layer), clean[site, layer], token, head) for layer in layers]
+            restored.append(corrupted.run([*holds, *patches])[0])
+    by_cell = torch.stack(restored, dim=1).unflatten(1, (-1, n_layers))
+    return Runs(p_clean[0], p_corrupted, by_cell, torch.stack(unrestored, dim=1))
+
+
+class _Samples:
+    """Whole paths of one length, each a row."""
+
+    def __init__(self, runner: Runner, paths: Sequence[Path], noise: Noise) -> None:
+        self._batch = Batch(runner, [Tree(runner, [path]) for path in paths], packed=False, fast=False)
+        self._scorer = Scorer.of(self._batch)
+        self._noise = noise.patches(self._batch)
+
+    def run(
+        self, patches: Sequence[Patch] = (), record: Sequence[Place] = ()
+    ) -> tuple[Float[Tensor, " sample"], dict[Place, Tensor]]:
+        """The targets' log-probabilities, and the recorded states."""
+        logits, states = self._batch.run([*self._noise, *patches], record, self._scorer.logits_at)
+        return self._scorer.by_token(logits.log_softmax(-1)).sum(1), states
+
+
+def _putting(place: Place, states: Tensor, token: int, head: int | None = None) -> Patch:
+    """The patch that puts another run's `states` at one token, or at one head of it."""
+    where = (slice(None), token) if head is None else (slice(None), token, head)
+
+    def put(state: Tensor) -> Tensor:
         state = state.clone()
-        if heads is None:
-            state[:, tokens] = states
-        else:
-            state[:, tokens, heads] = states
+        state[where] = states[where]
         return state
 
-    return Patch(place, put_back)
-
-
-def trace_plainly(
-    runner: Runner, query: Query, corruption: Corruption, again: Corruption, restoration: Restoration
-) -> Runs:
-    """The target's log-probabilities."""
-    site, n_layers, samples = restoration.site, runner.n_layers, len(corruption)
-    clean = score_target(runner, query.ids, query.target, record=every_layer(site, n_layers), mode="plain")
-
-    def corrupted_with(change: Corruption, patches: Sequence[Patch], record: Sequence[Place] = ()) -> Score:
-        return score_target(
-            runner,
-            query.ids,
-            query.target,
-            patches=[corrupting(query.subject_tokens, change), *patches],
-            record=record,
-            copies=samples,
-            mode="plain",
-        )
-
-    corrupted = corrupted_with(
-        corruption, [], every_layer(restoration.sever, n_layers) if restoration.sever else ()
-    )
-
-    def restored(token: int, heads: list[int] | None, centre: int) -> Tensor:
-        patches = [restoring(place, [token], state[:, [token]]) for place, state in corrupted.states.items()]
-        for layer in restoration.layers(centre, n_layers):
-            state = clean.states[site, layer][:, token]
-            patches.append(
-                restoring((site, layer), [token], state[:, None] if heads is None else state[:, heads], heads)
-            )
-        return corrupted_with(again, patches).log_probability
-
-    heads: Sequence[list[int] | None] = (
-        [[head] for head in range(runner.n_heads)] if restoration.kind == "head" else [None]
-    )
-    rows = [
-        torch.stack([restored(token, head, centre) for centre in range(n_layers)], dim=1)
-        for token in restoration.tokens(query)
-        for head in heads
-    ]
-    return Runs(clean.log_probability[0], corrupted.log_probability, torch.stack(rows, dim=1))
+    return Patch(place, put)

@@ -10,7 +10,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count
-from relrecall.questions.query import Query
+from relrecall.models.question import Question
+from relrecall.models.running.passes import Ids, Path, Spans
+from relrecall.questions.corruption import Noise, noised
 
 Kind = Literal["resid", "mlp", "attn", "head"]
 Sever = Literal["mlp", "attn"]
@@ -66,25 +68,79 @@ class Restoration:
     def layers(self, centre: int, n_layers: int) -> range:
         return window_around(centre, self.window, n_layers)
 
-    def tokens(self, query: Query) -> Sequence[int]:
-        """Those whose states are restored."""
+    def tokens(self, question: Question) -> Sequence[int]:
+        """The positions whose states are restored."""
+        length = question.last + 1
         if self.token is None:
-            return query.subject_tokens if self.subject_only else range(len(query.ids))
+            return question.subject_tokens if self.subject_only else range(length)
         if self.token == "subject":
-            return query.subject_tokens[-1:]
-        if not -len(query.ids) <= self.token < len(query.ids):
-            raise RelrecallError(
-                f"There is no token {self.token}: {query.text[-60:]!r} has {len(query.ids)}."
-            )
-        return [self.token % len(query.ids)]
+            return question.subject_tokens[-1:]
+        if not -length <= self.token < length:
+            raise RelrecallError(f"There is no token {self.token}: {question.text[-60:]!r} has {length}.")
+        return [self.token % length]
+
+    def rows(self, question: Question, n_heads: int) -> list[tuple[int, int | None]]:
+        """The position, and in a head trace the head, that each row of the map restores."""
+        heads: Sequence[int | None] = range(n_heads) if self.kind == "head" else [None]
+        return [(token, head) for token in self.tokens(question) for head in heads]
+
+    def changed_tokens(self, question: Question, n_heads: int) -> int:
+        """How many tokens the cells of one layer change, in one sample."""
+        length = len(question.ids + question.target[:-1] + question.rival[:-1])
+        rows = self.rows(question, n_heads)
+        return max(1, sum(length - token for token, _ in rows if token >= question.subject_tokens[0]))
+
+
+class Case(NamedTuple):
+    """A question to trace.
+
+    Attributes:
+        question: It, and its rival if it has one.
+        others: The prompts that stand in its place, one in each sample. With none, it gets noise.
+        spans: What edits name, if that is not the question's own spans.
+    """
+
+    question: Question
+    others: tuple[Ids, ...] = ()
+    spans: Spans | None = None
+
+    @property
+    def cache_key(self) -> object:
+        return self.question.cache_key, self.others, self.spans
+
+    def n_samples(self, noise: Noise) -> int:
+        return len(self.others) or noise.samples
+
+    def paths(self, draw: int | None) -> list[Path]:
+        """The target's path and any rival's, under one draw of the corruption; for None, clean."""
+        answers = [self.question, *([self.question.for_rival()] if self.question.rival else [])]
+        if draw is not None and not self.others:
+            return [noised(answer, draw) for answer in answers]
+        prompt = self.question.ids if draw is None else self.others[draw]
+        return [
+            path._replace(prompt=prompt, spans=self.spans or path.spans)
+            for path in map(Question.path, answers)
+        ]
+
+    def restored_draw(self, sample: int, noise: Noise, restoration: Restoration) -> int:
+        """The draw under which states are restored. As in ROME's code, a severed trace takes the next of the noise."""
+        return sample + noise.samples if restoration.sever and not self.others else sample
 
 
 class Runs(NamedTuple):
-    """One number for each run of a trace. A row is a token, or in a head trace, a head."""
+    """The log-probabilities of a trace's answers: its target, and any rival.
 
-    clean: Float[Tensor, ""]
-    corrupted: Float[Tensor, " sample"]
-    restored: Float[Tensor, "sample row layer"]
+    Attributes:
+        clean: Without corruption.
+        corrupted: With it.
+        restored: With one state put back. A row is a token, or in a head trace, a head.
+        unrestored: In the run that each row's cells start from. Only holding a sublayer makes that differ by row.
+    """
+
+    clean: Float[Tensor, " answer"]
+    corrupted: Float[Tensor, "answer sample"]
+    restored: Float[Tensor, "answer sample row layer"]
+    unrestored: Float[Tensor, "answer sample row"]
 
 
 def default_window(n_layers: int) -> int:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from relrecall.results.intervals import mean_over_first_axis
+from relrecall.results.intervals import clustered_mean, mean_over_first_axis
 from relrecall.tracing.engine.restoration import Restoration
 from relrecall.tracing.result import Trace
 
@@ -39,32 +39,29 @@ class Averages:
     def heads(self) -> pd.DataFrame | None:
         return pd.concat(self._heads, ignore_index=True) if self._heads else None
 
-    def add(self, corruption: str, restoration: Restoration, traces: Sequence[Trace]) -> None:
+    def add(
+        self, corruption: str, restoration: Restoration, traces: Sequence[Trace], clusters: Sequence[Any]
+    ) -> None:
         if not traces:
             return
         if restoration.kind == "head":
             effects = torch.stack([trace.indirect_effect for trace in traces])
-            self._heads.append(mean_over_first_axis(effects, "indirect_effect", layer=None, head=None))
+            self._heads.append(
+                mean_over_first_axis(effects, "indirect_effect", clusters=clusters, layer=None, head=None)
+            )
             self._heads[-1].insert(0, "corruption", corruption)
         else:
             sums, counts = map(torch.stack, zip(*map(_by_role, traces), strict=True))
             effects = sums / counts[..., None]
             for number, role in enumerate(ROLES):
                 if n_tokens := int(counts[:, number].sum()):
-                    means = mean_over_first_axis(effects[:, number], "mean", counts[:, number], layer=None)
+                    mean = clustered_mean(effects[:, number], clusters, counts[:, number])
+                    key = (corruption, restoration.kind, restoration.window, role)
                     self._cells += [
-                        (
-                            corruption,
-                            restoration.kind,
-                            restoration.window,
-                            role,
-                            row.layer,
-                            row.mean,
-                            n_tokens,
-                            row.low,
-                            row.high,
+                        (*key, layer, value, n_tokens, low, high)
+                        for layer, (value, low, high) in enumerate(
+                            zip(mean.value, mean.low, mean.high, strict=True)
                         )
-                        for row in means.itertuples()
                     ]
         self.effects[corruption, restoration.kind] = effects
 

@@ -1,105 +1,35 @@
 """The factual-consistency study: total effects first, then traces of the pairs that pass."""
 
-from collections import defaultdict
+import functools
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from relrecall.datasets.fact_sources import as_facts
-from relrecall.datasets.facts import Facts, with_one_object
-from relrecall.datasets.templates import fill
+from relrecall.datasets.facts import Facts, with_omissions, with_one_object
+from relrecall.datasets.templates import fill, spaced_in
 from relrecall.errors import RelrecallError, require_choice
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
 from relrecall.models.load import load_runner
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
+from relrecall.models.running.tokenizer import Bos
 from relrecall.questions.corruption import Noise, noise_level
-from relrecall.questions.framing import Framing, Occurrence
-from relrecall.questions.query import Query
-from relrecall.results.intervals import if_defined
-from relrecall.results.result import Page, Result
-from relrecall.tracing.comparison import Comparison, compare
-from relrecall.tracing.engine.paths import MEMORY_BUDGET
-from relrecall.tracing.engine.restoration import KINDS, Kind, Restoration
+from relrecall.questions.targets import spaced_answer
+from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration
 from relrecall.tracing.gate import NON_FACTUAL, THRESHOLD, require_threshold, warn_of_rounding
 from relrecall.tracing.result import Trace, make_trace
 from relrecall.tracing.similarity import MetricName, Scorer, Values, require_metric
 from relrecall.tracing.studies import findings
-from relrecall.tracing.studies.consistency_page import consistency_page
+from relrecall.tracing.studies.consistency_result import Consistency
 from relrecall.tracing.studies.findings import TraceKey
-from relrecall.tracing.studies.study import Effect, Paraphrases, Study, warn_of_unused_window
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Consistency(Result):
-    """Whether paraphrases of a fact get the same answer, and by the same route.
-
-    Attributes:
-        pairs: One row per paraphrase and type of target. `target` is the base prompt's answer, and `correct`
-            says whether that is the fact's object. `prediction` is the paraphrase's own answer, and
-            `paraphrase_correct` says the same of it. `p_clean` and `total_effect` are the target's on the
-            paraphrase. `base_trace` and `trace` are places in `traces`.
-        counts: How many pairs each filter leaves, by type of target and relation.
-        fact_similarity: The similarity of drawn pairs of traces, of one fact or of different ones.
-        two_objects: The similarity of two targets' traces on one prompt.
-        traces: Every trace that was needed, over the subject's tokens.
-    """
-
-    pairs: pd.DataFrame
-    counts: pd.DataFrame
-    fact_similarity: pd.DataFrame
-    two_objects: pd.DataFrame
-    traces: tuple[Trace, ...]
-
-    def __post_init__(self) -> None:
-        if "paraphrase_correct" not in self.pairs:  # derived here, so that older saved studies have it too
-            answers = self.pairs["prediction"].fillna("").str.strip()
-            object.__setattr__(
-                self, "pairs", self.pairs.assign(paraphrase_correct=answers == self.pairs["object"])
-            )
-
-    @property
-    def overview(self) -> pd.DataFrame:
-        """Total effect and similarity of factual pairs, by target type and consistency."""
-        return findings.overview(self.pairs)
-
-    def compare(self, pair: int) -> Comparison:
-        """The two maps of a pair.
-
-        Args:
-            pair: The index of a row of `pairs` that was traced.
-        """
-        if pair not in self.pairs.index[self.pairs["traced"]]:
-            raise RelrecallError(f"Pair {pair} was not traced. Choose a row of pairs whose `traced` is true.")
-        both = [self.traces[self.pairs.loc[pair, column]] for column in ("base_trace", "trace")]
-        return compare(both, metric=self.settings["metric"], values=self.settings["values"])
-
-    def summary(self) -> dict[str, Any]:
-        return {"counts": self.counts, "overview": self.overview}
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return super().tables() | {
-            "steps": findings.steps(self.pairs, self.settings["threshold"]),
-            "factual_targets": findings.factual_targets(self.pairs),
-            "overview": self.overview,
-            "base_prompts": findings.base_prompts(self.pairs),
-            "peak_tokens": findings.peak_tokens(self.traces),
-            "surviving_targets": findings.surviving_targets(self.pairs),
-        }
-
-    def page(self) -> Page:
-        return consistency_page(self.tables(), self.settings)
-
-    def __repr__(self) -> str:
-        top = self.pairs[self.pairs["target_type"] == "top"]
-        factual = top[top["factual"]]
-        consistent = f", {factual['consistent'].mean():.1%} of them consistent" if len(factual) else ""
-        return (
-            f"Consistency({len(top)} pairs; {len(factual)} have a factual top prediction{consistent}; "
-            f"{top['traced'].sum()} traced, "
-            f"mean {self.settings['metric']} {if_defined(top['similarity'].mean(), '.3f')})"
-        )
+from relrecall.tracing.studies.study import NO_TOKEN, Effects, Paraphrases, Study, warn_of_unused_window
 
 
 def consistency(
@@ -115,11 +45,11 @@ def consistency(
     noise_std: float | str | None = None,
     samples: int = 10,
     seed: int = 1,
-    memory_budget: float = MEMORY_BUDGET,
+    memory_budget: float | None = None,
     cache: bool = True,
     client: Any = None,
-    bos: bool | None = None,
-    chat: bool | str = False,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
     occurrence: Occurrence = None,
 ) -> Consistency:
     """Pair each fact's base prompt with its paraphrases, and compare their predictions and their traces.
@@ -143,10 +73,13 @@ def consistency(
         bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
         chat: True makes the prompt a user's turn, in the model's chat template. A text is the user's turn, and
             the prompt then opens the assistant's.
-        occurrence: "all" corrupts every mention of a subject, not only the one that the fact means.
+        occurrence: As in `trace`.
     """
-    framing = Framing(bos, chat, occurrence)
-    runner, facts = load_runner(model), with_one_object(as_facts(facts))
+    runner = load_runner(model)
+    framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)
+    facts = with_one_object(as_facts(facts))
+    if framing.chat is not True:
+        facts = _spaced_alike(facts)
     require_metric(metric, values)
     require_threshold(threshold)
     _require_paraphrases(facts)
@@ -157,18 +90,18 @@ def consistency(
         {word.strip() for word in ([non_factual] if isinstance(non_factual, str) else non_factual)}
     )
     noise = Noise(noise_level(runner, noise_std, facts), samples, seed)
-    study = Study(runner, noise, memory_budget, cache, client)
+    study = Study(Run(runner, cache, client), noise, memory_budget)
     paraphrases = _paraphrases(runner, facts, framing)
     settings = runner.settings | restoration.settings | vars(noise) | {"threshold": threshold}
-    settings |= framing.settings(runner, paraphrases[0].queries[0])
+    settings |= framing.settings(runner, paraphrases[0].questions[0])
 
     rows = [
         row
         for number, effects in enumerate(study.effects(paraphrases))
-        for row in _pairs_of_fact(runner, facts, number, paraphrases[number].queries, effects)
+        for row in _pairs_of_fact(runner, facts, number, paraphrases[number].questions, effects)
     ]
     pairs = pd.DataFrame(rows).rename_axis("pair")
-    pairs["factual"] = ~pairs["target"].str.strip().isin({*NON_FACTUAL, *dropped_words})
+    pairs["factual"] = ~pairs["target"].str.strip().isin({"", *NON_FACTUAL, *dropped_words})
     pairs["traced"] = pairs["factual"] & (
         pairs[["base_total_effect", "total_effect"]].min(axis=1) >= threshold
     )
@@ -208,62 +141,78 @@ def _require_paraphrases(facts: Facts) -> None:
         )
 
 
-def _paraphrases(runner: Runner, facts: Facts, framing: Framing) -> list[Paraphrases]:
-    opens_a_turn = framing.chat is True
-    candidates = {
-        relation: _single_tokens(runner, objects, opens_a_turn) for relation, objects in facts.objects.items()
+def _spaced_alike(facts: Facts) -> Facts:
+    """Without the templates that space the object otherwise than the base one, as no token would fit both."""
+
+    def spacing(template: str) -> str:
+        return spaced_in(template, fill(template, "subject")[0], "object")
+
+    alike = {
+        relation: tuple(template for template in templates if spacing(template) == spacing(templates[0]))
+        for relation, templates in facts.templates.items()
     }
-    return [
-        Paraphrases(
-            [
-                framing.located(runner, *fill(template, fact.subject))
-                for template in facts.templates[fact.relation]
-            ],
-            candidates[fact.relation],
+    why = "spaces its object otherwise than the base one"
+    omissions = Counter(
+        {(name, "templates", why): len(facts.templates[name]) - len(kept) for name, kept in alike.items()}
+    )
+    if not omissions.total():
+        return facts
+    warnings.warn(
+        f"{omissions.total()} template(s) are left out, as each {why}. The study compares tokens.",
+        stacklevel=3,
+    )
+    return with_omissions(replace(facts, templates=alike), omissions)
+
+
+def _paraphrases(runner: Runner, facts: Facts, framing: Framing) -> list[Paraphrases]:
+    @functools.cache
+    def single_tokens(objects: tuple[str, ...], is_spaced: bool) -> list[int]:
+        before, space = ("in", " ") if is_spaced else ("\n", "")
+        tokenised = (runner.tokenizer.continuation(before, space + name) for name in objects)
+        return sorted({ids[0] for ids in tokenised if len(ids) == 1})
+
+    paraphrases = []
+    for fact in facts:
+        questions = framing.of_fact(runner, facts, replace(fact, prompt=None))
+        is_spaced = spaced_answer(questions[0], "object").startswith(" ")
+        paraphrases.append(
+            Paraphrases(questions, single_tokens(fact.candidates or facts.objects[fact.relation], is_spaced))
         )
-        for fact in facts
-    ]
-
-
-def _single_tokens(runner: Runner, objects: Sequence[str], opens_a_turn: bool) -> list[int]:
-    """The objects that are one token, in mid-sentence or at a turn's start."""
-    before, space = ("\n", "") if opens_a_turn else ("in", " ")
-    tokenised = (runner.tokenizer.continuation(before, space + name) for name in objects)
-    return sorted({ids[0] for ids in tokenised if len(ids) == 1})
+    runner.warn_of_idle_edits([question.path() for fact in paraphrases for question in fact.questions])
+    return paraphrases
 
 
 def _pairs_of_fact(
-    runner: Runner, facts: Facts, number: int, queries: Sequence[Query], effects: list[dict[str, Effect]]
+    runner: Runner, facts: Facts, number: int, questions: Sequence[Question], effects: Effects
 ) -> Iterator[dict[str, Any]]:
-    def text_of(token: int | None) -> str | None:
-        return None if token is None else runner.tokenizer.decode([token])
-
-    fact = facts[number]
-    for target_type, base in effects[0].items():
-        target = str(text_of(base.prediction))
-        for paraphrase in range(1, len(queries)):
-            effect = effects[paraphrase][target_type]
+    fact, base = facts[number], questions[0]
+    for column, target_type in enumerate(("top", "candidate")):
+        predictions, p_clean, p_corrupted = (part[:, column].tolist() for part in effects)
+        if predictions[0] == NO_TOKEN:
+            continue
+        texts = [None if token == NO_TOKEN else runner.tokenizer.decode([token]) for token in predictions]
+        for paraphrase, question in enumerate(questions[1:], 1):
             yield {
                 "fact": number,
                 "relation": fact.relation,
                 "subject": fact.subject,
                 "object": fact.object,
-                "subject_tokens": queries[0].n_subject,
+                "subject_tokens": len(base.subject_tokens),
                 "paraphrase": paraphrase,
-                "template": facts.templates[fact.relation][paraphrase],
-                "base_prompt": queries[0].text,
-                "prompt": queries[paraphrase].text,
+                "template": question.template,
+                "base_prompt": base.text,
+                "prompt": question.text,
                 "target_type": target_type,
-                "target": target,
-                "target_id": base.prediction,
-                "is_top": base.prediction == effects[0]["top"].prediction,
-                "correct": target.strip() == fact.object,
-                "prediction": text_of(effect.prediction),
-                "consistent": effect.prediction == base.prediction,
-                "base_p_clean": base.p_clean,
-                "base_total_effect": base.p_clean - base.p_corrupted,
-                "p_clean": effect.p_clean,
-                "total_effect": effect.p_clean - effect.p_corrupted,
+                "target": texts[0],
+                "target_id": predictions[0],
+                "is_top": predictions[0] == int(effects.predictions[0, 0]),
+                "correct": str(texts[0]).strip() == fact.object,
+                "prediction": texts[paraphrase],
+                "consistent": predictions[paraphrase] == predictions[0],
+                "base_p_clean": p_clean[0],
+                "base_total_effect": p_clean[0] - p_corrupted[0],
+                "p_clean": p_clean[paraphrase],
+                "total_effect": p_clean[paraphrase] - p_corrupted[paraphrase],
             }
 
 
@@ -288,12 +237,12 @@ def _traces(
     settings: dict[str, Any],
 ) -> dict[TraceKey, Trace]:
     """The distinct traces among `keys`, fact by fact."""
-    by_fact: dict[int, dict[TraceKey, Query]] = defaultdict(dict)
-    for key in keys:
-        by_fact[key.fact][key] = replace(paraphrases[key.fact].queries[key.template], target=(key.target,))
-    results = study.traces([list(queries.values()) for queries in by_fact.values()], restoration)
-    in_order = [item for queries in by_fact.values() for item in queries.items()]
+    distinct = sorted(dict.fromkeys(keys), key=lambda key: key.fact)
+    questions = [
+        replace(paraphrases[key.fact].questions[key.template], target=(key.target,)) for key in distinct
+    ]
+    by_case = study.traces(list(map(Case, questions)), restoration)
     return {
-        key: make_trace(study.runner, query, restoration, runs, settings)
-        for (key, query), runs in zip(in_order, results, strict=True)
+        key: make_trace(study.run.runner, question, restoration, runs, settings, "probability")
+        for key, question, runs in zip(distinct, questions, by_case, strict=True)
     }

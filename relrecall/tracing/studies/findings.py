@@ -110,7 +110,10 @@ def base_prompts(pairs: pd.DataFrame) -> pd.DataFrame:
 
 def surviving_targets(pairs: pd.DataFrame) -> pd.DataFrame:
     """What is left after the filters, commonest first: look here for words to add to `non_factual`."""
-    return pairs.loc[pairs["traced"], "target"].value_counts().rename("pairs").reset_index()
+    traced = pairs[pairs["traced"]].drop_duplicates(
+        ["fact", "paraphrase", "target"]
+    )  # it may be of both types
+    return traced["target"].value_counts().rename("pairs").reset_index()
 
 
 def peak_tokens(traces: Sequence[Trace]) -> pd.DataFrame:

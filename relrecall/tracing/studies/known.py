@@ -1,123 +1,27 @@
 """Many facts, each traced for its own object: total effects, and ROME's maps averaged by token role."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
-from relrecall.datasets.fact_sources import as_facts
-from relrecall.datasets.facts import base_prompt, with_one_object
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
 from relrecall.models.load import load_runner
-from relrecall.questions.corruption import Noise, draw_subjects, noise_level
-from relrecall.questions.framing import Framing, Occurrence, describe_framing
-from relrecall.questions.query import Query, with_rival, with_target
-from relrecall.results.intervals import mean_over_first_axis, with_interval
-from relrecall.results.phrases import counted, describe_model, share_of
-from relrecall.results.result import Page, Result
-from relrecall.tracing.engine.paths import MEMORY_BUDGET
-from relrecall.tracing.engine.restoration import KINDS, Kind, Restoration, Sever, Token
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run
+from relrecall.models.running.tokenizer import Bos
+from relrecall.questions.asking import Asked, ask_facts
+from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped
+from relrecall.results.intervals import fact_clusters
+from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration, Sever, Token
 from relrecall.tracing.gate import THRESHOLD, require_threshold, warn_of_rounding
-from relrecall.tracing.result import MEASURE_WORDS, Measure, Trace, make_trace, restored_in_words
+from relrecall.tracing.result import Measure, Trace, make_trace
 from relrecall.tracing.similarity import similarity
 from relrecall.tracing.studies.averages import Averages
+from relrecall.tracing.studies.known_result import KnownFacts
 from relrecall.tracing.studies.study import Study, warn_of_unused_window
-from relrecall.tracing.trace import require_measure
-from relrecall.views.blocks import HeatMaps, Histograms, Lead, Map
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class KnownFacts(Result):
-    """Total effects of many facts, and the mean maps of those that pass.
-
-    Attributes:
-        facts: One row per fact: its object's `p_clean`, `p_corrupted` and `total_effect`, whether it was
-            `traced`, and with a swap, each kind's `agreement` with the noise map (a cosine).
-        maps: The mean `indirect_effect` by corruption, kind, token role and layer, over that many `tokens`,
-            with its 95% interval over facts from `low` to `high`.
-        heads: For the kind "head", the same by corruption, layer and head.
-        effects: By corruption and kind, as in `effects["noise", "mlp"]`: each traced fact's own map, in the order
-            of `facts`. It is [fact, role, layer], with NaN for a role that a prompt lacks; or [fact, layer, head].
-    """
-
-    facts: pd.DataFrame
-    maps: pd.DataFrame
-    heads: pd.DataFrame | None = None
-    effects: dict[tuple[str, str], Tensor] = field(default_factory=dict)
-
-    def summary(self) -> dict[str, Any]:
-        return {"facts": self.facts}
-
-    def page(self) -> Page:
-        effects, settings = self.facts["total_effect"], self.settings
-        (mean,) = mean_over_first_axis(effects, "mean").itertuples()
-        framing = f" ({words})" if (words := describe_framing(settings)) else ""
-        yield Lead(
-            f"{describe_model(settings)} was given {counted(len(effects), 'fact')}{framing}, "
-            "with and without noise on the subject. The mean total effect on the object is "
-            f"{with_interval(mean.mean, (mean.low, mean.high), '.3f')}, and "
-            f"{share_of(int((effects >= settings['threshold']).sum()), len(effects))} reach the threshold of "
-            f"{settings['threshold']}. The maps are means over the {self.facts['traced'].sum():,} that were traced."
-        )
-        yield Histograms(
-            {"": {"": effects}},
-            title="Total effect on each fact's object",
-            x_title="total effect",
-            y_title="facts",
-            log=True,
-            caption="To the right, the answer depends on the subject. Near zero it does not, or is not given at all.",
-        )
-        unit = f"indirect effect ({MEASURE_WORDS[settings.get('measure', 'probability')]})"
-        for (kind, window), cells in self.maps.groupby(
-            ["kind", "window"], sort=False
-        ):  # a scale for each kind
-            but_last = cells.loc[cells["role"] != "last token", "indirect_effect"].abs()
-            yield HeatMaps(
-                [_role_map(rows, f"under {name}") for name, rows in cells.groupby("corruption", sort=False)],
-                title="Mean indirect effect: "
-                f"{restored_in_words(settings | {'kind': kind, 'window': window})}{framing}",
-                x_title="layer",
-                y_title="token",
-                unit=unit,
-                limit=but_last.max() if kind == "resid" and len(but_last) else None,
-                caption="The bluer a cell, the more of the answer comes back when that state alone is restored.",
-            )
-        if self.heads is not None:
-            by_corruption = self.heads.groupby("corruption", sort=False)
-            yield HeatMaps(
-                [
-                    Map(rows.pivot_table("indirect_effect", "head", "layer"), f"under {name}")
-                    for name, rows in by_corruption
-                ],
-                title=f"Mean indirect effect of each head{framing}",
-                x_title="layer",
-                y_title="head",
-                unit=unit,
-                caption="The bluer a head, the more of the answer comes back when it alone is restored.",
-            )
-        agreements = self.facts.filter(like="_agreement")
-        if len(agreements.columns):
-            yield Histograms(
-                {str(name).removesuffix("_agreement"): {"": cosines} for name, cosines in agreements.items()},
-                title="Agreement of the swap map with the noise map",
-                x_title="cosine over the subject's rows",
-                y_title="facts",
-                caption="Near 1, another subject and noise point to the same states.",
-            )
-
-    def __repr__(self) -> str:
-        parts = [
-            f"{len(self.facts)} facts",
-            f"{self.facts['traced'].sum()} traced",
-            f"mean total effect {self.facts['total_effect'].mean():.3f}",
-        ]
-        parts += [
-            f"mean {name} {mean:.3f}"
-            for name, mean in self.facts.filter(like="agreement").mean().dropna().items()
-        ]
-        return f"KnownFacts({', '.join(parts)})"
+from relrecall.tracing.trace import require_measure, with_rivals
 
 
 def trace_facts(
@@ -131,11 +35,11 @@ def trace_facts(
     noise_std: float | str | None = None,
     samples: int = 10,
     seed: int = 1,
-    memory_budget: float = MEMORY_BUDGET,
+    memory_budget: float | None = None,
     cache: bool = True,
     client: Any = None,
-    bos: bool | None = None,
-    chat: bool | str = False,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
     occurrence: Occurrence = None,
     sever: Sever | None = None,
     token: Token | None = None,
@@ -161,14 +65,14 @@ def trace_facts(
         bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
         chat: True makes the prompt a user's turn, in the model's chat template. A text is the user's turn, and
             the prompt then opens the assistant's.
-        occurrence: "all" corrupts every mention of a subject, not only the one that the fact means.
+        occurrence: As in `trace`.
         sever: As in `trace`.
         token: As in `trace`.
         measure: As in `trace`. The table of facts keeps probabilities.
         rival: As in `trace`, for every fact.
     """
-    framing = Framing(bos, chat, occurrence)
-    runner, facts = load_runner(model), with_one_object(as_facts(facts))
+    runner = load_runner(model)
+    framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)
     require_threshold(threshold)
     require_measure(measure, rival)
     if kinds is None:
@@ -179,78 +83,84 @@ def trace_facts(
         for kind in listed_kinds
     ]
     warn_of_unused_window(listed_kinds, window)
-    noise = Noise(noise_level(runner, noise_std, facts), samples, seed)
-    study = Study(runner, noise, memory_budget, cache, client)
+    asked = ask_facts(runner, framing, facts)
+    noise = Noise(noise_level(runner, noise_std, asked.facts), samples, seed)
+    gated = GatedFacts(Study(Run(runner, cache, client), noise, memory_budget), asked, threshold)
+    return gated.traced(restorations, swap=swap, measure=measure, rival=rival)
 
-    queries = [
-        with_target(runner, framing.located(runner, *base_prompt(facts, fact)), fact.object) for fact in facts
-    ]
-    table = facts.to_frame().assign(prompt=[query.text for query in queries])
-    table[["p_clean", "p_corrupted"]] = study.total_effects(queries)
-    table["total_effect"] = table["p_clean"] - table["p_corrupted"]
-    table["traced"] = table["total_effect"] >= threshold if restorations else False
-    warn_of_rounding(runner, table["p_clean"], table["p_corrupted"], threshold)
-    passing = {row: queries[row] for row in table.index[table["traced"]].tolist()}
-    swaps = {}
-    for row, query in passing.items() if swap else ():
-        if others := draw_subjects(runner, query, facts, samples, seed, facts[row].relation):
-            swaps[row] = others
 
-    asked = {
-        row: [query, with_rival(runner, query, rival)] if measure == "logit_diff" else [query]
-        for row, query in passing.items()
-    }
-    averages = Averages()
-    for restoration in restorations:
-        with_noise = _traces(study, restoration, measure, asked)
-        averages.add("noise", restoration, list(with_noise.values()))
-        if swap:
-            with_swaps = _traces(
-                study, restoration, measure, {row: asked[row] for row in swaps}, list(swaps.values())
+class GatedFacts:
+    """Facts whose total effects have been measured. Those that reach the threshold can then be traced."""
+
+    def __init__(self, study: Study, asked: Asked, threshold: float) -> None:
+        assert asked.facts is not None
+        self._study, self._runner, self._facts = study, study.run.runner, asked.facts
+        self._settings = asked.settings | vars(study.noise) | {"threshold": threshold}
+        table = asked.facts.to_frame().assign(prompt=[question.text for question in asked.questions])
+        table[["p_clean", "p_corrupted"]] = study.total_effects(asked.questions)
+        self._table = table.assign(total_effect=table["p_clean"] - table["p_corrupted"])
+        passes = self._table["total_effect"] >= threshold
+        self._passing = {row: asked.questions[row] for row in table.index[passes].tolist()}
+        warn_of_rounding(self._runner, table["p_clean"], table["p_corrupted"], threshold)
+
+    def traced(
+        self,
+        restorations: Sequence[Restoration],
+        *,
+        swap: bool = False,
+        measure: Measure = "probability",
+        rival: str | None = None,
+    ) -> KnownFacts:
+        """The mean maps of the facts that pass. All the restorations have one `sever` and one `token`."""
+        passing = self._passing if restorations else {}
+        if measure == "logit_diff" and passing:
+            passing = dict(
+                zip(passing, with_rivals(self._runner, list(passing.values()), rival), strict=True)
             )
-            averages.add("swap", restoration, list(with_swaps.values()))
-            agreement = {row: similarity(with_swaps[row], with_noise[row]) for row in swaps}
-            table[f"{restoration.kind}_agreement"] = pd.Series(agreement, dtype=float)
-    windows = {restoration.kind: restoration.window for restoration in restorations}
-    choices = {"threshold": threshold, "swap": swap, "windows": windows, "measure": measure}
-    choices |= {
-        name: value
-        for name, value in (("sever", sever), ("token", token), ("rival", rival))
-        if value is not None
-    }
-    return KnownFacts(
-        settings=runner.settings
-        | facts.settings
-        | vars(noise)
-        | choices
-        | framing.settings(runner, queries[0]),
-        facts=table,
-        maps=averages.maps,
-        heads=averages.heads,
-        effects=averages.effects,
-    )
-
-
-def _traces(
-    study: Study,
-    restoration: Restoration,
-    measure: Measure,
-    asked: Mapping[int, Sequence[Query]],
-    swaps: Sequence[Sequence[str]] = (),
-) -> dict[int, Trace]:
-    """Each fact has its query, and perhaps its rival's."""
-    runs, settings = (
-        iter(study.traces(list(asked.values()), restoration, swaps)),
-        restoration.settings | {"measure": measure},
-    )
-    return {
-        row: make_trace(
-            study.runner, query, restoration, next(runs), settings, next(runs) if rivals else None
+        cases = {"noise": {row: Case(question) for row, question in passing.items()}}
+        if swap:
+            cases["swap"] = self._swapped(passing)
+        table = self._table.assign(traced=self._table.index.isin(passing))
+        averages = Averages()
+        for restoration in restorations:
+            traces = {name: self._traces(own, restoration, measure) for name, own in cases.items()}
+            for corruption, own in traces.items():
+                averages.add(corruption, restoration, list(own.values()), fact_clusters(table.loc[list(own)]))
+            if swap:
+                agreement = {
+                    row: similarity(trace, traces["noise"][row]) for row, trace in traces["swap"].items()
+                }
+                table[f"{restoration.kind}_agreement"] = pd.Series(agreement, dtype=float)
+        windows = {restoration.kind: restoration.window for restoration in restorations}
+        optional: dict[str, Any] = {"rival": rival}
+        for restoration in restorations:
+            is_default = restoration.kind == "head" and restoration.token == -1
+            optional |= {"sever": restoration.sever} | ({} if is_default else {"token": restoration.token})
+        return KnownFacts(
+            settings=self._settings
+            | {"swap": swap, "windows": windows, "measure": measure}
+            | {name: value for name, value in optional.items() if value is not None},
+            facts=table,
+            maps=averages.maps,
+            heads=averages.heads,
+            effects=averages.effects,
         )
-        for row, (query, *rivals) in asked.items()
-    }
 
+    def _swapped(self, questions: Mapping[int, Question]) -> dict[int, Case]:
+        """The case of each question for which there is another subject to swap in."""
+        runner, noise, cases = self._runner, self._study.noise, {}
+        for row, question in questions.items():
+            relation = self._facts[row].relation
+            if others := draw_subjects(runner, question, self._facts, noise.samples, noise.seed, relation):
+                cases[row] = Case(question, swapped(runner, question, others))
+        return cases
 
-def _role_map(cells: pd.DataFrame, title: str) -> Map:
-    grid = cells.pivot_table("indirect_effect", "role", "layer", sort=False)
-    return Map(grid, title, [role.removesuffix("s").removesuffix(" token") for role in grid.index])
+    def _traces(
+        self, cases: Mapping[int, Case], restoration: Restoration, measure: Measure
+    ) -> dict[int, Trace]:
+        settings = restoration.settings | {"measure": measure}
+        by_case = self._study.traces(list(cases.values()), restoration)
+        return {
+            row: make_trace(self._runner, case.question, restoration, runs, settings, measure)
+            for (row, case), runs in zip(cases.items(), by_case, strict=True)
+        }

@@ -14,7 +14,7 @@ from relrecall.errors import RelrecallError
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.tracing.similarity import METRICS, MetricName, Scorer
-from relrecall.tracing.studies.consistency import Consistency
+from relrecall.tracing.studies.consistency_result import Consistency
 from relrecall.views.blocks import Bars, Lead, Table
 
 SCHEMA = Schema(

@@ -1,106 +1,57 @@
 """Why does a paraphrase fail? Patch in last-token states from a prompt that recalls the fact."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
+from relrecall.models.editing.edits import edits_from_settings
+from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.models.engine.scoring import Scorer
+from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, given
 from relrecall.models.load import load_runner
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
-from relrecall.models.running.places import Place
-from relrecall.models.workers import run_on_model
-from relrecall.questions.framing import Framing
-from relrecall.questions.query import with_target
-from relrecall.questions.scoring import score_target
-from relrecall.questions.variants import Replacement, score_variants
-from relrecall.results.intervals import mean_intervals
-from relrecall.results.phrases import counted, describe_model, share_of
-from relrecall.results.result import Page, Result
+from relrecall.models.running.tokenizer import Bos
+from relrecall.questions.targets import with_target
+from relrecall.questions.variants import score_variants
+from relrecall.results.intervals import clustered_mean
+from relrecall.runs.transfers import upload
 from relrecall.tracing.engine.restoration import KINDS
-from relrecall.tracing.studies.consistency import Consistency
-from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Map, Table
+from relrecall.tracing.studies.consistency_result import Consistency
+from relrecall.tracing.studies.repair_result import Repair
 
 WHOLE = -1  # in place of a head's number
 
 
 class _Pair(NamedTuple):
-    base: Ids
-    paraphrase: Ids
-    target: Ids
+    base: Question
+    paraphrase: Question
+
+    @property
+    def cache_key(self) -> object:
+        return self.base.cache_key, self.paraphrase.cache_key
+
+
+class _Patched(NamedTuple):
+    """The target's probability on the base prompt; and on the paraphrase, first unpatched and then by variant."""
+
+    p_base: Float[Tensor, ""]
+    chances: Float[Tensor, " run"]
+    is_top: Bool[Tensor, " run"]
 
 
 class _Variant(NamedTuple):
     kind: str
     layer: int
     head: int = WHOLE
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Repair(Result):
-    """What each patched state does for a paraphrase.
-
-    Attributes:
-        layers: By kind of state and layer: the mean `gain` in the target's probability, its 95% interval
-            from `low` to `high`, and the share of pairs in which the target is `restored` as the top answer.
-        heads: The same for each head's `z`.
-        pairs: Each pair, with the target's probability on both prompts, and the `first_layer` whose residual
-            brings the answer back.
-    """
-
-    layers: pd.DataFrame
-    heads: pd.DataFrame
-    pairs: pd.DataFrame
-
-    def summary(self) -> dict[str, Any]:
-        return {"layers": self.layers, "heads": self.heads}
-
-    def page(self) -> Page:
-        layers = self.pairs["first_layer"].dropna()
-        back = f", from layer {layers.median():g} in the median" if len(layers) else ""
-        yield Lead(
-            f"In {counted(len(self.pairs), 'pair')} of prompts, "
-            f"{describe_model(self.settings)} gives the answer a mean "
-            f"probability of {self.pairs['p_base'].mean():.3f} after the base prompt, "
-            f"and {self.pairs['p_paraphrase'].mean():.3f} "
-            "after its paraphrase. Copying the first's last residual into the second brings the answer back for "
-            f"{share_of(len(layers), len(self.pairs))}{back}."
-        )
-        title = "Patching the base prompt's last-token state into the paraphrase"
-        yield Curves(
-            self.layers,
-            x="layer",
-            y="gain",
-            by="kind",
-            title=title,
-            y_title="gain in p(target), 95% interval",
-            caption="Where a curve rises, that state holds what the paraphrase lacks.",
-        )
-        heads = Map(self.heads.pivot_table("gain", "head", "layer"))
-        yield HeatMaps(
-            [heads],
-            title="Patching one head at a time",
-            x_title="layer",
-            y_title="head",
-            unit="gain in p(target)",
-            caption="The bluer a head, the more its output alone repairs the paraphrase.",
-        )
-        yield Heading("The first layer whose residual brings the answer back")
-        yield Table(self.pairs, rows=10)
-
-    def __repr__(self) -> str:
-        best, layers = self.heads.loc[self.heads["gain"].idxmax()], self.pairs["first_layer"].dropna()
-        back = (
-            f"the answer is back from layer {layers.median():g} (median)"
-            if len(layers)
-            else "no answer comes back"
-        )
-        head = f"{int(best['layer'])}.{int(best['head'])}"
-        return f"Repair({len(self.pairs)} pairs: {back}; best head {head} adds {best['gain']:.3f})"
 
 
 def repair(
@@ -110,8 +61,8 @@ def repair(
     limit: int | None = None,
     seed: int = 0,
     client: Any = None,
-    bos: bool | None = None,
-    chat: bool | str = False,
+    bos: Bos | NotGiven = NOT_GIVEN,
+    chat: Chat | NotGiven = NOT_GIVEN,
 ) -> Repair:
     """Patch each layer's states and each head, one at a time, from base prompts into their paraphrases.
 
@@ -127,24 +78,23 @@ def repair(
     """
     runner = load_runner(model)
     if isinstance(pairs, Consistency):
-        if bos is not None or chat:
+        if given(bos=bos, chat=chat):
             raise RelrecallError(
                 "A study's pairs are run as the study ran them. Give bos and chat to consistency."
             )
-        table = _failing(runner, pairs)
-        framing: dict[str, Any] = {
-            name: pairs.settings[name] for name in ("bos", "chat") if name in pairs.settings
-        }
+        framing = Framing.saved_in(pairs.settings)
+        table = _failing(runner, pairs, framing)
     else:
-        table, framing = _listed(runner, pairs, Framing(bos, chat))
+        framing = Framing.of(runner, bos, chat, default_bos=None)
+        table = _listed(runner, pairs, framing)
     if limit is not None:
         require_count(limit=limit)
         table = table.sample(min(limit, len(table)), random_state=seed).sort_index()
     jobs = list(table["job"])
-    outputs = run_on_model(_patch_pair, runner, jobs, "Patching pairs", client)
-    p_base, chances, is_top = map(
-        np.stack, zip(*outputs, strict=True)
-    )  # column 0 is the unpatched paraphrase
+    runner.warn_of_idle_edits([question.path() for pair in jobs for question in pair])
+    runner.warn_of_rounding("gains")
+    patched = Run(runner, client=client).map(_PATCHING, jobs, variants=_variants(runner))
+    p_base, chances, is_top = (torch.stack(part).numpy() for part in zip(*patched, strict=True))
 
     origin = {}
     if isinstance(pairs, Consistency):
@@ -155,13 +105,17 @@ def repair(
             )
 
     variants = pd.DataFrame(_variants(runner))
-    cells = pd.concat([variants] * len(table), ignore_index=True)
-    cells["gain"] = (chances[:, 1:] - chances[:, :1]).ravel()
-    means = mean_intervals(cells, list(variants), "gain").assign(restored=is_top[:, 1:].mean(0))
+    gain = clustered_mean(chances[:, 1:] - chances[:, :1], [table["base_prompt"]])
+    means = variants.assign(
+        gain=gain.value, count=gain.observations, low=gain.low, high=gain.high, restored=is_top[:, 1:].mean(0)
+    )
     # An answer that never left does not come back.
     comes_back = is_top[:, 1:][:, variants["kind"] == "resid"] & ~is_top[:, :1]
     return Repair(
-        settings=runner.settings | framing | origin | {"pairs": len(table), "limit": limit, "seed": seed},
+        settings=runner.settings
+        | framing.settings(runner, jobs[0].base)
+        | origin
+        | {"pairs": len(table), "limit": limit, "seed": seed},
         layers=means[means["kind"] != "z"].drop(columns="head"),
         heads=means[means["kind"] == "z"].drop(columns="kind").reset_index(drop=True),
         pairs=table.drop(columns="job").assign(
@@ -172,12 +126,12 @@ def repair(
     )
 
 
-def _failing(runner: Runner, study: Consistency) -> pd.DataFrame:
+def _failing(runner: Runner, study: Consistency, framing: Framing) -> pd.DataFrame:
     if study.settings["model"] != runner.name:
         raise RelrecallError(
             f"The study was run on {study.settings['model']}, not {runner.name}. Use that model."
         )
-    if study.settings.get("edits") != runner.settings.get("edits"):
+    if _edits_in(study.settings) != _edits_in(runner.settings):
         raise RelrecallError(
             "The study was run with other edits. Give repair the model with the study's edits."
         )
@@ -187,29 +141,35 @@ def _failing(runner: Runner, study: Consistency) -> pd.DataFrame:
         raise RelrecallError(
             "The study has no inconsistent pair whose base prompt passes. Add facts or templates."
         )
+    framing = replace(framing, occurrence=study.settings.get("occurrence"))
+
+    def question(row: Any, text: str) -> Question:
+        """The study's prompts are framed already, and an edit may need their spans."""
+        return replace(framing.recovered(runner, text, row.subject), target=(int(row.target_id),))
+
+    jobs = [_Pair(question(row, row.base_prompt), question(row, row.prompt)) for row in pairs.itertuples()]
     columns = ["relation", "base_prompt", "prompt", "target", "prediction"]
-    encode = functools.partial(runner.tokenizer.prompt_ids, bos=study.settings.get("bos"))
-    jobs = [
-        _Pair(encode(row.base_prompt), encode(row.prompt), (int(row.target_id),))
-        for row in pairs.itertuples()
-    ]
     return pairs[columns].assign(job=pd.Series(jobs, pairs.index, object))
 
 
-def _listed(runner: Runner, pairs: Any, framing: Framing) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The pairs, and the settings of their framing."""
+def _edits_in(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The edits, in today's form."""
+    return [edit.to_settings() for edit in edits_from_settings(settings)]
+
+
+def _listed(runner: Runner, pairs: Any, framing: Framing) -> pd.DataFrame:
     is_list = isinstance(pairs, list | tuple) and len(pairs) > 0
     if not is_list or any(isinstance(pair, str) or len(pair) != 3 for pair in pairs):
         raise RelrecallError("pairs must be a study, or a list of (base prompt, paraphrase, target).")
     rows = []
-    for base, paraphrase, target in pairs:
-        first = framing.query(runner, base, None)
-        second = with_target(runner, framing.query(runner, paraphrase, None), target)
-        job = _Pair(first.ids, second.ids, second.target)
-        rows.append((first.text, second.text, runner.tokenizer.decode(second.target), job))
-    return pd.DataFrame(rows, columns=["base_prompt", "prompt", "target", "job"]), framing.settings(
-        runner, first
-    )
+    for *prompts, target in pairs:
+        base, paraphrase = (
+            with_target(runner, framing.question(runner, prompt), target) for prompt in prompts
+        )
+        rows.append(
+            (base.text, paraphrase.text, runner.tokenizer.decode(paraphrase.target), _Pair(base, paraphrase))
+        )
+    return pd.DataFrame(rows, columns=["base_prompt", "prompt", "target", "job"])
 
 
 def _variants(runner: Runner) -> list[_Variant]:
@@ -218,22 +178,38 @@ def _variants(runner: Runner) -> list[_Variant]:
     return whole_states + [_Variant("z", layer, head) for layer in layers for head in range(runner.n_heads)]
 
 
-def _patch_pair(runner: Runner, pair: _Pair) -> tuple[float, np.ndarray, np.ndarray]:
-    """The target's probability on the base prompt; then on the paraphrase by variant, and whether it is top."""
-    variants = _variants(runner)
-    places: list[Place] = list(dict.fromkeys((variant.kind, variant.layer) for variant in variants))
-    base = score_target(runner, pair.base, pair.target, record=places)
-    replacements = {}
-    for place, states in base.states.items():
-        state = states[0, len(pair.base) - 1]
-        replacements[place] = Replacement(
-            torch.zeros(1 + len(variants), *state.shape[:-1], dtype=torch.bool), state
-        )
-    for row, variant in enumerate(variants, 1):  # row 0 is left unpatched
-        where = replacements[variant.kind, variant.layer].where
-        if variant.head == WHOLE:
-            where[row] = True
-        else:
-            where[row, variant.head] = True
-    patched = score_variants(runner, pair.paraphrase, pair.target, replacements)
-    return float(base.log_probability.exp()), patched.log_probability.exp().numpy(), patched.is_greedy.numpy()
+def _patch(runner: Runner, pairs: Sequence[_Pair], variants: Sequence[_Variant]) -> list[_Patched]:
+    sites, bases = [*KINDS, "z"], [pair.base for pair in pairs]
+
+    def read(batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        scorer, last = Scorer.of(batch), batch.tokens([base.last] for base in batch.own(bases))
+        states, logits = batch.read(dict.fromkeys(sites, last.of), scorer.logits_at)
+        return states, scorer.by_token(logits.log_softmax(-1)).sum(1).exp()
+
+    by_batch, p_base = zip(*run_paths(runner, [base.path() for base in bases], read), strict=True)
+    donors = {site: torch.cat([states[site] for states in by_batch]) for site in sites}
+    is_patched = torch.zeros(
+        len(sites), runner.n_layers, 1 + len(variants), runner.n_heads, 1, dtype=torch.bool
+    )
+    for run, (kind, layer, head) in enumerate(variants, 1):
+        is_patched[sites.index(kind), layer, run, slice(None) if head == WHOLE else head] = True
+    is_patched = upload(is_patched, runner.device)
+
+    def change(site: str, layer: int, pair: Tensor, run: Tensor, state: Tensor) -> Tensor:
+        by_head = is_patched[sites.index(site), layer][run]
+        return torch.where(by_head if site == "z" else by_head[:, 0], donors[site][:, layer][pair], state)
+
+    paraphrases = [pair.paraphrase for pair in pairs]
+    scores = score_variants(runner, paraphrases, 1 + len(variants), sites, change, ranked=True)
+    assert scores.is_top is not None
+    return list(map(_Patched, torch.cat(p_base), scores.log_probability.exp(), scores.is_top))
+
+
+_PATCHING = Task(
+    "repair",
+    1,
+    "Patching pairs",
+    _patch,
+    _Patched,
+    lambda pair, variants: len(variants) * len(pair.paraphrase.target),
+)

@@ -1,133 +1,93 @@
-"""The model's share of a study. Each subject's results are stored as they come, and found again."""
+"""The model's share of a study: total effects and traces of many questions, kept as they come."""
 
-import functools
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
+from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.models.engine.scoring import padded, score_paths
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
-from relrecall.models.workers import run_on_model
-from relrecall.questions.corruption import Noise, corrupting, swapped, with_clean_run
-from relrecall.questions.query import Query
-from relrecall.questions.scoring import score_target, token_log_probabilities
-from relrecall.runs.cache import cache_folder, content_key
-from relrecall.runs.resources import announce, shrinking
-from relrecall.runs.resumable import Entry, JsonShelf, cached_map
-from relrecall.tracing.engine.paths import MEMORY_BUDGET, next_token_logits, run_traces, sharing_groups
-from relrecall.tracing.engine.restoration import Restoration, Runs
+from relrecall.models.running.passes import Path
+from relrecall.questions.corruption import Noise, noised
+from relrecall.runs.transfers import upload
+from relrecall.tracing.engine.dispatch import trace_cases
+from relrecall.tracing.engine.restoration import Case, Restoration, Runs
 
 CANDIDATE_RANKS = 10  # a candidate must be among this many top predictions
-BYTES_PER_PROMPT, BYTES_PER_CELL = 300, 24  # as stored
+NO_TOKEN = -1
 
 
 class Paraphrases(NamedTuple):
-    """One fact's prompts, the base one first, and the tokens of its relation's objects."""
+    """One fact's questions, the base one first, and the tokens of its relation's objects."""
 
-    queries: Sequence[Query]
+    questions: Sequence[Question]
     candidates: Sequence[int]
 
-
-class Effect(NamedTuple):
-    """On one prompt, for one type of target: its own prediction, and the base prompt's one's probability."""
-
-    prediction: int | None
-    p_clean: float
-    p_corrupted: float
+    @property
+    def cache_key(self) -> object:
+        return [question.cache_key for question in self.questions], self.candidates
 
 
-class _Tracing(NamedTuple):
-    query: Query
-    swaps: Sequence[str]  # none, to corrupt with noise
+class Effects(NamedTuple):
+    """A fact's total effects. The two types of target are the top prediction and the top candidate.
+
+    Attributes:
+        predictions: Each prompt's own token of each type, or NO_TOKEN.
+        p_clean: The probability that each prompt gives to the base prompt's token.
+        p_corrupted: The same, as a mean under noise.
+    """
+
+    predictions: Int[Tensor, "prompt type"]
+    p_clean: Float[Tensor, "prompt type"]
+    p_corrupted: Float[Tensor, "prompt type"]
 
 
+class TotalEffect(NamedTuple):
+    p_clean: Float[Tensor, ""]
+    p_corrupted: Float[Tensor, ""]
+
+
+@dataclass(frozen=True)
 class Study:
-    def __init__(self, runner: Runner, noise: Noise, memory_budget: float, cache: bool, client: Any) -> None:
-        self.runner, self.noise = runner, noise
-        self._memory_budget, self._client = memory_budget, client
-        self._is_cached = cache and runner.is_cacheable
+    run: Run
+    noise: Noise
+    memory_budget: float | None = None
 
-    def effects(self, facts: Sequence[Paraphrases]) -> list[list[dict[str, Effect]]]:
-        """For each fact and prompt, by type of target: "top", and "candidate" if the base prompt has one."""
-        jobs = [
-            (self._entry("effects", [query.identity for query in fact.queries], fact.candidates), fact)
-            for fact in facts
-        ]
-        work = functools.partial(_effects, self.noise)
-        stored = self._map(
-            work, jobs, "Measuring total effects", lambda fact: BYTES_PER_PROMPT * len(fact.queries)
-        )
+    def effects(self, facts: Sequence[Paraphrases]) -> list[Effects]:
+        return self.run.map(_EFFECTS, facts, noise=self.noise)
+
+    def total_effects(self, questions: Sequence[Question]) -> list[list[float]]:
+        """The clean and the corrupted probability of each question's own target."""
         return [
-            [{kind: Effect(*effect) for kind, effect in prompt.items()} for prompt in fact] for fact in stored
+            list(map(float, effect)) for effect in self.run.map(_TOTAL_EFFECTS, questions, noise=self.noise)
         ]
 
-    def total_effects(self, queries: Sequence[Query]) -> list[list[float]]:
-        """The clean and the corrupted probability of each prompt's own target."""
-        jobs = [(self._entry("total effect", query.identity), query) for query in queries]
-        work = functools.partial(_total_effects, self.noise)
-        return self._map(work, jobs, "Measuring total effects", lambda _: BYTES_PER_PROMPT)
+    def traces(self, cases: Sequence[Case], restoration: Restoration) -> list[Runs]:
+        runner = self.run.runner
 
-    def traces(
-        self,
-        subjects: Sequence[Sequence[Query]],
-        restoration: Restoration,
-        swaps: Sequence[Sequence[str]] = (),
-    ) -> list[Runs]:
-        """Trace each subject's prompts, with noise or with its `swaps`; the log-probabilities come as one list.
-
-        A subject's file is named after its first prompt, and grows as lower thresholds add others.
-        """
-        jobs = []
-        for queries, others in zip(subjects, swaps or [()] * len(subjects), strict=True):
-            file = self._entry(
-                "log traces", restoration.settings, queries[0].ids, queries[0].subject, others
-            ).file
-            jobs += [(Entry(file, content_key(query.identity)), _Tracing(query, others)) for query in queries]
-
-        def stored_bytes(job: _Tracing) -> int:
-            cells = len(restoration.tokens(job.query)) * self.runner.n_layers
-            cells *= self.runner.n_heads if restoration.kind == "head" else 1
-            return BYTES_PER_CELL * cells * self.noise.samples
-
-        work = functools.partial(_traces, self.noise, restoration, self._memory_budget)
-        stored = self._map(work, jobs, f"Tracing {restoration.kind}", stored_bytes)
-        return [Runs(*map(torch.tensor, parts)) for parts in stored]
-
-    def _entry(self, *parts: object) -> Entry:
-        model = self.runner.fingerprint if self._is_cached else ""
-        return Entry(content_key(model, vars(self.noise), *parts), "value")
-
-    def _map(
-        self,
-        work: Callable[[Runner, list[Any]], list[Any]],
-        jobs: Sequence[tuple[Entry, Any]],
-        label: str,
-        stored_bytes: Callable[[Any], int],
-    ) -> list[Any]:
-        """Each job's value. `work` gets, at once, all those that are missing from one file."""
-        job_of, folder = dict(jobs), cache_folder("traces")
-
-        def compute(missing: list[Entry]) -> Iterator[Mapping[Entry, Any]]:
-            by_file = defaultdict(list)
-            for entry in missing:
-                by_file[entry.file].append(entry)
-            size = sum(stored_bytes(job_of[entry]) for entry in missing)
-            announce(
-                f"{label} for {len(by_file)} subjects",
-                memory=int(min(self._memory_budget, MEMORY_BUDGET)) + 2 * size,
-                device=torch.device("cpu"),  # the results gather there; a device's batches shrink to fit
-                disk=size if self._is_cached else 0,
-                folder=folder,
+        def value_bytes(case: Case) -> int:
+            return (
+                4
+                * case.n_samples(self.noise)
+                * len(restoration.rows(case.question, runner.n_heads))
+                * runner.n_layers
             )
-            grouped = [[job_of[entry] for entry in entries] for entries in by_file.values()]
-            outputs = run_on_model(work, self.runner, grouped, label, self._client)
-            for entries, values in zip(by_file.values(), outputs, strict=True):
-                yield dict(zip(entries, values, strict=True))
 
-        shelf = JsonShelf(folder if self._is_cached else None)
-        return cached_map([entry for entry, _ in jobs], shelf, compute)
+        return self.run.map(
+            replace(_TRACES, label=f"Tracing {restoration.kind}"),
+            cases,
+            unkeyed={"memory_budget": self.memory_budget},
+            value_bytes=value_bytes,
+            noise=self.noise,
+            restoration=restoration,
+        )
 
 
 def warn_of_unused_window(kinds: Sequence[str], window: int | None) -> None:
@@ -139,70 +99,89 @@ def warn_of_unused_window(kinds: Sequence[str], window: int | None) -> None:
         )
 
 
-def _effects(noise: Noise, runner: Runner, facts: list[Paraphrases]) -> list[Any]:
-    return [_effects_of_fact(noise, runner, *fact) for fact in facts]
-
-
-def _effects_of_fact(
-    noise: Noise, runner: Runner, queries: Sequence[Query], candidates: Sequence[int]
-) -> list[dict[str, Effect]]:
-    effects: dict[int, dict[str, Effect]] = {}
-    targets: dict[str, int] = {}
-    for group in sharing_groups(queries):
-        together = [queries[place] for place in group]
-        logits = next_token_logits(runner, together, noise.draw(runner, together[0]))
-        predictions = [
-            _predictions(ranked, candidates) for ranked in logits[0].topk(CANDIDATE_RANKS).indices.tolist()
-        ]
-        if not targets:  # the base prompt comes first, and fixes them
-            targets = {kind: token for kind, token in predictions[0].items() if token is not None}
-        rows = torch.arange(len(group))[:, None]
-        chances = (
-            token_log_probabilities(logits, rows, list(targets.values())).exp().cpu()
-        )  # [run, prompt, target]
-        clean, corrupted = chances[0].tolist(), chances[1:].mean(0).tolist()
-        for row, place in enumerate(group):
-            effects[place] = {
-                kind: Effect(predictions[row][kind], clean[row][column], corrupted[row][column])
-                for column, kind in enumerate(targets)
-            }
-    return [effects[place] for place in range(len(queries))]
-
-
-def _predictions(ranked: list[int], candidates: Sequence[int]) -> dict[str, int | None]:
-    return {"top": ranked[0], "candidate": next((token for token in ranked if token in candidates), None)}
-
-
-def _total_effects(noise: Noise, runner: Runner, queries: list[Query]) -> list[Any]:
+def _total_effects(runner: Runner, questions: Sequence[Question], noise: Noise) -> list[TotalEffect]:
     runner.require("patches", "Tracing")
-    return [_total_effect(noise, runner, query) for query in queries]
+    paths = [path for question in questions for path in _clean_and_noised(question, noise)]
+    chances = score_paths(runner, paths, noise.patches).log_probability.exp().view(len(questions), -1)
+    return list(map(TotalEffect, chances[:, 0], chances[:, 1:].mean(1)))
 
 
-def _total_effect(noise: Noise, runner: Runner, query: Query) -> list[float]:
-    runs = with_clean_run(noise.draw(runner, query))
+def _effects(runner: Runner, facts: Sequence[Paraphrases], noise: Noise) -> list[Effects]:
+    runner.require("patches", "Tracing")
+    candidates = upload(padded([[*fact.candidates, NO_TOKEN] for fact in facts], NO_TOKEN), runner.device)
 
-    def run(rows: Sequence[int]) -> torch.Tensor:
-        patches = [corrupting(query.subject_tokens, runs[list(rows)])]
-        return score_target(
-            runner, query.ids, query.target, patches=patches, copies=len(rows)
-        ).log_probability
+    def predicted(batch: Batch, of_facts: Tensor) -> tuple[Tensor, Int[Tensor, "path type"]]:
+        """The logits after each path, and its top prediction and top candidate."""
+        logits = batch.run(noise.patches(batch), logits_at=batch.tokens([-1] for _ in batch.paths)).logits
+        ranked = logits.topk(CANDIDATE_RANKS).indices
+        is_candidate = (ranked[..., None] == candidates[of_facts][:, None]).any(-1)
+        best = ranked.gather(1, is_candidate.float().argmax(1, keepdim=True))[:, 0]
+        return logits, torch.stack([ranked[:, 0], torch.where(is_candidate.any(1), best, NO_TOKEN)], dim=1)
 
-    chances = torch.cat(list(shrinking(run, range(len(runs))))).exp()
-    return [float(chances[0]), float(chances[1:].mean())]
+    def of_base_prompts(batch: Batch) -> Tensor:
+        return predicted(batch, upload(batch.own(range(len(facts))), runner.device))[1]
+
+    targets = torch.cat(
+        list(run_paths(runner, [fact.questions[0].path() for fact in facts], of_base_prompts))
+    )
+
+    # Run by run, so that paraphrases under one draw of noise share their subject's tokens.
+    by_fact = [
+        [
+            path
+            for of_run in zip(*(_clean_and_noised(each, noise) for each in fact.questions), strict=True)
+            for path in of_run
+        ]
+        for fact in facts
+    ]
+    numbers = [number for number, paths in enumerate(by_fact) for _ in paths]
+
+    def of_all_runs(batch: Batch) -> tuple[Tensor, Tensor]:
+        of_facts = upload(batch.own(numbers), runner.device)
+        logits, predictions = predicted(batch, of_facts)
+        return predictions, logits.log_softmax(-1).gather(1, targets[of_facts].clamp_min(0)).exp()
+
+    parts = zip(*run_paths(runner, [path for paths in by_fact for path in paths], of_all_runs), strict=True)
+    predictions, chances = (torch.cat(part).split(list(map(len, by_fact))) for part in parts)
+    effects = []
+    for own_predictions, own_chances in zip(predictions, chances, strict=True):
+        by_run = own_chances.unflatten(0, (1 + noise.samples, -1))
+        effects.append(Effects(own_predictions[: by_run.shape[1]], by_run[0], by_run[1:].mean(0)))
+    return effects
 
 
 def _traces(
-    noise: Noise, restoration: Restoration, budget: float, runner: Runner, jobs: list[_Tracing]
-) -> list[Any]:
-    queries, swaps = [job.query for job in jobs], jobs[0].swaps
-    traced: dict[int, Runs] = {}
-    for group in sharing_groups(queries):
-        together = [queries[place] for place in group]
-        corruption = swapped(runner, together[0], swaps) if swaps else noise.draw(runner, together[0])
-        again = None if swaps else noise.draw_again(runner, together[0])
-        traced.update(
-            zip(
-                group, run_traces(runner, together, corruption, restoration, budget, again=again), strict=True
-            )
-        )
-    return [[part.tolist() for part in traced[place]] for place in range(len(queries))]
+    runner: Runner, cases: Sequence[Case], noise: Noise, restoration: Restoration, memory_budget: float | None
+) -> list[Runs]:
+    return [runs for (runs,) in trace_cases(runner, cases, noise, [restoration], memory_budget)]
+
+
+def _clean_and_noised(question: Question, noise: Noise) -> list[Path]:
+    return [question.path(), *(noised(question, draw) for draw in range(noise.samples))]
+
+
+def _noised_tokens(question: Question, noise: Noise) -> int:
+    return (1 + noise.samples) * (len(question.ids + question.target[:-1]) - question.subject_tokens[0])
+
+
+_TOTAL_EFFECTS = Task(
+    "total effect", 1, "Measuring total effects", _total_effects, TotalEffect, _noised_tokens, "traces"
+)
+_EFFECTS = Task(
+    "paraphrases' effects",
+    1,
+    "Measuring total effects",
+    _effects,
+    Effects,
+    lambda fact, noise: sum(_noised_tokens(question, noise) for question in fact.questions),
+    "traces",
+)
+_TRACES = Task(
+    "trace",
+    1,
+    "Tracing",
+    _traces,
+    Runs,
+    lambda case, noise, **_: _noised_tokens(case.question, noise),
+    "traces",
+)

@@ -1,21 +1,97 @@
-"""How a consistency study is shown."""
+"""What `consistency` returns, and its page."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from relrecall.questions.framing import describe_framing
-from relrecall.results.intervals import mean_intervals
-from relrecall.results.phrases import counted, describe_model, share_of
-from relrecall.results.result import Page
+from relrecall.errors import RelrecallError
+from relrecall.results.intervals import if_defined, mean_intervals
+from relrecall.results.phrases import counted, describe_framing, describe_model, share_of
+from relrecall.results.result import Page, Result
+from relrecall.tracing.comparison import Comparison, compare
+from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import metric_title
+from relrecall.tracing.studies import findings
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Histograms, Lead, Map, Note, Table
 
 TARGET_TYPES = {"top": "top prediction", "candidate": "top candidate"}
 
 
-def consistency_page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any]) -> Page:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Consistency(Result):
+    """Whether paraphrases of a fact get the same answer, and by the same route.
+
+    Attributes:
+        pairs: One row per paraphrase and type of target. `target` is the base prompt's answer, and `correct`
+            says whether that is the fact's object. `prediction` is the paraphrase's own answer, and
+            `paraphrase_correct` says the same of it. `p_clean` and `total_effect` are the target's on the
+            paraphrase. `base_trace` and `trace` are places in `traces`.
+        counts: How many pairs each filter leaves, by type of target and relation.
+        fact_similarity: The similarity of drawn pairs of traces, of one fact or of different ones.
+        two_objects: The similarity of two targets' traces on one prompt.
+        traces: Every trace that was needed, over the subject's tokens.
+    """
+
+    pairs: pd.DataFrame
+    counts: pd.DataFrame
+    fact_similarity: pd.DataFrame
+    two_objects: pd.DataFrame
+    traces: tuple[Trace, ...]
+
+    def __post_init__(self) -> None:
+        if "paraphrase_correct" not in self.pairs:  # derived here, so that older saved studies have it too
+            answers = self.pairs["prediction"].fillna("").str.strip()
+            object.__setattr__(
+                self, "pairs", self.pairs.assign(paraphrase_correct=answers == self.pairs["object"])
+            )
+
+    @property
+    def overview(self) -> pd.DataFrame:
+        """Total effect and similarity of factual pairs, by target type and consistency."""
+        return findings.overview(self.pairs)
+
+    def compare(self, pair: int) -> Comparison:
+        """The two maps of a pair.
+
+        Args:
+            pair: The index of a row of `pairs` that was traced.
+        """
+        if pair not in self.pairs.index[self.pairs["traced"]]:
+            raise RelrecallError(f"Pair {pair} was not traced. Choose a row of pairs whose `traced` is true.")
+        both = [self.traces[self.pairs.loc[pair, column]] for column in ("base_trace", "trace")]
+        return compare(both, metric=self.settings["metric"], values=self.settings["values"])
+
+    def summary(self) -> dict[str, Any]:
+        return {"counts": self.counts, "overview": self.overview}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return super().tables() | {
+            "steps": findings.steps(self.pairs, self.settings["threshold"]),
+            "factual_targets": findings.factual_targets(self.pairs),
+            "overview": self.overview,
+            "base_prompts": findings.base_prompts(self.pairs),
+            "peak_tokens": findings.peak_tokens(self.traces),
+            "surviving_targets": findings.surviving_targets(self.pairs),
+        }
+
+    def page(self) -> Page:
+        return _page(self.tables(), self.settings, [trace.subject for trace in self.traces])
+
+    def __repr__(self) -> str:
+        top = self.pairs[self.pairs["target_type"] == "top"]
+        factual = top[top["factual"]]
+        consistent = f", {factual['consistent'].mean():.1%} of them consistent" if len(factual) else ""
+        return (
+            f"Consistency({len(top)} pairs; {len(factual)} have a factual top prediction{consistent}; "
+            f"{top['traced'].sum()} traced, "
+            f"mean {self.settings['metric']} {if_defined(top['similarity'].mean(), '.3f')})"
+        )
+
+
+def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subjects: Sequence[str]) -> Page:
+    """`subjects` are those of the study's traces."""
     pairs, base = tables["pairs"], tables["base_prompts"]
     top = pairs[pairs["target_type"] == "top"]
     factual, traced = top[top["factual"]], pairs[pairs["traced"]]
@@ -65,7 +141,7 @@ def consistency_page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, 
         caption="An incorrect answer far to the right depends on the subject all the same.",
     )
     if pairs["traced"].any():
-        yield from _similarities(tables, metric_title(settings["metric"]))
+        yield from _similarities(tables, metric_title(settings["metric"]), subjects)
     else:
         yield Note("No pair passed the total-effect threshold, so nothing was traced.", warning=True)
     yield Table(tables["surviving_targets"], rows=12, folded_under="The commonest targets that were traced")
@@ -73,7 +149,7 @@ def consistency_page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, 
     yield Table(tables["two_objects"], rows=8)
 
 
-def _similarities(tables: Mapping[str, pd.DataFrame], metric: str) -> Page:
+def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Sequence[str]) -> Page:
     pairs = tables["pairs"]
     yield Histograms(
         _panels(pairs[pairs["traced"]], "similarity", split_by="consistent"),
@@ -85,8 +161,9 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str) -> Page:
     )
     compared = tables["fact_similarity"].sort_values("subject_tokens")
     compared["facts"] = compared["same_fact"].map({True: "same fact", False: "different facts"})
+    by_subject = [[subjects[place] for place in compared["first"]]]
     yield Curves(
-        mean_intervals(compared, ["facts", "subject_tokens"], "similarity"),
+        mean_intervals(compared, ["facts", "subject_tokens"], "similarity", by_subject),
         x="subject_tokens",
         y="similarity",
         by="facts",

@@ -1,0 +1,158 @@
+"""What `direct_effects` returns, and its page."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from relrecall.flow.phrases import describe_question, over_facts, what_is_read
+from relrecall.results.intervals import fact_clusters, mean_over_first_axis
+from relrecall.results.phrases import describe_framing
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Bars, HeatMaps, Lead, Map, Note, Table, TokenView
+
+SOURCES = ("prefix", "subject", "relation", "last")
+PARTS = ("embedding", "biases", "edits", "heads", "mlps")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DirectEffects(Result):
+    """The logit of the token that is read, less the mean logit or a rival's, as a sum of parts.
+
+    Attributes:
+        facts: One row per prompt. `token` is what is read of the target, as in `LogitLens`; the logits of several
+            tokens are summed. That `logit` is the sum of the `embedding`, the `biases`, what `edits` add to the
+            residual stream, all `heads` and all `mlps`. `whole_probability` is that of the whole target.
+        head_effects: [fact, layer, head].
+        mlp_effects: [fact, layer].
+        source_effects: [fact, layer, head, source]: each head's effect by the tokens that it reads: the prefix (a
+            BOS and a chat template's own tokens), the subject, the relation (all others) and the last token, which
+            includes any of the target's own.
+        tokens: For one prompt, each token's text.
+        token_effects: For one prompt, [layer, head, token].
+    """
+
+    facts: pd.DataFrame
+    head_effects: Float[Tensor, "fact layer head"]
+    mlp_effects: Float[Tensor, "fact layer"]
+    source_effects: Float[Tensor, "fact layer head source"] | None
+    tokens: tuple[str, ...] = ()
+    token_effects: Float[Tensor, "layer head token"] | None = None
+
+    @property
+    def heads(self) -> pd.DataFrame:
+        """By `layer` and `head`: the mean `effect`, its 95% interval over facts, and its part from each source."""
+        table = mean_over_first_axis(
+            self.head_effects, "effect", clusters=fact_clusters(self.facts), layer=None, head=None
+        )
+        if self.source_effects is not None:
+            table[[f"from_{source}" for source in SOURCES]] = (
+                self.source_effects.mean(0).flatten(0, 1).numpy()
+            )
+        return table
+
+    @property
+    def mlps(self) -> pd.DataFrame:
+        """By `layer`: the mean `effect`, and its 95% interval over facts."""
+        return mean_over_first_axis(
+            self.mlp_effects, "effect", clusters=fact_clusters(self.facts), layer=None
+        )
+
+    @property
+    def parts(self) -> pd.DataFrame:
+        """Each `part`'s mean `effect`, with its 95% interval. They sum to the mean logit."""
+        parts = self.facts[list(PARTS)]
+        if self.source_effects is not None:
+            by_source = pd.DataFrame(self.source_effects.sum((1, 2)).numpy(), columns=list(SOURCES))
+            parts = parts.drop(columns="heads").join(by_source.add_prefix("heads, from "))
+        parts = parts.loc[:, parts.any()]
+        return mean_over_first_axis(parts, "effect", clusters=fact_clusters(self.facts), part=list(parts))
+
+    def top_heads(self, count: int = 8) -> pd.DataFrame:
+        """The rows of `heads` with the largest effect.
+
+        Args:
+            count: How many to list.
+        """
+        return self.heads.nlargest(count, "effect")
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "logit": float(self.facts["logit"].mean()),
+            "parts": self.parts,
+            "heads": self.heads,
+            "mlps": self.mlps,
+        }
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        tables = {"heads": self.heads, "mlps": self.mlps, "parts": self.parts, "facts": self.facts}
+        if self.token_effects is not None:
+            cells = mean_over_first_axis(
+                self.token_effects[None], "effect", layer=None, head=None, position=None
+            )
+            tables["tokens"] = cells.drop(columns=["low", "high"]).assign(
+                token=np.array(self.tokens)[cells["position"]]
+            )
+        return tables
+
+    def page(self) -> Page:
+        yield Lead(f"{describe_question(self.facts, self.settings)} {describe_writers(self)}")
+        yield from direct_effect_blocks(self)
+
+    def __repr__(self) -> str:
+        return f"DirectEffects({len(self.facts)} prompt(s). {describe_writers(self)})"
+
+
+def describe_writers(result: DirectEffects) -> str:
+    means, top = result.facts[["logit", "heads", "mlps"]].mean(), result.top_heads(3)
+    against = "the rival's" if "rival" in result.facts else "the mean"
+    if result.settings.get("rival"):
+        against = f"that of {result.settings['rival']!r}"
+    sources = top.filter(like="from_")
+    heads = [f"{row.layer}.{row.head} ({row.effect:+.2f}" for row in top.itertuples()]
+    if len(sources.columns):
+        largest = sources.idxmax(axis=1).str.removeprefix("from_").replace("last", "last token")
+        heads = [
+            f"{head}, most of all from the {source}" for head, source in zip(heads, largest, strict=True)
+        ]
+    return (
+        f"The logit of the {what_is_read(result.facts)} is {means['logit']:+.2f} against {against}, to which heads add "
+        f"{means['heads']:+.2f} and MLPs {means['mlps']:+.2f}. The heads that add most are {'), '.join(heads)})."
+    )
+
+
+def direct_effect_blocks(result: DirectEffects) -> Page:
+    framing, means, parts = describe_framing(result.settings), over_facts(len(result.facts)), result.parts
+    read = what_is_read(result.facts)
+    if cap := result.settings.get("soft_cap"):
+        yield Note(f"This model caps its logits at {cap:g}. These are parts of the logit before the cap.")
+    yield HeatMaps(
+        [Map(result.head_effects.mean(0).T)],
+        title=f"Each head's direct effect on the {read}, {framing}",
+        x_title="layer",
+        y_title="head",
+        unit="logits",
+        caption="Blue heads write towards the answer at the last token, red ones against it.",
+    )
+    yield Table(
+        result.top_heads().dropna(axis=1, how="all"),
+        caption="The heads that add most, and the tokens that they take it from.",
+    )
+    yield Bars(
+        list(parts["part"]),
+        {"": parts["effect"]},
+        errors={"": (parts["low"], parts["high"])},
+        title=f"What the logit of the {read} is made of, {framing}",
+        y_title="logits",
+        caption=f"The bars sum to that logit.{means}",
+    )
+    if result.token_effects is not None:
+        yield TokenView(
+            result.tokens,
+            ["text"] * len(result.tokens),
+            {"Direct effect of all heads, by source token": result.token_effects.sum(1)},
+            caption="Blue tokens are read in favour of the answer, red ones against it.",
+        )

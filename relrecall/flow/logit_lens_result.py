@@ -1,0 +1,141 @@
+"""What `logit_lens` returns, and its page."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from relrecall.flow.phrases import describe_question, over_facts, what_is_read
+from relrecall.results.intervals import fact_clusters, mean_intervals
+from relrecall.results.phrases import describe_framing, share_of
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Curves, Lead, Table
+
+POSITIONS = ("last token", "last subject token")
+SUBLAYERS = ("attn", "mlp")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LogitLens(Result):
+    """What each layer's residual would predict.
+
+    Attributes:
+        facts: One row per prompt. `token` is what is read of the target: its first token that is not blank, or all
+            of a number. That has a final `probability` and `rank`, from 1, and a `first_layer` from which it stays
+            on top. Of several tokens, the probability is their product and the rank their worst. `whole_probability`
+            is that of the whole target. `prediction` is what the model says in the token's place, and `attn_event`
+            and `mlp_event` say whether an extraction event occurs.
+        cells: By `fact`, `position` and `layer`: that `probability` and `rank`, and the `top_tokens`. At the
+            subject, only the first token that is read counts.
+        events: By `fact`, `sublayer` and `layer`: the `top_token` of that sublayer's last-token output, unembedded
+            with no norm, and whether that is the final prediction, which makes an extraction `event`.
+    """
+
+    facts: pd.DataFrame
+    cells: pd.DataFrame
+    events: pd.DataFrame
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """By `position` and `layer`: the mean `probability` and the geometric mean `rank`, with 95% intervals."""
+        by = ["position", "layer"]
+        clusters = self._clusters(self.cells)
+        ranks = mean_intervals(self.cells.assign(rank=np.log(self.cells["rank"])), by, "rank", clusters)
+        ranks = (
+            np.exp(ranks[["rank", "low", "high"]])
+            .clip(lower=1)
+            .set_axis(["rank", "rank_low", "rank_high"], axis=1)
+        )
+        return mean_intervals(self.cells, by, "probability", clusters).join(ranks)
+
+    @property
+    def extraction(self) -> pd.DataFrame:
+        """By `sublayer` and `layer`: the share of facts with an `event`, and its 95% interval."""
+        events = self.events.astype({"event": float})
+        return mean_intervals(events, ["sublayer", "layer"], "event", self._clusters(events), is_share=True)
+
+    def summary(self) -> dict[str, Any]:
+        return {"layers": self.layers, "extraction": self.extraction}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"layers": self.layers, "extraction": self.extraction} | super().tables()
+
+    def page(self) -> Page:
+        yield Lead(f"{describe_question(self.facts, self.settings)} {describe_emergence(self)}")
+        yield rank_curves(self)
+        yield from _other_curves(self)
+        if len(self.facts) == 1:
+            tops = self.cells.pivot(index="layer", columns="position", values="top_tokens").reset_index()
+            yield Table(
+                tops,
+                rows=len(tops),
+                caption="The tokens that each layer's residual would predict, the likeliest first.",
+            )
+        else:
+            yield Table(self.facts, rows=8)
+
+    def __repr__(self) -> str:
+        return f"LogitLens({len(self.facts)} prompt(s). {describe_emergence(self)})"
+
+    def _clusters(self, rows: pd.DataFrame) -> list[Any]:
+        return fact_clusters(self.facts.loc[rows["fact"]])
+
+
+def describe_emergence(result: LogitLens) -> str:
+    facts = result.facts
+    says, read = facts["rank"] == 1, what_is_read(facts)
+    if len(facts) > 1:
+        emerges = f", from layer {facts['first_layer'].median():g} on in the median" if says.any() else ""
+        events = [share_of(facts[f"{sublayer}_event"].sum(), len(facts)) for sublayer in SUBLAYERS]
+        return (
+            f"The {read} is on top for {share_of(says.sum(), len(facts))}{emerges}. Attention writes the "
+            f"prediction outright for {events[0]}, and an MLP for {events[1]}."
+        )
+    (fact,) = facts.itertuples()
+    text = f"The {read} is on top from layer {fact.first_layer:g} on."
+    if not says.all():
+        text = f"The {read} ends at rank {fact.rank:,}, behind {fact.prediction!r}."
+    found = result.events[result.events["event"]]
+    writers = ", ".join(f"{row.sublayer} {row.layer}" for row in found.itertuples())
+    return f"{text} " + (
+        f"The prediction is written outright by {writers}."
+        if writers
+        else "No sublayer writes the prediction outright."
+    )
+
+
+def rank_curves(result: LogitLens) -> Curves:
+    layers, framing, means = result.layers, describe_framing(result.settings), over_facts(len(result.facts))
+    return Curves(
+        layers.assign(low=layers["rank_low"], high=layers["rank_high"]),
+        x="layer",
+        y="rank",
+        by="position",
+        title=f"Logit lens: rank of the {what_is_read(result.facts)}, {framing}",
+        y_title="rank (1 is the top token)",
+        log_y=True,
+        caption=f"Each layer's residual is read as if it were the last. Lower is nearer to being said.{means}",
+    )
+
+
+def _other_curves(result: LogitLens) -> Page:
+    framing, means = describe_framing(result.settings), over_facts(len(result.facts))
+    yield Curves(
+        result.layers,
+        x="layer",
+        y="probability",
+        by="position",
+        title=f"Logit lens: probability of the {what_is_read(result.facts)}, {framing}",
+        caption=f"The same readings as probabilities. The last token's last point is the model's own output.{means}",
+    )
+    if len(result.facts) > 1:
+        yield Curves(
+            result.extraction,
+            x="layer",
+            y="event",
+            by="sublayer",
+            title=f"Extraction events, {framing}",
+            y_title="share of facts",
+            caption=f"How often one sublayer's output, read alone, already has the final prediction on top.{means}",
+        )

@@ -1,0 +1,1 @@
+"""Running many paths in few passes. It knows no analysis."""

@@ -1,0 +1,225 @@
+"""Trees side by side as one pass, and the loop that runs any number of paths."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from relrecall.models.engine.budget import Budget, budget_of, group_rows, token_bytes
+from relrecall.models.engine.trees import Tree, grow_trees
+from relrecall.models.runner import Runner
+from relrecall.models.running.passes import (
+    Ids,
+    Output,
+    Packing,
+    Pass,
+    Past,
+    Patch,
+    Path,
+    Resume,
+    Shortcuts,
+    Tokens,
+)
+from relrecall.models.running.places import Place
+from relrecall.runs.resources import shrinking
+from relrecall.runs.transfers import upload
+
+Value = TypeVar("Value")
+
+
+class Grid(NamedTuple):
+    """The [row, token] inputs of a pass, on the model's device. Without a packing, each row is one path."""
+
+    ids: Int[Tensor, "row token"]
+    edited: Int[Tensor, "row token"]
+    packing: Packing | None
+
+    def repeated(self, times: int) -> "Grid":
+        """All the rows, and then all of them again."""
+        packing = self.packing and Packing(*(torch.cat([part] * times) for part in self.packing))
+        return Grid(self.ids.repeat(times, 1), self.edited.repeat(times, 1), packing)
+
+    def to_pass(
+        self,
+        patches: Sequence[Patch] = (),
+        record: Sequence[Place] = (),
+        logits_at: Tokens | None = None,
+        past: Past | None = None,
+        resume: Resume | None = None,
+        mode: Literal["fast", "plain"] = "fast",
+    ) -> Pass:
+        shortcuts = Shortcuts(past, self.packing, resume)
+        return Pass(self.ids, patches, record, logits_at or (), shortcuts, mode, self.edited)
+
+
+class Batch:
+    """Some trees, one in each row. A token's number counts row by row through the padded rows.
+
+    Attributes:
+        paths: The trees' paths.
+        first: The place of the first of them among all that are being run.
+        routes: Each path's tokens, by number.
+        width: The length of a row.
+    """
+
+    def __init__(
+        self, runner: Runner, trees: Sequence[Tree], *, first: int = 0, packed: bool = True, fast: bool = True
+    ) -> None:
+        self.runner, self.trees, self.first = runner, trees, first
+        self.width = max(map(len, trees))
+        self.paths = [path for tree in trees for path in tree.paths]
+        self.routes = [
+            [row * self.width + node for node in route]
+            for row, tree in enumerate(trees)
+            for route in tree.routes
+        ]
+        self._fast = fast
+        self.contents = np.zeros((len(trees), self.width, 2), dtype=np.int64)  # each token's id and edits
+        for row, tree in enumerate(trees):
+            self.contents[row, : len(tree)] = [(node.token, node.edited) for node in tree.nodes]
+        packing = None
+        if packed:
+            packing = Packing(
+                *(upload(part, runner.device) for part in (self.ancestry.sum(2) - 1, self.ancestry))
+            )
+        ids, edited = upload(self.contents, runner.device).unbind(2)
+        self.grid = Grid(ids, edited, packing)
+
+    @functools.cached_property
+    def ancestry(self) -> Bool[np.ndarray, "row token token"]:
+        """Whether the second token of a row is the first or comes before it in its path."""
+        return np.stack([tree.ancestry(self.width) for tree in self.trees])
+
+    def own(self, items: Sequence[Value]) -> Sequence[Value]:
+        """Of some items, one for each path that is being run, those of this batch's paths."""
+        return items[self.first : self.first + len(self.paths)]
+
+    def numbers(self, positions: Iterable[Iterable[int]]) -> list[int]:
+        """The numbers of some positions of each path, path by path."""
+        return [
+            route[position] for route, own in zip(self.routes, positions, strict=True) for position in own
+        ]
+
+    def tokens(self, positions: Iterable[Iterable[int]]) -> Tokens:
+        """Some positions of each path, path by path."""
+        return self.numbered(self.numbers(positions))
+
+    def numbered(self, numbers: Sequence[int] | Tensor) -> Tokens:
+        return Tokens.numbered(numbers, self.width, self.runner.device)
+
+    def marked(self) -> dict[int, Hashable]:
+        """Each marked token's mark, by its number."""
+        return {
+            row * self.width + number: node.mark
+            for row, tree in enumerate(self.trees)
+            for node, number in tree.nodes.items()
+            if node.mark is not None
+        }
+
+    def run(
+        self,
+        patches: Sequence[Patch] = (),
+        record: Sequence[Place] = (),
+        logits_at: Tokens | None = None,
+        past: Past | None = None,
+    ) -> Output:
+        mode: Literal["fast", "plain"] = "fast" if self._fast else "plain"
+        return self.runner.run(self.grid.to_pass(patches, record, logits_at, past, mode=mode))
+
+    def read(
+        self, wanted: Mapping[str, Callable[[Tensor], Tensor]], logits_at: Tokens | None = None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """By site, the part that is `wanted` of each layer's state, as float32 [chosen, layer, ...]; and the logits.
+
+        Only those parts are kept as the pass goes by.
+        """
+        runner, layers = self.runner, defaultdict(list)
+
+        def keep(site: str, state: Tensor) -> None:
+            layers[site].append(wanted[site](state).to(runner.device))
+
+        patches = [
+            Patch((site, layer), functools.partial(keep, site))
+            for site in wanted
+            for layer in range(runner.n_layers)
+        ]
+        logits = self.run(patches, logits_at=logits_at).logits
+        return {
+            site: runner.require_finite(torch.stack(layers[site], dim=1).float()) for site in wanted
+        }, logits
+
+
+def run_paths(
+    runner: Runner,
+    paths: Sequence[Path],
+    work: Callable[[Batch], Value],
+    *,
+    fast: bool = True,
+    bytes_per_token: int | None = None,
+    pack: bool = True,
+) -> Iterator[Value]:
+    """Yield `work(batch)` for batches that hold the paths in order. One that runs out of memory is halved.
+
+    Unless `fast`, each path is a plain pass of its own. Where paths cannot be packed, each is a row.
+    """
+    budget = budget_of(runner, bytes_per_token or token_bytes(runner))
+    longest = max((len(path.ids) for path in paths), default=0)
+    packed = fast and pack and runner.can_pack(longest, longest)
+    if packed:
+        trees = list(grow_trees(runner, paths, min(budget.tokens, runner.tokenizer.max_tokens)))
+        packed = all(runner.can_pack(longest, len(tree)) for tree in trees)
+    if not packed:
+        trees = [Tree(runner, [path]) for path in paths]
+    firsts = [0, *itertools.accumulate(len(tree.paths) for tree in trees)]
+
+    def run(rows: Sequence[int]) -> Value:
+        return work(
+            Batch(runner, [trees[row] for row in rows], first=firsts[rows[0]], packed=packed, fast=fast)
+        )
+
+    if not fast:
+        groups = [slice(row, row + 1) for row in range(len(trees))]
+    elif packed:
+        groups = list(group_rows(list(map(len, trees)), budget))
+    else:
+        groups = list(group_prompts(runner, [path.ids for path in paths], budget))
+    for group in groups:
+        yield from shrinking(run, range(len(trees))[group])
+
+
+def read_states(
+    runner: Runner, paths: Sequence[Path], positions: Sequence[Iterable[int]], sites: Iterable[str]
+) -> dict[str, Tensor]:
+    """By site, the states at some positions of each path, path by path: float32 [chosen, layer, ...]."""
+
+    def read(batch: Batch) -> dict[str, Tensor]:
+        return batch.read(dict.fromkeys(sites, batch.tokens(batch.own(positions)).of))[0]
+
+    parts = list(run_paths(runner, paths, read, bytes_per_token=token_bytes(runner, unembedded=0)))
+    return {site: torch.cat([part[site] for part in parts]) for site in sites}
+
+
+def group_prompts(
+    runner: Runner, prompts: Sequence[Ids], budget: Budget, skipped: int = 0
+) -> Iterator[slice]:
+    """Runs of prompts that may be the rows of one pass, of which the first `skipped` tokens are not run.
+
+    They are padded on the right, where causal attention never looks. A Hook sees only copies of one prompt, and no
+    padding may carry a prompt past a length at which attention changes.
+    """
+
+    def kind(ids: Ids) -> Hashable:
+        return ids if runner.has_hooks else len(ids) > runner.window and len(ids)
+
+    start = 0
+    for _, alike in itertools.groupby(prompts, kind):
+        widths = [len(ids) - skipped for ids in alike]
+        for rows in group_rows(widths, budget):
+            yield slice(start + rows.start, start + rows.stop)
+        start += len(widths)

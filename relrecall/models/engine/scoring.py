@@ -1,0 +1,102 @@
+"""The one way to score a target: the product of its tokens' probabilities, each given those before it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.models.engine.budget import ROW_TOKENS
+from relrecall.models.runner import Runner
+from relrecall.models.running.passes import Patch, Path, Tokens
+from relrecall.runs.transfers import upload
+
+NOWHERE = -1
+
+
+class Scorer:
+    """Reads targets from one pass's logits. `logits_at` are the tokens to unembed, each once."""
+
+    def __init__(
+        self,
+        predictors: Int[Tensor, "target place"],
+        tokens: Int[Tensor, "target place"],
+        width: int,
+        device: torch.device,
+    ) -> None:
+        """`predictors` are token numbers in rows of `width`, or NOWHERE."""
+        self._shape = predictors.shape
+        places = (predictors != NOWHERE).flatten().nonzero()[:, 0]
+        numbers, rows = predictors.flatten()[places].unique(return_inverse=True)
+        self.logits_at = Tokens.numbered(numbers, width, device)
+        self._places, self._rows, self._tokens = upload(
+            torch.stack([places, rows, tokens.flatten()[places]]), device
+        )
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Scorer":
+        """The scorer of each path's own target."""
+        predictors = [
+            route[len(path.prompt) - 1 :] for path, route in zip(batch.paths, batch.routes, strict=True)
+        ]
+        targets = [path.target for path in batch.paths]
+        return cls(padded(predictors, NOWHERE), padded(targets, 0), batch.width, batch.runner.device)
+
+    @property
+    def rows(self) -> Int[Tensor, "target place"]:
+        """The row of the logits that predicts each token; 0 where none is read."""
+        return self._spread(self._rows, 0)
+
+    def by_token(self, log_probabilities: Float[Tensor, "unembedded vocab"]) -> Float[Tensor, "target place"]:
+        """Each token's log-probability; 0 where none is read."""
+        return self._spread(log_probabilities[self._rows, self._tokens], 0)
+
+    def ranks(self, logits: Float[Tensor, "unembedded vocab"]) -> Int[Tensor, "target place"]:
+        """Each token's rank; 1 where none is read."""
+        at_once = max(
+            len(logits), ROW_TOKENS
+        )  # many tokens may be read from one row, and each takes a copy of it
+        pieces = zip(self._rows.split(at_once), self._tokens.split(at_once), strict=True)
+        return self._spread(torch.cat([rank_of(logits[rows], tokens) for rows, tokens in pieces]), 1)
+
+    def _spread(self, values: Tensor, filler: int) -> Tensor:
+        table = values.new_full((self._shape.numel(),), filler)
+        return table.index_copy_(0, self._places, values).view(self._shape)
+
+
+class Scores(NamedTuple):
+    log_probability: Float[Tensor, " path"]
+    is_top: Bool[Tensor, " path"] | None  # whether each of the target's tokens has rank 1
+
+
+def score_paths(
+    runner: Runner,
+    paths: Sequence[Path],
+    patches: Callable[[Batch], Sequence[Patch]] = lambda batch: (),
+    *,
+    fast: bool = True,
+    ranked: bool = False,
+) -> Scores:
+    """Each path's target's score, on the model's device. `patches` makes the changes that the marks stand for."""
+
+    def score(batch: Batch) -> Scores:
+        scorer = Scorer.of(batch)
+        logits = batch.run(patches(batch), logits_at=scorer.logits_at).logits
+        is_top = (scorer.ranks(logits) == 1).all(1) if ranked else None
+        return Scores(scorer.by_token(logits.log_softmax(-1)).sum(1), is_top)
+
+    totals, tops = zip(*run_paths(runner, paths, score, fast=fast), strict=True)
+    return Scores(torch.cat(totals), torch.cat(tops) if ranked else None)
+
+
+def rank_of(logits: Float[Tensor, "*batch vocab"], tokens: Int[Tensor, "*batch"]) -> Int[Tensor, "*batch"]:
+    """Each token's rank, from 1. A tie counts against it, as half precision makes many."""
+    return (logits >= logits.gather(-1, tokens[..., None])).sum(-1)
+
+
+def padded(rows: Sequence[Sequence[int]], filler: int) -> Int[Tensor, "row place"]:
+    """The rows as one tensor on the CPU, each filled up to the longest."""
+    longest = max(map(len, rows))
+    return torch.tensor([[*row, *[filler] * (longest - len(row))] for row in rows], dtype=torch.long)

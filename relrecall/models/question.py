@@ -1,0 +1,132 @@
+"""A question: a prompt as tokens, with its spans and the answer that is followed."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from relrecall.datasets.facts import Fact
+from relrecall.extents import Extent, overlap
+from relrecall.models.running.passes import Ids, Path
+from relrecall.models.running.tokenizer import Bos, Encoding, Tokenizer
+
+
+@dataclass(frozen=True)
+class Question:
+    """What every analysis of prompts starts from. `Framing` makes them.
+
+    Attributes:
+        encoding: The prompt as the model gets it, with any BOS and chat template.
+        bos: How its opening was chosen.
+        turns: In a chat, the characters that the user wrote. The prompt itself is the last.
+        mentions: The subject's characters.
+        subject_tokens: Their tokens.
+        subject_range: The last mention's tokens, as (first, one past the last).
+        prefix: The tokens of the BOS and of the chat template.
+        target: The answer's tokens.
+        rival: Those of an answer to compare it with.
+        read: The places in `target` whose predictions are read. The tokens before them join the prompt.
+        fact: The fact that it came from.
+        template: That fact's template, which decides the space before an answer.
+    """
+
+    encoding: Encoding
+    bos: Bos = None
+    turns: tuple[Extent, ...] = ()
+    mentions: tuple[Extent, ...] = ()
+    subject_tokens: tuple[int, ...] = ()
+    subject_range: Extent = (0, 0)
+    prefix: tuple[int, ...] = ()
+    target: Ids = ()
+    rival: Ids = ()
+    read: range = range(1)
+    fact: Fact | None = None
+    template: str = ""
+
+    @classmethod
+    def of(
+        cls,
+        tokenizer: Tokenizer,
+        text: str,
+        bos: Bos,
+        mentions: Sequence[Extent] = (),
+        turns: Sequence[Extent] = (),
+    ) -> "Question":
+        """The question in a text that is already framed. In `mentions` and `turns`, a control token is only text."""
+        encoding = tokenizer.encode(text, [*turns, *mentions], bos)
+        tokenizer.require_fit(len(encoding.ids), text)
+        ranges = [encoding.covering(mention) for mention in mentions]
+        prefix = list(range(tokenizer.bos_length(encoding.ids, bos)))
+        if turns:
+            is_written = [any(overlap(token, turn) for turn in turns) for token in encoding.offsets]
+            prefix = [position for position, written in enumerate(is_written) if not written]
+        return cls(
+            encoding,
+            bos,
+            tuple(turns),
+            tuple(mentions),
+            subject_tokens=tuple(sorted({token for tokens in ranges for token in range(*tokens)})),
+            subject_range=ranges[-1] if ranges else (0, 0),
+            prefix=tuple(prefix),
+        )
+
+    @property
+    def text(self) -> str:
+        return self.encoding.text
+
+    @property
+    def ids(self) -> Ids:
+        return self.encoding.ids
+
+    @property
+    def prompt(self) -> str:
+        """The text without any chat template."""
+        return self.text[slice(*self.turns[-1])] if self.turns else self.text
+
+    @property
+    def subject(self) -> str:
+        """The subject's words; empty if there is none."""
+        return self.text[slice(*self.mentions[-1])] if self.mentions else ""
+
+    @property
+    def last(self) -> int:
+        """The position whose prediction is read first."""
+        return len(self.ids) - 1 + self.read.start
+
+    @property
+    def read_positions(self) -> range:
+        """The positions that predict the tokens that are read."""
+        return range(self.last, self.last + len(self.read))
+
+    @functools.cached_property
+    def spans(self) -> dict[str, tuple[int, ...]]:
+        """The positions up to `last`, divided into "prefix", "subject", "relation" and "last"."""
+        subject = tuple(token for token in self.subject_tokens if token < self.last)
+        prefix = tuple(token for token in self.prefix if token < self.last and token not in subject)
+        relation = tuple(token for token in range(self.last) if token not in prefix and token not in subject)
+        return {"prefix": prefix, "subject": subject, "relation": relation, "last": (self.last,)}
+
+    @property
+    def cache_key(self) -> tuple[object, ...]:
+        """All that shapes this question's numbers."""
+        return (
+            self.ids,
+            self.subject_tokens,
+            self.prefix,
+            self.target,
+            self.rival,
+            self.read.start,
+            self.read.stop,
+        )
+
+    def path(self, marks: Mapping[int, Hashable] | None = None) -> Path:
+        """What the engine runs. To an edit, a subject that ends the prompt includes the last token."""
+        return Path(self.ids, self.target, self.spans | {"subject": self.subject_tokens}, marks or {})
+
+    def for_rival(self) -> "Question":
+        """This question, with its rival as its target."""
+        return replace(self, target=self.rival, rival=self.target)
+
+    def pieces(self, tokenizer: Tokenizer, count: int | None = None) -> tuple[str, ...]:
+        """The text of each token up to `last`, or of the first `count` tokens of the prompt and its target."""
+        of_target = self.target[: (self.last + 1 if count is None else count) - len(self.ids)]
+        return (*tokenizer.pieces(self.encoding), *(tokenizer.decode([token]) for token in of_target))

@@ -1,0 +1,158 @@
+"""From one prompt, a list of prompts or some facts to questions, under one framing."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.facts import Facts, with_one_object
+from relrecall.datasets.named_facts import NAMED_FACTS
+from relrecall.datasets.readers.sources import DATA_SUFFIXES
+from relrecall.errors import RelrecallError
+from relrecall.models.framing import Framing, is_chat
+from relrecall.models.question import Question
+from relrecall.models.runner import Runner
+from relrecall.questions.predictions import with_top_predictions
+from relrecall.questions.targets import Target, with_target
+
+Subjects = str | Sequence[str] | None  # one for all prompts, or one for each
+Targets = Target | Sequence[Target | None] | None
+
+
+class Asked(NamedTuple):
+    """Questions with their targets.
+
+    Attributes:
+        questions: One for each prompt or fact.
+        settings: What a result records of the model, the data and the framing.
+        facts: The facts, if they came from any.
+    """
+
+    questions: list[Question]
+    settings: dict[str, Any]
+    facts: Facts | None = None
+
+    def table(self, runner: Runner) -> pd.DataFrame:
+        """Each question's `relation`, `subject`, `prompt` and `target`."""
+        rows = [
+            (
+                each.fact.relation if each.fact else "",
+                each.subject,
+                each.text,
+                runner.tokenizer.decode(each.target),
+            )
+            for each in self.questions
+        ]
+        return pd.DataFrame(rows, columns=["relation", "subject", "prompt", "target"])
+
+    def tokens_read(self, runner: Runner) -> list[str]:
+        """The text of what is read of each target."""
+        return [
+            runner.tokenizer.decode(each.target[each.read.start : each.read.stop]) for each in self.questions
+        ]
+
+
+def ask(
+    runner: Runner,
+    framing: Framing,
+    source: Any,
+    subject: Subjects = None,
+    target: Targets = None,
+    *,
+    whole: bool = False,
+) -> Asked:
+    """The questions of whatever an analysis was given. With `whole`, every token of a target is read."""
+    if (prompts := prompts_in(source, is_asked_about=subject is not None or target is not None)) is None:
+        if subject is not None or target is not None:
+            raise RelrecallError("Facts bring their own subjects and objects. Leave subject and target out.")
+        return ask_facts(runner, framing, source, whole=whole)
+    return ask_prompts(runner, framing, prompts, subject, target, whole=whole)
+
+
+def ask_facts(runner: Runner, framing: Framing, source: Any, *, whole: bool = False) -> Asked:
+    """Each fact that has one object, in its own prompt or its first template."""
+    facts = with_one_object(as_facts(source))
+    framing.warn_of_repeated_subjects(facts)
+    questions = [
+        with_target(runner, framing.of_fact(runner, facts, fact, 1)[0], fact.object, whole=whole)
+        for fact in facts
+    ]
+    return _asked(runner, framing, questions, facts, whole=whole)
+
+
+def ask_prompts(
+    runner: Runner,
+    framing: Framing,
+    prompts: Sequence[Any],
+    subject: Subjects,
+    target: Targets,
+    *,
+    whole: bool = False,
+) -> Asked:
+    """Typed prompts. One that has no target follows the model's top prediction."""
+    subjects, targets = for_each(prompts, "subject", subject), for_each(prompts, "target", target)
+    questions = [
+        framing.question(runner, prompt, name) for prompt, name in zip(prompts, subjects, strict=True)
+    ]
+    untargeted = [question for question, own in zip(questions, targets, strict=True) if own is None]
+    predicted = iter(with_top_predictions(runner, untargeted, whole=whole))
+    questions = [
+        next(predicted) if own is None else with_target(runner, question, own, whole=whole)
+        for question, own in zip(questions, targets, strict=True)
+    ]
+    return _asked(runner, framing, questions, whole=whole)
+
+
+def for_each(prompts: Sequence[Any], name: str, given: Any) -> list[Any]:
+    """An argument's value for each prompt. A text, or a list of token ids, serves them all."""
+    values = None if isinstance(given, str) or not hasattr(given, "__iter__") else list(given)
+    if not values or isinstance(values[0], Integral) or getattr(values[0], "ndim", None) == 0:
+        return [given if values is None else values] * len(prompts)
+    if len(values) != len(prompts):
+        raise RelrecallError(
+            f"{name} has {len(values)} values for {len(prompts)} prompt(s). Give one text, or one for each prompt."
+        )
+    return values
+
+
+def prompts_in(source: Any, *, is_asked_about: bool) -> list[Any] | None:
+    """The prompts, if the source is one or a list of them; None if it names or holds facts.
+
+    A text is a prompt unless it names a data set or a file. With a subject or a target, it always is.
+    """
+    listed: Any = [source] if isinstance(source, str) or is_chat(source) else source
+    listed = listed.tolist() if getattr(listed, "ndim", None) == 1 else listed  # a column of a table
+    if (
+        not isinstance(listed, list | tuple)
+        or not listed
+        or not all(isinstance(each, str) or is_chat(each) for each in listed)
+    ):
+        return None
+    texts = [] if is_asked_about else [each for each in listed if isinstance(each, str)]
+    if any(map(_names_facts, texts)):
+        return None
+    if doubtful := [text for text in texts if text.lower().endswith(DATA_SUFFIXES)]:
+        warnings.warn(
+            f"There is no file {doubtful[0]!r:.80}, so that text is taken as a prompt.", stacklevel=4
+        )
+    return list(listed)
+
+
+def _names_facts(text: str) -> bool:
+    is_a_files_name = len(text.split()) == 1 and text.lower().endswith(DATA_SUFFIXES)
+    return text in ("sample", *NAMED_FACTS) or is_a_files_name or os.path.exists(os.path.expanduser(text))
+
+
+def _asked(
+    runner: Runner, framing: Framing, questions: list[Question], facts: Facts | None = None, *, whole: bool
+) -> Asked:
+    runner.warn_of_idle_edits([question.path() for question in questions])
+    of_data = {} if facts is None else facts.settings
+    of_reading = {"whole": True} if whole else {}
+    return Asked(
+        questions, runner.settings | of_data | framing.settings(runner, questions[0]) | of_reading, facts
+    )

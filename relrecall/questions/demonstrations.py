@@ -1,0 +1,21 @@
+"""A subject's question after some facts of its relation, which show the model what is asked."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from relrecall.datasets.facts import Fact
+from relrecall.datasets.templates import fill, spaced_in
+from relrecall.models.framing import Framing
+from relrecall.models.question import Question
+from relrecall.models.runner import Runner
+
+
+def demonstrated(
+    runner: Runner, framing: Framing, template: str, subject: str, facts: Sequence[Fact]
+) -> Question:
+    """One filled template and object on each line, and then the subject's prompt. It is not among them."""
+    lines = [(fill(template, fact.subject)[0], fact.object) for fact in facts if fact.subject != subject]
+    opening = "".join(f"{text}{spaced_in(template, text, name)}\n" for text, name in lines)
+    text, (start, end) = fill(template, subject)
+    question = framing.located(runner, opening + text, (len(opening) + start, len(opening) + end))
+    return replace(question, template=template)
