@@ -12,17 +12,9 @@ from relrecall.views.markup import has_picture
 from relrecall.views.spreadsheets import csv_bytes
 
 PICTURES, TABLES = (".svg", ".pdf", ".png"), (".tex", ".csv")
-PAPER_SUFFIXES = (
-    *PICTURES,
-    ".tex",
-    ".jpg",
-    ".jpeg",
-    ".eps",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".webp",
-)  # never a saved result's
+_OTHER_PICTURES = (".jpg", ".jpeg", ".eps", ".tif", ".tiff", ".gif", ".webp")
+_OTHER_DOCUMENTS = (".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl", ".html", ".htm", ".md", ".txt")
+PAPER_SUFFIXES = (*PICTURES, *TABLES, *_OTHER_PICTURES, *_OTHER_DOCUMENTS)  # never a saved result's
 
 
 def export(result: Any, path: Path, figure: int, table: str | None, width: str | float | None) -> Path:
@@ -30,7 +22,7 @@ def export(result: Any, path: Path, figure: int, table: str | None, width: str |
     if suffix not in (*PICTURES, *TABLES):
         raise RelrecallError(
             f"{path.name} has no ending that can be written. Use {', '.join(PICTURES)} for a figure, "
-            f"{' or '.join(TABLES)} for a table, or save() with .zip for the result itself."
+            f"{' or '.join(TABLES)} for a table, report() for the page, or save() with .zip for the result itself."
         )
     if (suffix in PICTURES and table is not None) or (suffix in TABLES and (figure or width)):
         raise RelrecallError(

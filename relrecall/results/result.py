@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -140,11 +141,14 @@ class Result:
 
         Args:
             path: The file, or a folder to write `result.zip` in. No input file is written over. A name that ends
-                as a picture's does, or in .tex, gets the main figure or table instead, as from `export`.
+                as a picture's does, or in .csv or .tex, gets the main figure or table instead, as from `export`.
+                The ending of another kind of table or page, such as .xlsx or .html, is refused.
         """
         target = archive_path(path)
         if target.suffix.lower() in PAPER_SUFFIXES:
             return self.export(target)
+        if target.suffix.lower() == ".json":
+            warnings.warn(f"{target.name} is a zip file, not JSON. End its name in .zip.", stacklevel=2)
         require_no_overwrite([target], inputs_of(self.settings))
         write_archive(target, self)
         return target
