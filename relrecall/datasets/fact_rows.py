@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from relrecall.datasets.facts import OBJECT_SEPARATOR, Fact, Omissions
+from relrecall.datasets.facts import OBJECT_SEPARATOR, REPEAT, Fact, Omissions
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
+from relrecall.datasets.readers.file_relations import relations_of_files
 from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
 from relrecall.datasets.templates import (
     Templates,
@@ -47,23 +48,92 @@ def merged(facts: Iterable[Fact]) -> Gathered:
     omissions: Omissions = Counter()
     for fact in facts:
         question = fact if fact.prompt is not None else (fact.relation, fact.subject)
-        first = by_question.get(question)
-        if first is None:
-            by_question[question] = fact
-        elif new := [name for name in fact.objects if name not in first.objects]:
-            by_question[question] = replace(first, other_objects=(*first.other_objects, *new))
+        if first := by_question.get(question):
+            by_question[question] = _pooled(first, fact)
+            if set(fact.objects) <= set(first.objects):
+                omissions[fact.relation, "facts", REPEAT] += 1
         else:
-            omissions[fact.relation, "facts", "repeats an earlier row"] += 1
+            by_question[question] = fact
     return Gathered(list(by_question.values()), {}, omissions=omissions)
+
+
+def with_questions_as_prompts(rows: Iterable[Row]) -> list[Row]:
+    """The rows, where those with no column for a prompt or a template are asked by their question."""
+    return [
+        replace(row, cells={**row.cells, "prompt": row.cells["question"]})
+        if "question" in row.cells and not row.cells.keys() & {"prompt", "template"}
+        else row
+        for row in rows
+    ]
+
+
+def with_relations_of_files(rows: Sequence[Row]) -> list[Row]:
+    """The rows, where those with no column for a prompt or a relation take their file's."""
+
+    def needs_one(row: Row) -> bool:
+        return not row.cells.keys() & {"prompt", "relation"}
+
+    relations = relations_of_files({row.file for row in rows if row.file and needs_one(row)})
+    return [
+        replace(row, cells={**row.cells, "relation": relations[row.file]})
+        if row.file and needs_one(row)
+        else row
+        for row in rows
+    ]
+
+
+def _pooled(first: Fact, second: Fact) -> Fact:
+    """The first fact, with the second's objects, candidates and aliases too."""
+    return _with_names(
+        first,
+        objects=first.objects + second.objects,
+        candidates=first.candidates + second.candidates,
+        aliases=first.aliases + second.aliases,
+    )
+
+
+def _with_names(
+    fact: Fact, objects: Sequence[str], candidates: Sequence[str], aliases: Sequence[str]
+) -> Fact:
+    """The fact with these names, each once. If it has candidates, its objects are among them."""
+    return replace(
+        fact,
+        other_objects=tuple(name for name in dict.fromkeys(objects) if name != fact.object),
+        candidates=tuple(dict.fromkeys([*candidates, *objects])) if candidates else (),
+        aliases=tuple(name for name in dict.fromkeys(aliases) if name not in objects),
+    )
 
 
 def _read(row: Row) -> tuple[Fact, list[str]]:
     subject = row.text("subject")
-    others = [name for text in row.texts("other_objects") for name in text.split(OBJECT_SEPARATOR)]
-    object_, *others = dict.fromkeys([*(row.texts("object") or [_missing_object(row)]), *others])
+    objects = [*(row.texts("object") or [_missing_object(row)]), *_names(row, "other_objects")]
     has_prompt = bool(row.text("prompt", required=False))
-    fact = Fact(subject, object_, row.text("relation", required=not has_prompt), other_objects=tuple(others))
+    fact = _with_names(
+        Fact(subject, objects[0], row.text("relation", required=not has_prompt)),
+        objects=objects,
+        candidates=_candidates(row, objects),
+        aliases=[*row.aliases("object"), *_names(row, "aliases")],
+    )
     return (_with_own_prompt(fact, row), []) if has_prompt else (fact, templates_in(row))
+
+
+def _names(row: Row, field: str) -> list[str]:
+    return [name for text in row.texts(field) for name in text.split(OBJECT_SEPARATOR)]
+
+
+def _candidates(row: Row, objects: Sequence[str]) -> list[str]:
+    """The row's list of candidates, or its text split at bars, or else at semicolons, or else at commas."""
+    texts = row.texts("candidates")
+    if not texts or row.holds_list("candidates") or texts[0] in objects:
+        return texts
+    (text,) = texts
+    separator = next((mark for mark in "|;" if mark in text), ",")
+    if separator == "," and any("," in name for name in objects):
+        raise RelrecallError(
+            f"the object holds a comma, so commas cannot separate the candidates. Write {OBJECT_SEPARATOR!r} "
+            "between them."
+        )
+    return [name.strip() for name in text.split(separator) if name.strip()]
 
 
 def _missing_object(row: Row) -> str:
@@ -85,8 +155,8 @@ def _with_own_prompt(fact: Fact, row: Row) -> Fact:
         subject_end = _last_mention_end(written, subject) if offset is None else offset + len(subject)
         ending, has_space = cut_at_object(written[subject_end:])
         prompt = written[:subject_end] + ending
-        # An editing set's prompt is a whole question, such as "Name the family of X."
-        is_question = any(key in row.cells for key in TRUE_OBJECTS)
+        # A question, or an editing set's prompt, may be a whole sentence, such as "Name the family of X."
+        is_question = any(key in row.cells for key in (*TRUE_OBJECTS, "question"))
         if not given_offset:
             require_open_end(ending.removesuffix(".") if is_question else ending, written)
     if [start for start, _ in whole_word_spans(prompt, subject)] == [offset]:

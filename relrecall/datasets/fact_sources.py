@@ -9,8 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from relrecall.datasets.fact_rows import Gathered, gather_facts
-from relrecall.datasets.facts import Fact, Facts, with_omissions
+from relrecall.datasets.fact_rows import (
+    Gathered,
+    gather_facts,
+    with_questions_as_prompts,
+    with_relations_of_files,
+)
+from relrecall.datasets.fact_warnings import warn_of_doubts
+from relrecall.datasets.facts import Fact, Facts, with_omissions, without_repeats
 from relrecall.datasets.named_facts import NAMED_FACTS, hernandez, pararel
 from relrecall.datasets.readers.fact_layouts import MAPPABLE, SCHEMA, TEMPLATE_SCHEMA
 from relrecall.datasets.readers.rows import Row
@@ -46,8 +52,9 @@ def load_facts(
         source: "sample", "pararel", "relations" (Hernandez et al.'s), a file, a folder, a list of files, a
             DataFrame, a Hugging Face Dataset, or a list of dicts or of `Fact`s. A table needs `subject` and
             `object`, and either `prompt` or `relation`; without those, a file's name is its relation.
+            A `question` is the prompt where there is no template.
         templates: Templates that replace the source's own, written as "[X] was born in [Y].": a dict of lists by
-            relation; a table, a file or a folder of them; or for facts of one relation, a template or a list.
+            relation; a table, a file or a folder of them; or one template or a list, for every relation.
         relations: Keep only these, or "all". For "pararel" the default is the consistency paper's seven.
             "relations" also takes its groups: "factual", "commonsense", "linguistic" and "bias".
         per_relation: Draw at most this many facts of each relation.
@@ -69,7 +76,8 @@ def load_facts(
     elif is_named:
         whole, relations = hernandez(relations)
     else:
-        whole = _read(source, SCHEMA.with_columns(columns, MAPPABLE), skip_bad_rows, encoding)
+        schema = SCHEMA.with_columns(columns, MAPPABLE)
+        whole = _read(source, schema, skip_bad_rows, encoding, has_templates=templates is not None)
 
     present = dict.fromkeys(fact.relation for fact in whole.facts)
     wanted = choose_relations(present, relations)
@@ -125,15 +133,18 @@ def load_facts(
 
 
 def as_facts(source: Any) -> Facts:
+    """The facts that an analysis runs on: each has a prompt, and none repeats another."""
     if not isinstance(source, Facts):
         return load_facts([source] if isinstance(source, Fact) else source)
     if not source:
         raise RelrecallError("There are no facts. Choose at least one.")
     _require_prompts(source, source.templates)
-    return source
+    return without_repeats(source)
 
 
-def _read(source: Any, schema: Schema, skip_bad_rows: bool, encoding: str | None) -> Gathered:
+def _read(
+    source: Any, schema: Schema, skip_bad_rows: bool, encoding: str | None, has_templates: bool
+) -> Gathered:
     if isinstance(source, Facts):
         templates = {relation: list(forms) for relation, forms in source.templates.items()}
         omissions = Counter(
@@ -144,7 +155,6 @@ def _read(source: Any, schema: Schema, skip_bad_rows: bool, encoding: str | None
         source, encoding = files(__package__) / "sample/facts.tsv", "utf-8"
     rows, other_files = read_source(source, schema, encoding)
     require_one_version(rows)
-    whole = gather_facts(rows, skip_bad_rows)
 
     # Templates may lie beside the facts, as ParaRel's and BEAR's do.
     template_rows: list[Row] = []
@@ -153,6 +163,12 @@ def _read(source: Any, schema: Schema, skip_bad_rows: bool, encoding: str | None
             template_rows += read_rows(path, TEMPLATE_SCHEMA, encoding)
             del other_files[path]
     pass_over(source, other_files)
+
+    rows = with_relations_of_files(rows)
+    if not (has_templates or template_rows):
+        rows = with_questions_as_prompts(rows)
+    whole = gather_facts(rows, skip_bad_rows)
+    warn_of_doubts(whole.facts, rows, schema)
     if template_rows:
         present = {fact.relation for fact in whole.facts}
         templates, skipped = gather_templates(template_rows, present, present, skip_bad_rows)

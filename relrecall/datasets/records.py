@@ -22,6 +22,7 @@ class Records(Sequence[Item]):
 
     items: tuple[Item, ...]
     settings: dict[str, Any]
+    skipped: tuple[str, ...]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -30,13 +31,15 @@ class Records(Sequence[Item]):
         return self._holding(self.items[index]) if isinstance(index, slice) else self.items[index]
 
     def __add__(self, other: Iterable[Item]) -> Self:
-        return self._holding((*self.items, *other), other)
+        whole, added = self._merged_with(other)
+        return whole._joined((*self.items, *added))
 
     def __radd__(self, other: Iterable[Item]) -> Self:
-        return self._holding((*other, *self.items))
+        whole, added = self._merged_with(other)
+        return whole._joined((*added, *self.items))
 
     def __mul__(self, times: int) -> Self:
-        return self._holding(self.items * times)
+        return self._joined(self.items * times)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, tuple):
@@ -58,14 +61,28 @@ class Records(Sequence[Item]):
         """One row per record."""
         raise NotImplementedError
 
-    def _holding(self, items: tuple[Item, ...], joined: object = None) -> Self:
+    def _holding(self, items: tuple[Item, ...]) -> Self:
         whole = self.settings.get("subset_of", len(self))
-        changes = {"items": items, "settings": self.settings | {"subset_of": whole}}
-        return replace(self, **changes, **self._by_relation(items, joined))  # type: ignore[type-var]
+        return replace(self, items=items, settings=self.settings | {"subset_of": whole})  # type: ignore[type-var]
 
-    def _by_relation(self, items: tuple[Item, ...], joined: object) -> dict[str, Any]:
-        """The fields that describe the relations of `items`, which come from this set and from `joined`."""
+    def _joined(self, items: tuple[Item, ...]) -> Self:
+        """The set that adding or multiplying gives."""
+        return self._holding(items)
+
+    def _merged_with(self, other: Iterable[Item]) -> tuple[Self, tuple[Item, ...]]:
+        """This set with the description of both sets' relations, and the other's records as they are added."""
         raise NotImplementedError
+
+    def _with_source_of(self, other: Self) -> Self:
+        """This set, whose settings and skipped rows also cover the `other` if that has another source."""
+        sources = dict.fromkeys(str(each.settings.get("data")) for each in (self, other))
+        if len(sources) == 1:
+            return self
+        skipped = self.skipped + other.skipped
+        shared = {name: value for name, value in self.settings.items() if other.settings.get(name) == value}
+        whole = sum(each.settings.get("subset_of", len(each)) for each in (self, other))
+        settings = shared | {"data": ", ".join(sources), "skipped_rows": len(skipped), "subset_of": whole}
+        return replace(self, settings=settings, skipped=skipped)  # type: ignore[type-var]
 
     def _repr_html_(self) -> str:
         return preview(repr(self), self.to_frame())

@@ -6,7 +6,8 @@ slot, as in "[X] est la capitale de l'[Y]".
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import regex
@@ -25,6 +26,7 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _OPENS_A_WORD = regex.compile(rf"(?!['\u2019]s(\s|$)|-\p{{L}})[^\w\s]*(?![{_UNSPACED}])\w")
 _ENDS_A_WORD = regex.compile(rf"""(?<![\s\p{{Ps}}\p{{Pi}}$/>\-{_UNSPACED}]|\s["'])\Z""")
 _ENDS_BEFORE_A_SPACE = regex.compile(rf"(?![{_UNSPACED}ー])\w( ?[,:;?!)])*\Z")
+_ANY_SLOT = re.compile(r"\{\w*\}|\[Y\]|\[MASK\]|<mask>")
 _FINAL_SLOT = re.compile(r"(\[Y\]|\[MASK\]|\{\}|<mask>|(?<![A-Za-z0-9_])_{2,})(?=\W*\Z)")
 
 
@@ -57,7 +59,9 @@ def with_spacing(opening: str, has_space: bool | None) -> str:
 
 def parse_template(text: str) -> str:
     """The stored form of a template in any accepted spelling."""
-    return with_spacing(*split_template(text))
+    opening, has_space = split_template(text)
+    warn_of_unfilled_slots([opening])
+    return with_spacing(opening, has_space)
 
 
 def split_template(text: str) -> tuple[str, bool | None]:
@@ -95,12 +99,24 @@ def require_open_end(ending: str, text: str) -> None:
         )
 
 
+def warn_of_unfilled_slots(texts: Iterable[str]) -> None:
+    """Warn once if templates or prompts, already cut at their objects, still hold a slot."""
+    slots = [slot for slot in map(_ANY_SLOT.search, texts) if slot]
+    if slots:
+        others = f" and in {len(slots) - 1} more" if len(slots) > 1 else ""
+        warnings.warn(
+            f"Nothing fills {slots[0][0]} in {slots[0].string!r}{others}, so the model reads it as it stands. "
+            "Write its text in, unless that is meant.",
+            stacklevel=4,
+        )
+
+
 def templates_in(row: Row) -> list[str]:
     """A row's template, or its list of them. Each is sound, or runs past its object and is left out later."""
     texts = row.texts("template")
     for text in texts:
         if not runs_past_object(text):
-            parse_template(text)
+            split_template(text)
     return texts
 
 
@@ -114,7 +130,13 @@ def read_templates(
     """What `templates=` gives for facts of some `relations`, and the messages of the rows skipped."""
     listed = [source] if isinstance(source, str) else source
     if isinstance(listed, list | tuple) and listed and all(map(_is_template, listed)):
-        source = {_only(wanted, "A template without a relation"): listed}
+        source = dict.fromkeys(wanted, listed)
+        if len(wanted) > 1:
+            warnings.warn(
+                f"{len(wanted)} relations are asked in the same template, so their prompts do not say which is "
+                "meant. Give a dict of templates by relation, or choose one with relations=.",
+                stacklevel=3,
+            )
     if isinstance(source, str | os.PathLike) and not os.path.exists(os.path.expanduser(source)):
         raise RelrecallError(
             f"No templates file {source}. Give a table with relation and template columns, or a template such as "
@@ -151,23 +173,21 @@ def gather_templates(
 
 
 def _relation_by_name(row: Row, relations: Collection[str], wanted: Collection[str]) -> str:
-    """The relation that the file's name holds, as "P17_patterns" does; or else the only one."""
+    """The relation that the file's name holds, as "P17_patterns" does; or else its folder, or the only one."""
     stem = row.file.stem if row.file else ""
     named = [name for name in relations if re.search(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stem, re.I)]
     if named:
         return max(named, key=len)
     if other_property := re.search(r"(?<![^\W_])P\d+", stem):
         return other_property[0]
-    return _only(wanted, "a table of templates with no relation column")
-
-
-def _only(relations: Collection[str], what: str) -> str:
-    if len(relations) != 1:
+    if row.file and row.file.parent.name in relations:
+        return row.file.parent.name
+    if len(wanted) != 1:
         raise RelrecallError(
-            f"{what} fits facts of one relation, and these have {len(relations)}. Say which relation each is for, "
-            "or choose one with relations=."
+            f"a table of templates with no relation column fits facts of one relation, and these have "
+            f"{len(wanted)}. Say which relation each is for, or choose one with relations=."
         )
-    return next(iter(relations))
+    return next(iter(wanted))
 
 
 def _is_template(value: Any) -> bool:

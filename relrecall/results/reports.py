@@ -110,6 +110,7 @@ def with_relation_names(frame: pd.DataFrame, result: Any) -> pd.DataFrame:
 def inputs_of(settings: Mapping[str, Any]) -> list[str]:
     """The files that the settings name, which another process may have been the one to read."""
     paths = [settings[name] for name in ("data", "judgements") if isinstance(settings.get(name), str)]
+    paths += [name for listed in paths if ", " in listed for name in listed.split(", ")]  # several sources
     for nested in settings.values():
         if isinstance(nested, Mapping):
             paths += inputs_of(nested)

@@ -4,19 +4,21 @@ Keys that mean something in one layout alone, such as zsRE's `src`, are no synon
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from relrecall.datasets.readers.rows import Row, is_blank, whole_number
+from relrecall.datasets.readers.rows import Row, whole_number
 from relrecall.datasets.readers.schema import Schema
 from relrecall.errors import RelrecallError
 
-MAPPABLE = ("subject", "object", "relation", "prompt", "template", "subject_offset", "other_objects")
+_OPTIONAL = ("prompt", "subject_offset", "other_objects", "space_before_object", "candidates", "aliases")
+MAPPABLE = ("subject", "object", "relation", "template", *_OPTIONAL)
 TRUE_OBJECTS = ("ground_truth", "answers", "target_true")  # never an edit's new target, or a model's answer
 _ANSWER_PLACES = ("correct", "answer_idx")  # among BEAR's answer_options
 _LAYOUT_KEYS = (
     *TRUE_OBJECTS,
     "requested_rewrite",
+    "question",
     "src",
     "sub",
     "pred",
@@ -24,14 +26,26 @@ _LAYOUT_KEYS = (
     "answer_options",
     *_ANSWER_PLACES,
 )
+_EDIT_FIELDS = ("target_new", "paraphrase_prompts", "neighborhood_prompts", "rephrase_prompt", "locality")
 _NO_GROUND_TRUTH = "<|endoftext|>"  # EasyEdit's placeholder
 _ENTITY_ID = re.compile(r"/[mg]/\w+|Q\d+")  # Freebase's or Wikidata's
 
 
+def unread_edit_fields(rows: Sequence[Row], schema: Schema) -> list[str]:
+    """The fields of an editing set that the rows have and that no fact holds."""
+    keys = set(schema.unread_headers(rows))
+    for row in rows:
+        keys.update(
+            key for edit in row.values("requested_rewrite") if isinstance(edit, Mapping) for key in edit
+        )
+    mapped = {key for path in schema.mapped.values() for key in path.split(".")}
+    return [name for name in _EDIT_FIELDS if name in keys - mapped]
+
+
 def _derived_fields(row: Row) -> dict[str, Any]:
     cells = row.cells
-    if "requested_rewrite" in cells and not is_blank(cells["requested_rewrite"]):
-        return _from_counterfact(cells["requested_rewrite"])
+    if edits := row.values("requested_rewrite"):
+        return _from_counterfact(edits)
     _require_names(row)
     fields: dict[str, Any] = {}
     if "subject" not in cells and "sub" in cells:
@@ -41,9 +55,10 @@ def _derived_fields(row: Row) -> dict[str, Any]:
     is_zsre = "src" in cells and "answers" in cells and "object" not in cells
     if "prompt" not in cells and is_zsre:
         fields["prompt"] = cells["src"]
-    elif "prompt" not in cells and "relation" not in cells:  # LAMA's, or else one relation to a file
-        named = cells.get("predicate_id") or (cells.get("pred") if "sub" in cells else None)
-        fields["relation"] = named or (row.file and row.file.stem)
+    elif "prompt" not in cells and "relation" not in cells:
+        lamas_relation = cells.get("predicate_id") or (cells.get("pred") if "sub" in cells else None)
+        if lamas_relation:
+            fields["relation"] = lamas_relation
     return fields
 
 
@@ -62,26 +77,24 @@ def _true_object(row: Row) -> dict[str, Any]:
             return {"object": options[place] if place < len(options) else None}
     for key in TRUE_OBJECTS:
         if key in row.cells:
-            return {"object": [text for text in row.texts(key) if text != _NO_GROUND_TRUTH]}
+            return {"object": [value for value in row.values(key) if str(value).strip() != _NO_GROUND_TRUTH]}
     return {}
 
 
-def _from_counterfact(rewrite: Any) -> dict[str, Any]:
-    if isinstance(rewrite, list) and len(rewrite) == 1:
-        (rewrite,) = rewrite
-    if not isinstance(rewrite, Mapping):
+def _from_counterfact(edits: Sequence[Any]) -> dict[str, Any]:
+    rewrite = edits[0]
+    if len(edits) > 1 or not isinstance(rewrite, Mapping):
         raise RelrecallError(
-            "requested_rewrite must hold one fact, as a record. Use the file as it was published."
+            "requested_rewrite must hold records, not text. Save the file as JSON or Parquet."
         )
-    true_target = rewrite.get("target_true")
-    object_ = true_target.get("str") if isinstance(true_target, Mapping) else true_target
     fields = {name: rewrite.get(name) for name in ("subject", "prompt", "template", "subject_offset")}
-    return fields | {"object": object_, "relation": rewrite.get("relation_id")}
+    return fields | {"object": rewrite.get("target_true"), "relation": rewrite.get("relation_id")}
 
 
 TEMPLATE_SCHEMA = Schema(
     {"relation": ("label", "rel", "predicate", "relation_id"), "template": ("templates", "pattern")},
     required=("relation", "template"),
+    rare_synonyms={"relation": ("prop", "property")},
     alternatives=(("template",),),
 )
 SCHEMA = Schema(
@@ -89,11 +102,15 @@ SCHEMA = Schema(
         "subject": ("head", "subj", "sub_label"),
         "object": ("tail", "obj", "obj_label", "attribute", "answer", "target"),
         **TEMPLATE_SCHEMA.synonyms,
-        **dict.fromkeys(
-            ("prompt", "subject_offset", "space_before_object", "other_objects", *_LAYOUT_KEYS), ()
-        ),
+        **dict.fromkeys((*_OPTIONAL, *_LAYOUT_KEYS), ()),
     },
     required=("subject", "object"),
+    rare_synonyms={
+        "object": ("ans",),
+        "candidates": ("candidate_ans", "candidate_answers"),
+        **TEMPLATE_SCHEMA.rare_synonyms,
+    },
+    repeated="requested_rewrite",
     other_headers=(
         ("sub", "object"),
         ("subject", "answer_options"),

@@ -52,7 +52,8 @@ def _records_within(document: dict[str, Any], path: Path, schema: Schema) -> lis
         templates = [*(document["prompt_templates"] or ()), *(document.get("prompt_templates_zs") or ())]
         relation = document.get("name") or path.stem
         return [_with(sample, relation=relation, template=templates) for sample in document["samples"]]
-    if templates := templates_by_relation(document):
+    is_one_template = len(document) == 1 and schema.is_header(list(document), ("template",))
+    if not is_one_template and (templates := templates_by_relation(document)):
         return templates
     is_one_line = path.suffix.lower() == ".jsonl" and any(
         isinstance(value, str) for value in document.values()
@@ -79,10 +80,8 @@ def templates_by_relation(document: Mapping[str, Any]) -> list[dict[str, Any]]:
         relation: value.get("templates") if isinstance(value, Mapping) else value
         for relation, value in document.items()
     }
-    if all(
-        isinstance(forms, list) and forms and isinstance(forms[0], str) and re.search(r"\[X\]|\{\}", forms[0])
-        for forms in lists.values()
-    ):
+    firsts = [forms[0] if isinstance(forms, list) and forms else forms for forms in lists.values()]
+    if all(isinstance(first, str) and re.search(r"\[X\]|\{\}", first) for first in firsts):
         return [{"relation": relation, "template": forms} for relation, forms in lists.items()]
     return []
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,9 @@ from relrecall.errors import RelrecallError
 
 Item = TypeVar("Item")
 LISTED_PROBLEMS = 5
+LABEL_KEYS = ("label", "name", "text", "str", "chosen", "value")  # of a record that stands for an entity
+ALIAS_KEYS = ("aliases", "alias", "alternatives", "alternative")
+_PYTHON_LITERAL = re.compile(r"""\[\s*(['"{].*['"}]\s*)?\]|\{['"].*:.*\}""", re.DOTALL)
 
 
 class Cells(NamedTuple):
@@ -37,8 +40,10 @@ class Row:
     file: Path | None = None
 
     def text(self, field: str, *, required: bool = True) -> str:
-        """A cell as trimmed, tidied text."""
+        """A cell as trimmed, tidied text. A record gives its label."""
         value = self.cells.get(field)
+        if isinstance(record := _evaluated(value), Mapping):
+            value = _label(record, field)
         if is_blank(value):
             if required:
                 hint = ' (pandas reads "NA" and "None" as missing unless keep_default_na=False)'
@@ -63,13 +68,43 @@ class Row:
         return word == "true"
 
     def texts(self, field: str) -> list[str]:
-        """A cell that holds one text or a list of them, which pandas writes into a CSV file as "['a', 'b']"."""
-        cell = self.cells.get(field)
-        if isinstance(cell, str) and re.fullmatch(r"""\[\s*(['"].*['"]\s*)?\]""", cell.strip(), re.DOTALL):
-            with contextlib.suppress(ValueError, SyntaxError):
-                cell = ast.literal_eval(cell.strip())
-        values = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
-        return [Row(self.where, {field: value}).text(field) for value in values if not is_blank(value)]
+        """The texts of a cell that holds one or a list of them."""
+        return [Row(self.where, {field: value}).text(field) for value in self.values(field)]
+
+    def aliases(self, field: str) -> list[str]:
+        """The other names that a cell's records list beside their labels."""
+        records = [Row(self.where, value) for value in self.values(field) if isinstance(value, Mapping)]
+        return [name for record in records for key in ALIAS_KEYS for name in record.texts(key)]
+
+    def values(self, field: str) -> list[Any]:
+        """What a cell lists, or else the cell itself, without blanks."""
+        cell = _evaluated(self.cells.get(field))
+        return [value for value in (cell if is_list(cell) else [cell]) if not is_blank(value)]
+
+    def holds_list(self, field: str) -> bool:
+        return is_list(_evaluated(self.cells.get(field)))
+
+
+def is_list(value: Any) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, list | tuple | np.ndarray)
+
+
+def _evaluated(cell: Any) -> Any:
+    """The list or record that pandas wrote into a CSV file as "['a', 'b']", or else the cell itself."""
+    if isinstance(cell, str) and _PYTHON_LITERAL.fullmatch(cell.strip()):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return ast.literal_eval(cell.strip())
+    return cell
+
+
+def _label(record: Mapping[str, Any], field: str) -> Any:
+    for key in LABEL_KEYS:
+        if not is_blank(record.get(key)):
+            return record[key]
+    raise RelrecallError(
+        f"the {field} is a record with no label. It has the keys: {', '.join(map(str, record))}. Choose one with "
+        "columns=, where a dot goes into a nested key, as in 'head.name'."
+    )
 
 
 def convert_rows(

@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from relrecall.datasets.readers.rows import Cells, Row, is_blank
+from relrecall.datasets.readers.rows import Cells, Row, is_blank, is_list
 from relrecall.errors import RelrecallError
 
 MAX_TITLE_ROWS = 30
@@ -29,7 +27,7 @@ class Column(NamedTuple):
         for key in self.inner_keys:
             if isinstance(value, Mapping):
                 value = value.get(key)
-            elif isinstance(value, list | tuple | np.ndarray) and key.isdigit() and int(key) < len(value):
+            elif is_list(value) and key.isdigit() and int(key) < len(value):
                 value = value[int(key)]
             else:
                 return None
@@ -43,6 +41,8 @@ class Schema:
     Attributes:
         synonyms: Each field's other headers.
         required: The fields that a row needs.
+        rare_synonyms: Headers that stand for a field only where none of its usual ones does.
+        repeated: A field whose cell may list several records, each of which makes a row.
         alternatives: Other sets of fields that will do.
         other_headers: Sets of fields that mark a table's header, though only `derive` can tell if they will do.
         derive: The fields that follow from a row in a public layout.
@@ -52,6 +52,8 @@ class Schema:
 
     synonyms: Mapping[str, tuple[str, ...]]
     required: Fields
+    rare_synonyms: Mapping[str, Fields] = field(default_factory=dict)
+    repeated: str = ""
     alternatives: tuple[Fields, ...] = ()
     other_headers: tuple[Fields, ...] = ()
     derive: Callable[[Row], dict[str, Any]] | None = None
@@ -92,6 +94,27 @@ class Schema:
                 )
             columns[name] = best[0]
         return columns
+
+    def cells(self, columns: Mapping[str, Column], values: Sequence[Any]) -> Iterator[dict[str, Any]]:
+        """A line's cells by field: once, or once for each record of its `repeated` field."""
+        column = columns.get(self.repeated)
+        lines = [values]
+        if column and is_list(records := column.read(values)) and len(records) > 1:
+            lines = [[*values[: column.number], [record], *values[column.number + 1 :]] for record in records]
+        for line in lines:
+            yield {name: column.read(line) for name, column in columns.items()}
+
+    def unread_headers(self, rows: Iterable[Row]) -> list[str]:
+        """The rows' headers and outer keys that stand for no field."""
+        unread: dict[str, None] = {}
+        for headers in dict.fromkeys(tuple(row.record) for row in rows):
+            read = {column.number for column in self.columns(headers, "").values()}
+            unread |= {
+                str(header): None
+                for number, header in enumerate(headers)
+                if number not in read and not is_blank(header)
+            }
+        return list(unread)
 
     def is_header(self, cells: Sequence[Any], fields: Fields) -> bool:
         return set(fields) <= set(self._claims(cells))
@@ -139,7 +162,9 @@ class Schema:
                 claims[name] = [Column(number, tuple(inner)) for number in found]
         taken = {claim.number for found in claims.values() for claim in found if not claim.inner_keys}
         for name, synonyms in self.synonyms.items():
-            found = [number for number in _places(simplified, [name, *synonyms]) if number not in taken]
+            usual = _places(simplified, [name, *synonyms])
+            rare = _places(simplified, self.rare_synonyms.get(name, ()))
+            found = [number for number in usual or rare if number not in taken]
             if found and name not in self.mapped:
                 claims[name] = [Column(number) for number in found]
         return claims
@@ -162,16 +187,15 @@ def table_rows(name: str, header: Sequence[Any], lines: Iterable[Cells], schema:
         raise schema.unknown_layout(name, header)
     width = max(column + 1 for column, title in enumerate(header) if not is_blank(title))
     for where, values in lines:
-        cells = {field: column.read(values) for field, column in columns.items()}
         repeats_header = all(
-            isinstance(cell, str) and cell == header[columns[field].number] for field, cell in cells.items()
+            isinstance(cell := column.read(values), str) and cell == header[column.number]
+            for column in columns.values()
         )
         if all(map(is_blank, values)) or repeats_header:
             continue
         spills = not all(map(is_blank, values[width:]))
-        yield Row(
-            where, cells, "it has more cells than the header. Quote the text." if spills else None, header
-        )
+        problem = "it has more cells than the header. Quote the text." if spills else None
+        yield from (Row(where, cells, problem, header) for cells in schema.cells(columns, values))
 
 
 def rows_below_header(name: str, lines: Sequence[Cells], schema: Schema) -> Iterator[Row] | None:
@@ -200,8 +224,8 @@ def record_rows(records: Iterable[tuple[str, Any]], schema: Schema) -> Iterator[
             keys, values = tuple(record), list(record.values())
             if keys not in columns_by_keys:
                 columns_by_keys[keys] = schema.columns(keys, where)
-            cells = {field: column.read(values) for field, column in columns_by_keys[keys].items()}
-            yield Row(where, cells, record=record)
+            for cells in schema.cells(columns_by_keys[keys], values):
+                yield Row(where, cells, record=record)
 
 
 def _keys(record: Any) -> list[str]:
