@@ -1,12 +1,25 @@
 """Figures show their result's numbers, each under the right label."""
 
 import html
+import re
+import zlib
+from importlib.metadata import distribution
 
 import numpy as np
+import plotly.graph_objects as go
+import plotly.io
 import pytest
+from conftest import ROOT
+from matplotlib import font_manager
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
+from plotly.offline import get_plotlyjs
 
 import relrecall as rr
+from relrecall.views.markup import CIRCUITSVIS_BUNDLE
+from relrecall.views.pictures import files
+from relrecall.views.pictures.fonts import use_small_fonts
+from relrecall.views.style import UPLOAD_BUTTON
 
 
 def test_a_trace_has_tokens_down_and_layers_across(model):
@@ -87,3 +100,51 @@ def test_a_scatter_has_one_point_per_relation(results):
     ):
         assert_allclose([points.x, points.y], [table[column], table["precision"]])
         assert [html.unescape(name) for name in points.text] == list(table["name"])
+
+
+def drawing_in(pdf):
+    """The operators that draw the page, without the numbers of its fonts."""
+    stream = re.search(rb"stream\n(.*?)\nendstream", pdf, re.DOTALL)[1]
+    return re.sub(rb"/F\d+", b"/F", zlib.decompress(stream))
+
+
+@pytest.mark.parametrize("kind", ["Knockout", "LogitLens"])
+def test_small_fonts_set_every_letter_where_the_whole_font_does(kind, monkeypatch):
+    page = rr.load(ROOT / f"tests/formats/1/{kind}.zip").page()
+    chart = next(block for block in page if type(block) in files.DRAWERS)
+    (_, small), _ = files.pictures(chart, ["svg", "pdf"])
+    monkeypatch.setattr(files, "use_small_fonts", lambda figure: None)
+    (_, whole), _ = files.pictures(chart, ["svg", "pdf"])
+    assert b"TJ" in drawing_in(small) and drawing_in(small) == drawing_in(whole)
+    assert b"/FontFile2" in small and b"Type3" not in small
+
+
+def test_only_texts_of_common_letters_get_a_small_font():
+    figure = Figure()
+    common, rare = figure.text(0, 0, "first effect"), figure.text(0, 0, "Łódź")
+    use_small_fonts(figure)
+    small, whole = (font_manager.findfont(text.get_fontproperties()) for text in (common, rare))
+    assert font_manager.get_font(small).num_glyphs < 300 < font_manager.get_font(whole).num_glyphs
+
+
+@pytest.mark.parametrize("kind", ["Trace", "Ablation", "FewShot"])
+def test_the_template_styles_every_kind_of_trace_that_is_drawn(kind):
+    whole = plotly.io.templates["plotly_white"]
+    figure = rr.load(ROOT / f"tests/formats/1/{kind}.zip").figure()
+    assert figure.layout.template.layout.xaxis == whole.layout.xaxis
+    assert figure.layout.template.data[figure.data[0].type] == whole.data[figure.data[0].type]
+
+
+def test_circuitsvis_still_has_the_private_names_that_the_token_view_uses():
+    path = distribution("circuitsvis").locate_file(CIRCUITSVIS_BUNDLE)
+    assert path.exists(), "circuitsvis moved its bundle: change CIRCUITSVIS_BUNDLE in views/markup.py."
+    bundle = path.read_text("utf-8")
+    gone = [name for name in ("CircuitsVis", "ColoredTokens", "colored-tokens") if name not in bundle]
+    assert not gone, "circuitsvis renamed these: change tokens.js and style.css in views/assets."
+
+
+def test_plotly_still_has_the_private_names_that_figures_use():
+    gone = [name for name in ("_repr_mimebundle_", "_ipython_display_") if not hasattr(go.Figure, name)]
+    assert not gone, "plotly shows figures in another way: change NotebookFigure in views/notebooks.py."
+    has_button = UPLOAD_BUTTON in get_plotlyjs()
+    assert has_button, "plotly renamed its upload button: change UPLOAD_BUTTON in views/style.py."

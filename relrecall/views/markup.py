@@ -24,6 +24,7 @@ from relrecall.views.terms import new_terms
 from relrecall.views.tokens import token_view_data
 
 PICTURE_TYPES = {"svg": "image/svg+xml", "pdf": "application/pdf"}
+CIRCUITSVIS_BUNDLE = "circuitsvis/dist/cdn/iife.js"  # no public name: a test guards it
 MOST_CELLS_IN_A_NOTEBOOK = 20_000  # to download from an output; a report holds any number
 
 
@@ -134,7 +135,7 @@ def _layouts(block: Any) -> list[tuple[int, str]]:
 
 def _circuitsvis_bundle() -> str:
     # Found by path: importing circuitsvis is slow, and its own renderer uses the network.
-    path = Path(str(distribution("circuitsvis").locate_file("circuitsvis/dist/cdn/iife.js")))
+    path = Path(str(distribution("circuitsvis").locate_file(CIRCUITSVIS_BUNDLE)))
     return f"{path.read_text(encoding='utf-8')}\nwindow.CircuitsVis = CircuitsVis;"
 
 

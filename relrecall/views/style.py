@@ -1,15 +1,18 @@
 """The one look of all plotly figures. Sizes are in pixels."""
 
+import functools
 import html
 from typing import Any
 
 import plotly.graph_objects as go
+import plotly.io
 
 from relrecall.views.layout import COLOURS, one_line, wrapped
 
 WIDE, NARROW = 900, 600  # a figure is laid out for one of these widths, and stretches
 LINE, CHARACTER, TITLE_CHARACTER = 16, 7.0, 8.4
 UPLOAD_BUTTON = "sendChartToCloud"
+_OTHER_PLOTS = ("polar", "ternary", "scene", "geo", "map", "mapbox")
 CONFIG: dict[str, Any] = {
     "displaylogo": False,
     "responsive": True,
@@ -29,6 +32,16 @@ def n_lines(labels: Any) -> int:
     return max((text.count("<br>") + 1 for text in labels if text), default=0)
 
 
+@functools.cache
+def _template() -> go.layout.Template:
+    """plotly_white without the kinds of plot that no chart has, as plotly checks all of it for each figure."""
+    whole = plotly.io.templates["plotly_white"].to_plotly_json()
+    return go.layout.Template(
+        data={kind: whole["data"][kind] for kind in ("bar", "scatter", "heatmap")},
+        layout={name: part for name, part in whole["layout"].items() if name not in _OTHER_PLOTS},
+    )
+
+
 def finish(figure: go.Figure, title: str, width: int, height: float = 280, below: float = 50) -> go.Figure:
     """Add the title, the legend and the style. `height` is that of the plots, and `below` the room under them."""
     title = label(title, (width - 20) / TITLE_CHARACTER)
@@ -37,8 +50,8 @@ def finish(figure: go.Figure, title: str, width: int, height: float = 280, below
     if figure.layout.showlegend and names:
         per_row = max(1, (width - 90) // (50 + CHARACTER * max(map(len, names))))
         below += 10 + 22 * -(-len(names) // per_row)
+    figure.layout.template = _template()
     figure.update_layout(
-        template="plotly_white",
         title={"text": title, "font": {"size": 15}, "x": 0.01, "y": 1, "yanchor": "top", "pad": {"t": 26}},
         font={"family": "system-ui, sans-serif", "size": 12},
         height=round(above + height + below),

@@ -9,14 +9,17 @@ from typing import Any
 
 import matplotlib
 from matplotlib import font_manager
+from matplotlib.figure import Figure
 
 from relrecall.errors import RelrecallError
 from relrecall.views.blocks import HeatMaps, TokenView
 from relrecall.views.pictures.canvas import POINTS
 from relrecall.views.pictures.charts import DRAWERS
+from relrecall.views.pictures.fonts import use_small_fonts
 from relrecall.views.pictures.tokens import draw_tokens
 
 WIDTHS = {"column": 3.3, "page": 6.9}  # in inches
+DPI = 300
 FURTHER_FONTS = (
     "Noto Sans CJK JP",
     "Noto Sans CJK SC",
@@ -24,6 +27,7 @@ FURTHER_FONTS = (
     "Arial Unicode MS",
     "Microsoft YaHei",
 )
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _drawing = threading.Lock()  # matplotlib's settings are global
 
 
@@ -32,19 +36,30 @@ def pictures(block: Any, formats: Sequence[str], width: str | float | None = Non
     inches = _inches(block, width)
     with _drawing, matplotlib.rc_context(_settings()), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        figure, files = {**DRAWERS, TokenView: draw_tokens}[type(block)](block, inches), []  # type: ignore[operator]
+        figure = {**DRAWERS, TokenView: draw_tokens}[type(block)](block, inches)  # type: ignore[operator]
+        _lay_out(figure, formats[0])
+        files: list[bytes] = []
         for name in formats:
-            file = io.BytesIO()
-            figure.savefig(
-                file,
-                format=name,
-                dpi=300,
-                metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(name),
-            )
-            figure.set_layout_engine(None)  # once is enough
-            files.append(file.getvalue())
+            if name == "pdf" and files:  # for a lone PDF, making the copy would cost more than it saves
+                use_small_fonts(figure)
+            files.append(_saved(figure, name))
     codes = [int(found[1]) for warning in caught if (found := re.match(r"Glyph (\d+)", str(warning.message)))]
     return files, "".join(map(chr, dict.fromkeys(codes)))
+
+
+def _lay_out(figure: Figure, format_name: str) -> None:
+    """Place the panels once, by that format's measures. Left to `savefig`, this costs another drawing."""
+    if engine := figure.get_layout_engine():
+        figure.set_dpi(DPI if format_name == "png" else 72)  # vector formats are measured in points
+        with matplotlib.rc_context({"savefig.format": format_name}):
+            engine.execute(figure)
+        figure.set_layout_engine(None)
+
+
+def _saved(figure: Figure, format_name: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=format_name, dpi=DPI, metadata=_UNDATED.get(format_name))
+    return file.getvalue()
 
 
 def _inches(block: Any, width: str | float | None) -> float:
