@@ -1,19 +1,31 @@
-"""Episodes against the plain one: every feature built, AP by sorting, and Adam by autograd."""
+"""Episodes against the plain one: every feature built, all of them scored and sorted, and Adam by autograd."""
 
 import functools
 
 import torch
 from measuring import compare, timed
+from torch.nn import functional
 from workloads import MANY_WAY, examples, probing_model, sized
 
 import relrecall as rr
 from relrecall.probing.activations.recall import open_feature
-from relrecall.probing.evaluation.episodes import Episode, Sampler
-from relrecall.probing.fitting.adam import fit_adam
+from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler
 from relrecall.probing.fitting.ranking import average_precision, effect_size
 
 recall = rr.extract(probing_model(), examples(40, "subject-first"), features=["att_h"])
 source = open_feature(recall, "att_h")
+
+
+def by_autograd(x: torch.Tensor, labels: torch.Tensor, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    uniform = torch.rand(int(labels.max()) + 1, x.shape[1] + 1, generator=torch.Generator().manual_seed(seed))
+    start = (2 * uniform - 1) / x.shape[1] ** 0.5
+    weight, bias = start[:, :-1].clone().requires_grad_(), start[:, -1].clone().requires_grad_()
+    optimiser = torch.optim.Adam([weight, bias], lr=0.01)
+    for _ in range(200):
+        optimiser.zero_grad()
+        functional.cross_entropy(functional.linear(x, weight, bias), labels).backward()
+        optimiser.step()
+    return weight.detach(), bias.detach()
 
 
 def plain(episode: Episode) -> torch.Tensor:
@@ -22,19 +34,17 @@ def plain(episode: Episode) -> torch.Tensor:
         source.projection.everything(source.rows(rows)).flatten(1)
         for rows in (episode.support, episode.query)
     )
-    by_feature, sizes, chosen = support.T.contiguous(), [5] * len(episode.relations), []
-    for ap, effect in zip(average_precision(by_feature, sizes), effect_size(by_feature, sizes), strict=True):
+    sizes, chosen = [5] * len(episode.relations), []
+    for ap, effect in zip(average_precision(support, sizes), effect_size(support, sizes), strict=True):
         order = effect.argsort(descending=True, stable=True)
         chosen.append(order[ap[order].argsort(descending=True, stable=True)[:3000]])
     index = torch.cat(chosen).unique()
-    weight, bias = fit_adam(
-        support[:, index], torch.from_numpy(episode.labels), episode.probe_seed, plain=True
-    )
+    weight, bias = by_autograd(support[:, index], torch.from_numpy(episode.labels), episode.probe_seed)
     return torch.from_numpy(episode.relations)[(queries[:, index] @ weight.T + bias).argmax(1)]
 
 
 for n_way, n_plain, n_fast in ((5, sized(8, 2), sized(60, 2)), (MANY_WAY, 2, sized(20, 2))):
-    episodes = list(Sampler(recall, n_way, 5, 15, n_plain, 42))
+    episodes = list(EpisodeSampler(recall, n_way, 5, 15, n_plain, 42))
     slow, expected = timed(lambda episodes=episodes: torch.cat(list(map(plain, episodes))))
     for probe in ("adam", "ridge", "focus"):
         run = functools.partial(rr.few_shot, recall, n_way=n_way, probe=probe)

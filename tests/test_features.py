@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import relrecall as rr
-from relrecall.probing.activations import columns, store, sweep
+from relrecall.probing.activations import selected, store, sweep
 from relrecall.probing.activations.features import FEATURES
 from relrecall.probing.activations.recall import open_feature
 
@@ -126,11 +126,11 @@ def test_propagation_is_autograds_jacobian_vector_product(architecture):
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
 @pytest.mark.parametrize("name", FEATURES)
-def test_chunks_and_columns_equal_the_whole(name, architecture, monkeypatch):
+def test_chunks_and_selected_features_equal_the_whole(name, architecture, monkeypatch):
     recall = rr.extract(tiny_model(architecture), examples())
     whole, source = recall.features(name).flatten(1), open_feature(recall, name)
-    monkeypatch.setattr(columns, "CHUNK_VALUES", 2000)
-    monkeypatch.setattr(columns, "TILE", 4)
+    monkeypatch.setattr(selected, "CHUNK_VALUES", 2000)
+    monkeypatch.setattr(selected, "TILE", 4)
     monkeypatch.setattr(store, "HELD_BYTES", 0)
     projection, rows = source.projection, source.rows(np.arange(len(recall)))
     for composed, size in itertools.product((False, True), (40, 300, 10**6)):
@@ -140,7 +140,7 @@ def test_chunks_and_columns_equal_the_whole(name, architecture, monkeypatch):
                 swept[:, chunk.features()] = chunk.values.transpose(0, 1)
         assert_near(swept, whole, 1e-5)
     for some in (torch.arange(1, projection.size, 3), torch.tensor([2, projection.size - 1])):
-        assert_near(columns.select_columns(projection, some).values(rows), whole[:, some], 1e-5)
+        assert_near(selected.selected_features(projection, some).values(rows), whole[:, some], 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -5,22 +5,19 @@ import pytest
 import torch
 from pandas.testing import assert_frame_equal
 from planted import plant, signal_in_one_head, stored_z
+from probing import plain_probes
 
 import relrecall as rr
 from relrecall.probing.evaluation import running
-from relrecall.probing.evaluation.episodes import Sampler
-from relrecall.probing.fitting import products
-from relrecall.probing.fitting.adam import fit_adam, fit_scaled_adam
+from relrecall.probing.evaluation.episodes import EpisodeSampler
+from relrecall.probing.fitting import products, training
 from relrecall.probing.fitting.method import PROBES
-from relrecall.probing.fitting.ranking import average_precision, effect_size
-from relrecall.probing.fitting.ridge import fit_dense, fit_dense_focus, fit_ridge
-from relrecall.probing.fitting.support import Support
 
 SMALL = dict(episodes=4, n_features=20)
 
 
 def test_episodes_are_disjoint_and_rightly_labelled(recall):
-    sampler = Sampler(recall, 5, 5, 15, 10, [1, 2], held_out=True)
+    sampler = EpisodeSampler(recall, 5, 5, 15, 10, [1, 2], held_out=True)
     for episode in sampler:
         rows = np.hstack([episode.support, episode.query])
         assert len({*rows.flat, *episode.unseen}) == 100 + 45
@@ -42,8 +39,8 @@ def test_one_seed_gives_one_result(recall, probe):
 
 @pytest.mark.parametrize("probe", [probe for probe in PROBES if probe != "dense"])
 def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp_path, monkeypatch):
-    fitted, fit = [], Support.fit
-    monkeypatch.setattr(Support, "fit", lambda *a, **k: fitted.append(fit(*a, **k)) or fitted[-1])
+    fitted, make = [], training.Classifier
+    monkeypatch.setattr(training, "Classifier", lambda *parts: fitted.append(make(*parts)) or fitted[-1])
     z = stored_z(recall)
     before = rr.few_shot(plant(recall, z, tmp_path / "a"), probe=probe, episodes=1, n_features=20)
     z[before.queries["example"][0]] *= -50
@@ -51,7 +48,7 @@ def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp
     assert all(
         torch.equal(*(getattr(each, name) for each in fitted)) for name in ("weight", "bias", "centre")
     )
-    assert torch.equal(fitted[0].columns.index, fitted[1].columns.index)
+    assert torch.equal(fitted[0].selected.index, fitted[1].selected.index)
     assert_frame_equal(before.queries[1:], after.queries[1:])
     assert before.queries["probability"][0] != after.queries["probability"][0]
 
@@ -63,29 +60,8 @@ def test_episodes_that_share_a_sweep_equal_plain_ones(recall, feature, probe):
         recall, n_way=4, k_shot=3, n_query=5, episodes=3, feature=feature, probe=probe, n_features=15
     )
     features, probabilities = recall.features(feature), []
-    for episode in Sampler(recall, 4, 3, 5, 3, 42):
-        x, queries = (features[rows.ravel()].flatten(1) for rows in (episode.support, episode.query))
-        scores = zip(
-            average_precision(x.T, [3] * 4).tolist(), effect_size(x.T, [3] * 4).tolist(), strict=True
-        )
-        best = [sorted(range(x.shape[1]), key=lambda f: (-ap[f], -effect[f]))[:15] for ap, effect in scores]
-        index, labels = torch.tensor(best).unique(), torch.from_numpy(episode.labels)
-        if probe == "adam":
-            weight, bias, centre = *fit_adam(x[:, index], labels, episode.probe_seed, plain=True), 0
-        elif probe == "adam-scaled":
-            weight, bias, centre = *fit_scaled_adam(x[:, index], labels, episode.probe_seed), 0
-        elif probe == "dense":
-            index, (weight, bias, centre) = slice(None), fit_dense(x, labels)
-        elif probe == "dense-focus":
-            index, (weight, bias, centre) = (
-                slice(None),
-                fit_dense_focus(x, labels, x.shape[1] // features.shape[-1]),
-            )
-        else:
-            weight, bias, centre = fit_ridge(
-                x[:, index], labels, index // features.shape[-1] if probe == "focus" else None
-            )
-        probabilities += ((queries[:, index] - centre) @ weight.T + bias).softmax(1).amax(1).tolist()
+    for episode in EpisodeSampler(recall, 4, 3, 5, 3, 42):
+        probabilities += plain_probes.episode_logits(features, episode, probe, 15).softmax(1).amax(1).tolist()
     assert list(result.queries["probability"]) == pytest.approx(probabilities, abs=1e-3)
 
 
@@ -98,7 +74,7 @@ def test_a_dense_probe_learns_nothing_from_queries_or_from_a_large_mean(recall, 
     z = stored_z(recall)
     shared = queries(z, "a", 30)
     assert_frame_equal(queries(z + 300 * z.std(), "b", 30), shared, atol=1e-3)
-    monkeypatch.setattr(products, "MOST_SHARED_PRODUCTS", 0)
+    monkeypatch.setattr(products, "MOST_SHARED_CHUNKS", 0)
     assert_frame_equal(queries(z, "c", 30), shared, atol=1e-5)
     z[shared["example"][0]] *= -50
     assert_frame_equal(queries(z, "d", 1)[1:], shared[1:75], atol=1e-5)
@@ -109,22 +85,11 @@ def test_kept_duplicates_equal_concatenating_each_relations_features(recall, pro
     support, options = recall[::5], dict(feature="attention", probe=probe, n_features=30)
     x, labels = support.features("attention").flatten(1), torch.arange(8).repeat_interleave(5)
     by_class = np.argsort([example.relation for example in support.examples], kind="stable")
-    index = (
-        average_precision(x[by_class].T, [5] * 8)
-        .argsort(descending=True, stable=True)[:, :30]
-        .flatten()
-        .sort()
-        .values
-    )
+    index = plain_probes.best_features(x[by_class], labels, 30, "index").flatten().sort().values
     fitted = rr.fit_probe(support, keep_duplicates=True, ties="index", **options)
     assert len(fitted.index) < len(index) == 240
-    if probe == "adam-scaled":
-        weight, bias, centre = *fit_scaled_adam(x[by_class][:, index], labels, 42), 0
-    else:
-        weight, bias, centre = fit_ridge(
-            x[by_class][:, index], labels, index // 32 if probe == "focus" else None
-        )
-    expected = ((recall.features("attention").flatten(1)[:, index] - centre) @ weight.T + bias).softmax(1)
+    queries = recall.features("attention").flatten(1)[:, index]
+    expected = plain_probes.logits(probe, x[by_class][:, index], labels, queries, index // 32, 42).softmax(1)
     np.testing.assert_allclose(fitted.predict(recall).probabilities, expected, atol=1e-3)
 
 
@@ -144,7 +109,7 @@ def test_adam_warns_only_where_it_overshoots_and_scaling_cures_it(recall, tmp_pa
 def test_the_size_of_a_job_changes_nothing(recall, monkeypatch):
     options = dict(feature="mlp_h", probe="ridge", episodes=5, n_features=20, controls=True, per_layer=True)
     together = rr.few_shot(recall, **options)
-    monkeypatch.setattr(running, "JOB_BYTES", 1)
+    monkeypatch.setattr(running, "JOB_SHARE", 0)
     apart = rr.few_shot(recall, **options)
     assert_frame_equal(apart.queries, together.queries)
     assert_frame_equal(apart.layers, together.layers)

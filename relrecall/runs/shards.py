@@ -43,7 +43,7 @@ def write_shard(path: Path, names: Sequence[str], arrays: Float[Tensor, "row lay
 
 
 def list_shard(path: Path) -> list[Location]:
-    """What the file says it holds; nothing if it is cut short or its header is damaged."""
+    """Return what the file says it holds, or nothing if it is cut short or its header is damaged."""
     try:
         with safetensors.safe_open(path, "numpy") as stored:
             names = stored.metadata()["names"].split()
@@ -98,7 +98,7 @@ def _by_file(locations: Sequence[Location]) -> Iterator[tuple[str, list[int]]]:
 
 
 def _records_start(file: FileIO) -> int:
-    """A safetensors file opens with its header's length."""
+    """Return where the records start. A safetensors file opens with its header's length."""
     return 8 + int.from_bytes(file.read(8), "little")
 
 

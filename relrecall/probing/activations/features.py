@@ -17,7 +17,7 @@ from relrecall.errors import require_choice
 from relrecall.models.runner import Runner
 from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.capture import Factors
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.store import ExampleFactors
 
 FeatureName = Literal["att_h", "z", "att_e1_h", "att_e1", "attention", "mlp_h", "mlp_e1_h", "mlp_e1", "mlp"]
 Units = slice | Int[Tensor, " unit"]
@@ -46,7 +46,7 @@ FEATURES = {
 
 
 def needed_factors(runner: Runner, name: str) -> tuple[str, ...]:
-    """The factors behind a feature. Refuses a feature that would not be exact on this model."""
+    """Return the factors behind a feature. Refuses a feature that would not be exact on this model."""
     require_choice("feature", name, FEATURES)
     source, in_mlp, *_ = FEATURES[name]
     if source:
@@ -79,7 +79,7 @@ class Projection:
     def layer(
         self, factors: Factors, layer: int, units: Units = EVERY_UNIT, *, by_head: bool = False
     ) -> Float[Tensor, "example head unit"]:
-        """One layer's values at `units`. A summed feature has one "head", unless `by_head`."""
+        """Return one layer's values at `units`. A summed feature has one "head", unless `by_head`."""
         weights = self.runner.weights[layer]
         if not self.source:
             activation = weights.activation(factors["gate"][:, units])
@@ -109,7 +109,7 @@ class Projection:
     def pull_back(
         self, factors: Factors, layer: int, direction: Float[Tensor, "example head unit"]
     ) -> Float[Tensor, "example head d_head"]:
-        """The `u` for which `direction . feature` is the sum over heads of `z . u`."""
+        """Return the `u` for which `direction . feature` is the sum over heads of `z . u`."""
         if not self.through_W_O:
             return direction
         weights = self.runner.weights[layer]
@@ -124,14 +124,14 @@ class Projection:
         pulled = einsum(direction, W_O, "example head d_model, head d_head d_model -> example head d_head")
         return pulled.to(self.device)
 
-    def everything(self, rows: Rows) -> Float[Tensor, "example layer head unit"]:
+    def everything(self, rows: ExampleFactors) -> Float[Tensor, "example layer head unit"]:
         values = torch.empty(len(rows), *self.shape, device=self.device)
         for layer in range(self.shape[0]):
             values[:, layer] = self.layer(rows.layer(layer), layer)
         return values
 
     def slopes(self, factors: Factors, layer: int, units: Units) -> dict[str, Float[Tensor, "example unit"]]:
-        """How the MLP's activation moves with each of its pre-activations, over the norm's scale."""
+        """Return how the MLP's activation moves with each of its pre-activations, over the norm's scale."""
         with torch.inference_mode(False), torch.enable_grad():
             gate = factors["gate"][:, units].clone().requires_grad_()
             activation = self.runner.weights[layer].activation(gate)
@@ -143,5 +143,5 @@ class Projection:
 
 
 def _beside(tensor: Tensor, units: Units) -> Units:
-    """On a split model, each layer's weights may be on another device."""
+    """Return the units on the tensor's device, which on a split model differs from layer to layer."""
     return units if isinstance(units, slice) else units.to(tensor.device)

@@ -1,10 +1,11 @@
 """Every value of a feature, for many examples, in pieces that are small enough to stay in the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.models.running.kernels import linear
@@ -20,10 +21,50 @@ class Chunk(NamedTuple):
     head_stride: int  # from there to the next head's first
 
     def features(self) -> Tensor:
-        """[head, unit]: the flat indices."""
+        """Return the flat indices, as [head, unit]."""
         n_heads, _, n_units = self.values.shape
         heads, units = (torch.arange(count, device=self.values.device) for count in (n_heads, n_units))
         return self.first + self.head_stride * heads[:, None] + units
+
+
+class Gatherer:
+    """Collects `values`, [probe, example, selected], from the chunks of a sweep. Zeros follow a probe's features.
+
+    Each probe has an ascending index of features, and its examples are `rows` of a chunk.
+    """
+
+    def __init__(
+        self, projection: Projection, indexes: Sequence[np.ndarray], rows: Int[np.ndarray, "probe example"]
+    ) -> None:
+        features = padded(indexes, projection.size)
+        # With these offsets all probes' features ascend, so that one search finds those in a chunk.
+        self._offsets = (projection.size + 1) * np.arange(len(rows))[:, None]
+        self._ascending = (self._offsets + features).ravel()
+        self._features = torch.from_numpy(features).flatten().to(projection.device)
+        self._rows = torch.from_numpy(rows).to(projection.device)
+        self._by_feature = torch.zeros(features.size, rows.shape[1], device=projection.device)
+        self.values = self._by_feature.view(*features.shape, -1).mT
+
+    def offer(self, chunk: Chunk) -> None:
+        n_heads, _, n_units = chunk.values.shape
+        firsts = (self._offsets + chunk.first + chunk.head_stride * np.arange(n_heads)).ravel()
+        starts, stops = self._ascending.searchsorted([firsts, firsts + n_units])
+        counts = stops - starts
+        if not counts.any():
+            return
+        in_ranges = np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
+        places = torch.from_numpy(in_ranges).to(chunk.values.device)
+        within = self._features[places, None] - chunk.first
+        rows = self._rows[places // self.values.shape[2]]
+        self._by_feature[places] = chunk.values[within // chunk.head_stride, rows, within % chunk.head_stride]
+
+
+def padded(arrays: Sequence[np.ndarray], filler: int) -> np.ndarray:
+    """Return the arrays as the rows of a matrix, with `filler` after the shorter ones."""
+    matrix = np.full((len(arrays), max(map(len, arrays))), filler)
+    for row, array in zip(matrix, arrays, strict=True):
+        row[: len(array)] = array
+    return matrix
 
 
 def is_worth_composing(projection: Projection, n_examples: int) -> bool:
@@ -37,14 +78,14 @@ def is_worth_composing(projection: Projection, n_examples: int) -> bool:
 def layer_chunks(
     projection: Projection, factors: Factors, layer: int, size: int, *, composed: bool
 ) -> Iterator[Chunk]:
-    """One layer, about `size` values at a time."""
+    """Yield one layer's values, about `size` at a time."""
     _, n_heads, width = projection.shape
     n_examples = len(next(iter(factors.values())))
     if projection.per_head and projection.through_W_O and (composed or not projection.in_mlp):
         yield from _head_by_head(projection, factors, layer, size)
         return
-    # Larger pieces, as each repeats the product with W_O.
-    n_units = max(1, 4 * size // (n_examples * n_heads))
+    # Larger pieces, as each repeats the product with W_O. Multiples of eight are ranked faster.
+    n_units = max(1, 4 * size // (n_examples * n_heads) // 8 * 8)
     for unit in range(0, width, n_units):
         values = projection.layer(factors, layer, slice(unit, unit + n_units))
         yield Chunk(values.transpose(0, 1).contiguous(), layer * n_heads * width + unit, width)

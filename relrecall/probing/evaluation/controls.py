@@ -11,12 +11,12 @@ from relrecall.probing.evaluation.episodes import Episode
 
 
 def shuffled_labels(episode: Episode) -> np.ndarray:
-    """The support set's labels, permuted before any feature is selected."""
+    """Return the support set's labels, permuted before any feature is selected."""
     return np.random.default_rng(episode.probe_seed).permutation(episode.labels)
 
 
 def tfidf_predictions(examples: Sequence[Example], episode: Episode) -> np.ndarray:
-    """Ridge on the words the model is shown: the sentence without its object. No model is involved."""
+    """Return the answers of ridge on the words that the model is shown: the sentence without its object."""
     support = [_without_object(examples[row]) for row in episode.support.flat]
     query = [_without_object(examples[row]) for row in episode.query.flat]
     words = TfidfVectorizer(token_pattern=r"\w+")

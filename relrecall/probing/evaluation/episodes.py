@@ -1,5 +1,6 @@
 """Drawing few-shot episodes."""
 
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ class Episode:
 
     seed: int
     number: int
-    relations: np.ndarray  # [class], as places in `Sampler.relations`
+    relations: np.ndarray  # [class], as places in `EpisodeSampler.relations`
     support: np.ndarray  # [class, shot]
     query: np.ndarray  # [class, query]
     unseen: np.ndarray  # queries of relations outside the episode, when asked for
@@ -46,7 +47,7 @@ class Episode:
         return probe_seed(self.seed, self.number)
 
 
-class Sampler:
+class EpisodeSampler:
     """Episodes over the distinct prompts of a `Recall`. `n_way=None` takes every relation."""
 
     def __init__(
@@ -63,10 +64,13 @@ class Sampler:
     ) -> None:
         self.relations = tuple(sorted(require_labels(require_recall(recall).examples)))
         self.n_way = len(self.relations) if n_way is None else n_way
-        self.k_shot, self.n_query, self.episodes, self.held_out = k_shot, n_query, episodes, held_out
+        self.k_shot, self.n_query = k_shot, n_query
+        self.episodes = episodes
+        self.held_out = held_out
         self.seeds = list(dict.fromkeys(np.atleast_1d(seed).tolist()))
         self._require_sizes()
-        self._examples, self.split_by = recall.examples, split_by
+        self._examples = recall.examples
+        self.split_by = split_by
         if split_by is not None:
             require_choice("split_by", split_by, ("template", "subject"))
             if not all(getattr(example, split_by) for example in recall.examples):
@@ -111,7 +115,11 @@ class Sampler:
         )
 
     def __iter__(self) -> Iterator[Episode]:
-        return (self._draw(seed, number) for seed in self.seeds for number in range(self.episodes))
+        return iter(self._drawn)
+
+    @functools.cached_property
+    def _drawn(self) -> list[Episode]:
+        return [self._draw(seed, number) for seed in self.seeds for number in range(self.episodes)]
 
     def _require_sizes(self) -> None:
         require_count(2, n_way=self.n_way)
@@ -145,7 +153,7 @@ class Sampler:
     def _draw_rows(
         self, generator: np.random.Generator, relation: int, is_query: dict[str, bool]
     ) -> np.ndarray:
-        """The queries, and then the support set."""
+        """Return one relation's rows: the queries, and then the support set."""
         if self.split_by is None:
             return generator.permutation(self._pools[relation])[: self.n_query + self.k_shot]
         for _ in range(SPLIT_ATTEMPTS):
@@ -165,7 +173,7 @@ class Sampler:
 
 
 def _split(sizes: Mapping[str, int], settled: Mapping[str, bool], n_query: int) -> dict[str, bool]:
-    """Whether each group goes to the queries. They are filled first, and then the smaller side."""
+    """Return whether each group goes to the queries. They are filled first, and then the smaller side."""
     sides = {group: settled[group] for group in sizes if group in settled}
     totals = {side: sum(sizes[group] for group in sides if sides[group] == side) for side in (True, False)}
     for group, size in sizes.items():
@@ -176,7 +184,7 @@ def _split(sizes: Mapping[str, int], settled: Mapping[str, bool], n_query: int) 
 
 
 def fact_numbers(examples: Sequence[Example]) -> np.ndarray:
-    """Examples that templates made of one fact share a number, as they were not chosen apart."""
+    """Return each example's fact. Those that templates made of one share a number, as they were not chosen apart."""
     numbers: dict[object, int] = {}
     facts = [
         (example.relation, example.subject) if example.template else row

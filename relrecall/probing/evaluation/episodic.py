@@ -17,7 +17,7 @@ from relrecall.models.load import load_model
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.prompts import THE_PAPERS, Wording
 from relrecall.probing.activations.recall import Recall, settings_of
-from relrecall.probing.evaluation.episodes import Episode, Sampler, fact_numbers, probe_seed
+from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, fact_numbers, probe_seed
 from relrecall.probing.evaluation.uncertainty import Draws
 from relrecall.probing.explaining.explanation import Explanation
 from relrecall.probing.explaining.probe import fit_classes
@@ -229,7 +229,7 @@ def describe_episodes(settings: Mapping[str, Any]) -> str:
 class EpisodeLog:
     """Gathers the fields of an `Episodic` result, keeping a few bytes per query."""
 
-    def __init__(self, recall: Recall, sampler: Sampler) -> None:
+    def __init__(self, recall: Recall, sampler: EpisodeSampler) -> None:
         self._recall, self._sampler = recall, sampler
         self._episodes: list[dict[str, Any]] = []
         self._queries: list[dict[str, np.ndarray]] = []

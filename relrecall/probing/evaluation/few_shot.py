@@ -2,9 +2,8 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,97 +13,15 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from relrecall.probing.activations.features import FeatureName
-from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature
+from relrecall.probing.activations.recall import Recall, open_feature
 from relrecall.probing.evaluation.controls import shuffled_labels, tfidf_predictions
-from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds, SplitBy
-from relrecall.probing.evaluation.episodic import EpisodeLog, Episodic
-from relrecall.probing.evaluation.running import MAIN, main_support, run_episodes
+from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
+from relrecall.probing.evaluation.episodic import EpisodeLog
+from relrecall.probing.evaluation.few_shot_result import CONTROL_TITLES, MEASURES, SHUFFLED, TFIDF, FewShot
+from relrecall.probing.evaluation.running import MAIN, main_task, run_episodes
 from relrecall.probing.evaluation.uncertainty import accuracy_row
-from relrecall.probing.fitting.method import Method, ProbeName
+from relrecall.probing.fitting.method import Method, ProbeName, Task
 from relrecall.probing.fitting.ranking import Ties
-from relrecall.probing.fitting.selection import Request
-from relrecall.probing.fitting.support import Queries, Support
-from relrecall.results.intervals import with_interval
-from relrecall.results.result import Page
-from relrecall.views.blocks import Curves, Histograms
-
-SHUFFLED, TFIDF = "shuffled_accuracy", "tfidf_accuracy"
-CONTROL_TITLES = {SHUFFLED: "shuffled labels", TFIDF: "TF-IDF probe"}
-MEASURES = (*CONTROL_TITLES, "auroc")
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class FewShot(Episodic):
-    """Few-shot `accuracy` and its spread. The fields below are None unless they were asked for.
-
-    Attributes:
-        layers: One row per `layer`: the `accuracy` of a probe on it alone, its `standard_error`, and its 95%
-            interval from `low` to `high`.
-        shuffled_accuracy: The accuracy after the support set's labels are permuted.
-        tfidf_accuracy: The accuracy of ridge on the sentences' words, without any model.
-        auroc: How well the top probability tells an episode's queries from those of other relations.
-        controls: One row per `control`, with the columns of `layers`.
-    """
-
-    layers: pd.DataFrame | None
-    shuffled_accuracy: float | None
-    tfidf_accuracy: float | None
-    auroc: float | None
-    controls: pd.DataFrame | None = None
-
-    def summary(self) -> dict[str, Any]:
-        optional = {name: getattr(self, name) for name in (*MEASURES, "layers", "controls")}
-        return super().summary() | {name: value for name, value in optional.items() if value is not None}
-
-    def page(self) -> Page:
-        controls = {
-            title: self.episodes[name] for name, title in CONTROL_TITLES.items() if name in self.episodes
-        }
-        figures = {title: f"{accuracies.mean():.1%}" for title, accuracies in controls.items()}
-        if self.controls is not None:
-            figures = {
-                row.control: with_interval(row.accuracy, (row.low, row.high), ".1%")
-                for row in self.controls.itertuples()
-            }
-        if self.auroc is not None:
-            figures["AUROC, held-out relations"] = f"{self.auroc:.3f}"
-        yield from self._opening("", figures)
-        groups = {"probe": self.episodes["accuracy"]} | controls
-        yield Histograms(
-            {"": groups},
-            title="Accuracy of each episode",
-            x_title="accuracy",
-            y_title="episodes",
-            x_range=(0, 1),
-            caption="Each episode draws other relations and examples. "
-            "A control should lie well to the left of the probe.",
-        )
-        if self.layers is not None:
-            layers, y_title = self.layers, "accuracy, 95% interval"
-            if "high" not in layers:  # an older file
-                layers = layers.assign(high=layers["accuracy"] + layers["standard_error"])
-                y_title = "accuracy ± standard error"
-            yield Curves(
-                layers,
-                x="layer",
-                y="accuracy",
-                title="A probe on each layer alone",
-                y_title=y_title,
-                caption="The higher a point, the more that layer alone says about the relation.",
-            )
-        yield from self._error_blocks("The most confident errors", self.errors())
-
-    def __repr__(self) -> str:
-        measures = "".join(
-            f", {name} {value:.3f}" for name, value in self.summary().items() if name in MEASURES
-        )
-        return f"FewShot({self._accuracy_in_words}{measures})"
-
-
-class _Outcome(NamedTuple):
-    logits: Float[Tensor, "query class"]
-    measures: dict[str, float]
-    correct: dict[Hashable, np.ndarray]  # [query], by control or layer
 
 
 def few_shot(
@@ -149,21 +66,28 @@ def few_shot(
         client: A Dask client to spread the episodes over.
     """
     method = Method(probe, n_features, ties, keep_duplicates)
-    sampler = Sampler(recall, n_way, k_shot, n_query, episodes, seed, held_out=held_out, split_by=split_by)
+    sampler = EpisodeSampler(
+        recall, n_way, k_shot, n_query, episodes, seed, held_out=held_out, split_by=split_by
+    )
     n_layers_alone = recall.model.n_layers if per_layer else 0
     plan = functools.partial(_plan, method, controls, n_layers_alone)
-    work = functools.partial(_run_episode, method)
     log = EpisodeLog(recall, sampler)
     correct: dict[Hashable, list[np.ndarray]] = defaultdict(list)  # by control or layer, then by episode
-    for episode, outcome in run_episodes(open_feature(recall, feature), sampler, plan, work, client):
+    for outcome in run_episodes([open_feature(recall, feature)], sampler, plan, client):
+        episode = outcome.episode
+        seen, unseen = outcome.logits.pop(MAIN).tensor_split([episode.query.size])
+        for name, logits in outcome.logits.items():
+            correct[name].append(logits[: len(seen)].argmax(1).numpy() == episode.gold)
+        measures = {}
         if controls:
-            outcome.correct[TFIDF] = tfidf_predictions(recall.examples, episode) == episode.gold
-        for name, answers in outcome.correct.items():
-            correct[name].append(answers)
-        measures = {name: outcome.correct[name].mean() for name in CONTROL_TITLES if controls}
-        log.add(episode, outcome.logits, **measures, **outcome.measures)
+            correct[TFIDF].append(tfidf_predictions(recall.examples, episode) == episode.gold)
+            measures = {name: correct[name][-1].mean() for name in CONTROL_TITLES}
+        if held_out:
+            measures["auroc"] = _auroc(seen, unseen)
+        log.add(episode, seen, **measures)
 
-    fields, draws = log.fields(feature, method), sampler.draws
+    fields = log.fields(feature, method)
+    draws = sampler.draws
     means = dict.fromkeys(MEASURES) | fields["episodes"].filter(MEASURES).mean().to_dict()
     layers = [{"layer": layer} | accuracy_row(draws, correct[layer]) for layer in range(n_layers_alone)]
     by_control = [
@@ -179,32 +103,14 @@ def few_shot(
     )
 
 
-def _plan(method: Method, controls: bool, n_layers_alone: int, episode: Episode) -> dict[Hashable, Request]:
-    requests = main_support(method, episode)
+def _plan(method: Method, controls: bool, n_layers_alone: int, episode: Episode) -> dict[Hashable, Task]:
+    tasks = main_task(method, episode)
+    task = functools.partial(method.task, episode.support, seed=tasks[MAIN].seed, queries=tasks[MAIN].queries)
     if controls:
-        requests[SHUFFLED] = method.request(episode.support, shuffled_labels(episode))
+        tasks[SHUFFLED] = task(shuffled_labels(episode))
     for layer in range(n_layers_alone):
-        requests[layer] = method.request(episode.support, episode.labels, layer)
-    return requests
-
-
-def _run_episode(
-    method: Method,
-    source: FeatureSource,
-    episode: Episode,
-    supports: Mapping[Any, Support],
-) -> _Outcome:
-    queries, n_seen = (
-        Queries(source, np.concatenate([episode.query.ravel(), episode.unseen])),
-        episode.query.size,
-    )
-    logits = {name: support.logits(method, episode.probe_seed, queries) for name, support in supports.items()}
-    seen, unseen = logits.pop(MAIN).tensor_split([n_seen])
-    return _Outcome(
-        logits=seen,
-        measures={"auroc": _auroc(seen, unseen)} if len(unseen) else {},
-        correct={name: values[:n_seen].argmax(1).numpy() == episode.gold for name, values in logits.items()},
-    )
+        tasks[layer] = task(episode.labels, layer=layer)
+    return tasks
 
 
 def _auroc(seen: Float[Tensor, "query class"], unseen: Float[Tensor, "other class"]) -> float:

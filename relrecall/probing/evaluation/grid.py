@@ -4,90 +4,21 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError, require_count
 from relrecall.probing.activations.features import FeatureName
-from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature, settings_of
-from relrecall.probing.evaluation.episodes import Episode, Sampler, Seeds, SplitBy
-from relrecall.probing.evaluation.episodic import describe_episodes
+from relrecall.probing.activations.recall import Recall, open_feature, settings_of
+from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
+from relrecall.probing.evaluation.grid_result import AXES, Cell, Grid
 from relrecall.probing.evaluation.running import run_episodes
 from relrecall.probing.evaluation.uncertainty import Draws, accuracy_row
-from relrecall.probing.fitting.method import Method, ProbeName
+from relrecall.probing.fitting.method import Method, ProbeName, Task
 from relrecall.probing.fitting.ranking import Ties
-from relrecall.probing.fitting.selection import Request
-from relrecall.probing.fitting.support import Queries, Support
-from relrecall.results.result import Page, Result
-from relrecall.views.blocks import Bars, Heading, Lead, Table
-
-
-class _Cell(NamedTuple):
-    feature: str
-    n_way: int
-    k_shot: int
-    probe: str
-    n_features: int
-    ties: str
-
-
-AXES = list(_Cell._fields)
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Grid(Result):
-    """What `few_shot_grid` returns.
-
-    Attributes:
-        cells: One row per setting: its `accuracy`, that one's `standard_error` over episodes, `seed_std`, and
-            the 95% interval from `low` to `high`, which also covers the choice of examples.
-        episodes: Each setting's accuracy in each episode.
-        differences: One row for every two settings that differ in only the feature, probe, count or tie rule,
-            which `varied` names: the `difference` in accuracy from the same setting with the value `against`,
-            and its paired 95% interval.
-    """
-
-    cells: pd.DataFrame
-    episodes: pd.DataFrame
-    differences: pd.DataFrame | None = None
-
-    def summary(self) -> dict[str, Any]:
-        return {"cells": self.cells, "differences": self.differences}
-
-    def page(self) -> Page:
-        along, *others = [axis for axis in AXES if self.cells[axis].nunique() > 1] or ["feature"]
-        titles = [", ".join(f"{axis} {cell[axis]}" for axis in others) for _, cell in self.cells.iterrows()]
-        groups = dict(iter(self.cells.groupby(pd.Series(titles, self.cells.index), sort=False)))
-        has_intervals = "high" in self.cells  # older files have none
-        best = self.cells.loc[self.cells["accuracy"].idxmax()]
-        setting = ", ".join(f"{axis} {best[axis]}" for axis in (along, *others))
-        yield Lead(
-            f"{describe_episodes(self.settings)} Of {len(self.cells)} settings the highest, "
-            f"at {best['accuracy']:.1%}, has {setting}."
-        )
-        yield Bars(
-            list(self.cells[along].unique()),
-            {title: cells["accuracy"] for title, cells in groups.items()},
-            errors={
-                title: (cells["low"], cells["high"]) if has_intervals else cells["standard_error"]
-                for title, cells in groups.items()
-            },
-            title="Few-shot accuracy",
-            x_title=along,
-            y_title="accuracy, 95% interval" if has_intervals else "accuracy ± standard error",
-            caption="All settings share their episodes, so two may differ reliably even where their bars overlap.",
-        )
-        yield Table(self.cells.dropna(axis=1, how="all"), rows=64)
-        if self.differences is not None and len(self.differences):
-            yield Heading("Differences in accuracy, with paired 95% intervals")
-            yield Table(self.differences, rows=64)
-
-    def __repr__(self) -> str:
-        cells = self.cells.dropna(axis=1, how="all").to_string(index=False, max_rows=40, float_format="%.3f")
-        return f"Grid({self.settings['model']})\n{cells}"
+from relrecall.probing.fitting.selection import SupportSet
 
 
 def few_shot_grid(
@@ -108,7 +39,8 @@ def few_shot_grid(
 ) -> Grid:
     """`few_shot` for every combination of the listed values, with the same result in each cell.
 
-    An episode's features are computed once for all sizes, and ranked once for all probes and counts.
+    An episode's features are computed once for all sizes, and ranked once for all probes and counts. On a GPU,
+    the activations are read once for all features.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
@@ -135,17 +67,18 @@ def few_shot_grid(
         for name, count, rule in itertools.product(axes["probe"], axes["n_features"], axes["ties"])
     ]
     methods.sort(key=lambda method: -method.n_features)  # the order of the table's rows
-    sampler = Sampler(
+    sampler = EpisodeSampler(
         recall, max(axes["n_way"]), max(axes["k_shot"]), n_query, episodes, seed, split_by=split_by
     )
     sources = {name: open_feature(recall, name) for name in axes["feature"]}  # refuse before hours are spent
 
-    plan, work = functools.partial(_plan, sizes, methods), functools.partial(_run_episode, sizes, methods)
-    correct: dict[_Cell, list[np.ndarray]] = defaultdict(list)  # by episode
-    for source in sources.values():
-        for _, answers in run_episodes(source, sampler, plan, work, client):
-            for cell, of_episode in answers.items():
-                correct[cell].append(of_episode)
+    correct: dict[Cell, list[np.ndarray]] = defaultdict(list)  # by episode
+    plan = functools.partial(_plan, sizes, methods)
+    for outcome in run_episodes(list(sources.values()), sampler, plan, client):
+        gold = outcome.episode.gold
+        for (ways, shots, method), logits in outcome.logits.items():
+            cell = Cell(outcome.feature, ways, shots, method.probe, method.n_features, method.ties)
+            correct[cell].append(logits.argmax(1).numpy() == gold[: len(logits)])
 
     numbers = list(itertools.product(sampler.seeds, range(episodes)))
     rows = [
@@ -155,7 +88,8 @@ def few_shot_grid(
         for cell in correct
         if cell.feature == name
     ]
-    table, draws = pd.DataFrame(rows, columns=[*AXES, "seed", "episode", "accuracy"]), sampler.draws
+    table = pd.DataFrame(rows, columns=[*AXES, "seed", "episode", "accuracy"])
+    draws = sampler.draws
     cells = pd.DataFrame(
         cell._asdict() | accuracy_row(draws.corner(cell.n_way, cell.k_shot), answers)
         for cell, answers in correct.items()
@@ -169,7 +103,7 @@ def few_shot_grid(
     )
 
 
-def _differences(draws: Draws, correct: Mapping[_Cell, list[np.ndarray]]) -> pd.DataFrame:
+def _differences(draws: Draws, correct: Mapping[Cell, list[np.ndarray]]) -> pd.DataFrame:
     rows = []
     for first, second in itertools.combinations(correct, 2):
         differing = [axis for axis in AXES if getattr(first, axis) != getattr(second, axis)]
@@ -188,31 +122,14 @@ def _axes(**given: Any) -> dict[str, list[Any]]:
     return axes
 
 
-def _plan(sizes: list[tuple[int, int]], methods: list[Method], episode: Episode) -> dict[Hashable, Request]:
-    """The largest count's ranking serves the others."""
-    count = max(method.n_ranked for method in methods)
-    return {
-        (n_way, k_shot, method.ties): Request.of(
-            episode.support[:n_way, :k_shot], np.arange(n_way).repeat(k_shot), count, method.ties
-        )
-        for n_way, k_shot in sizes
-        for method in methods
-    }
-
-
-def _run_episode(
-    sizes: list[tuple[int, int]],
-    methods: list[Method],
-    source: FeatureSource,
-    episode: Episode,
-    supports: Mapping[Any, Support],
-) -> dict[_Cell, np.ndarray]:
-    """Whether each query was answered rightly."""
-    queries = {n_way: Queries(source, episode.query[:n_way]) for n_way, _ in sizes}
-    correct = {}
+def _plan(sizes: list[tuple[int, int]], methods: list[Method], episode: Episode) -> dict[Hashable, Task]:
+    """Return each cell's task, on a corner of the episode. The longest ranking serves every probe and count."""
+    n_ranked, seed = max(method.n_ranked for method in methods), episode.probe_seed
+    tasks: dict[Hashable, Task] = {}
     for n_way, k_shot in sizes:
+        labels = np.arange(n_way).repeat(k_shot)
+        queries = tuple(episode.query[:n_way].ravel().tolist())
         for method in methods:
-            logits = supports[n_way, k_shot, method.ties].logits(method, episode.probe_seed, queries[n_way])
-            cell = _Cell(source.projection.name, n_way, k_shot, method.probe, method.n_features, method.ties)
-            correct[cell] = logits.argmax(1).numpy() == episode.gold[: len(logits)]
-    return correct
+            support = SupportSet.of(episode.support[:n_way, :k_shot], labels, n_ranked, method.ties)
+            tasks[n_way, k_shot, method] = Task(support, method, seed, queries)
+    return tasks

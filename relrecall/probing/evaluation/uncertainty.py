@@ -34,7 +34,7 @@ class Draws:
         return replace(self, relations=relations, support=support[..., :k_shot], query=query)
 
     def mean_interval(self, values: Any) -> Interval:
-        """Of the mean of those `values` that are not NaN. Give differences for a paired interval."""
+        """Return the interval of the mean of the `values` that are not NaN. Give differences for a paired one."""
         values = self._shaped(values)
         is_counted = ~np.isnan(values)
         if len(values) < 2 or not is_counted.any():
@@ -44,7 +44,7 @@ class Draws:
         return Interval(mean - reach, mean + reach)
 
     def share_interval(self, hits: Any, totals: Any = 1) -> Interval:
-        """Of `sum(hits) / sum(totals)`, a share from 0 to 1."""
+        """Return the interval of `sum(hits) / sum(totals)`, a share from 0 to 1."""
         hits, totals = self._shaped(hits), self._shaped(totals)
         if len(hits) < 2 or not totals.any():
             return UNDEFINED
@@ -57,7 +57,7 @@ class Draws:
         return wilson_interval(share, trials, self._quantile)
 
     def variance(self, values: Values) -> float:
-        """Of the mean of `values`, under new examples of the same relations and new episodes."""
+        """Return the variance of the mean of `values`, under new examples of the same relations and new episodes."""
         over_episodes = values.mean((1, 2)).var(ddof=1) / len(values)
         as_query, as_support = self._query_effects(values), self._episode_effects(values)
         queries_alone = self._squared_influence(as_query, np.zeros_like(as_support))
@@ -73,14 +73,14 @@ class Draws:
         return np.broadcast_to(flat, self.query.size).reshape(self.query.shape)
 
     def _query_effects(self, values: Values) -> Values:
-        """What each query adds to its episode's mean, against its relation's other queries there."""
+        """Return what each query adds to its episode's mean, against its relation's other queries there."""
         _, n_way, n_query = values.shape
         if n_query == 1:
             return self._against_other_episodes(values[..., 0])[..., None] / n_way
         return (values - values.mean(2, keepdims=True)) / (n_way * (n_query - 1))
 
     def _episode_effects(self, values: Values) -> Float[np.ndarray, " episode"]:
-        """How far each episode lies above what its relations give elsewhere."""
+        """Return how far each episode lies above what its relations give elsewhere."""
         return self._against_other_episodes(values.mean(2)).mean(1)
 
     def _against_other_episodes(
@@ -91,7 +91,7 @@ class Draws:
         return (counts * means - totals) / np.maximum(counts - 1, 1)
 
     def _squared_influence(self, as_query: Values, as_support: Float[np.ndarray, " episode"]) -> float:
-        """The mean, over pairs of different episodes, of the inner product of their estimates of influence."""
+        """Return the mean, over pairs of different episodes, of the inner product of their estimates of influence."""
         n_episodes, _, k_shot = self.support.shape
         pool = self.pool_sizes[self.relations]
         # An example in the support is missing from the queries, which hides this much of its influence.
@@ -119,13 +119,13 @@ class Draws:
 
 
 def accuracy_row(draws: Draws, correct: Any) -> dict[str, float]:
-    """A table's columns for `correct`, which is [episode, query]."""
+    """Return a table's columns for `correct`, which is [episode, query]."""
     by_episode = np.mean(correct, axis=1)
     spread = {"standard_error": standard_error(by_episode), **draws.share_interval(correct)._asdict()}
     return {"accuracy": float(by_episode.mean())} | spread
 
 
 def linearised(numerators: np.ndarray, denominators: np.ndarray) -> tuple[float, np.ndarray]:
-    """The ratio of two sums, and values whose mean varies as that ratio does."""
+    """Return the ratio of two sums, and values whose mean varies as that ratio does."""
     ratio = float(numerators.sum() / denominators.sum())
     return ratio, ratio + (numerators - ratio * denominators) / denominators.mean()

@@ -3,31 +3,32 @@
 import functools
 from dataclasses import dataclass
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.models.running.kernels import linear
-from relrecall.probing.activations.columns import Columns
 from relrecall.probing.activations.features import Projection
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.selected import SelectedFeatures
+from relrecall.probing.activations.store import ExampleFactors
 
 
 @dataclass(frozen=True)
 class Classifier:
-    """`logits = weight @ (columns.values - centre) + bias`."""
+    """`logits = weight @ (selected.values - centre) + bias`."""
 
-    columns: Columns
+    selected: SelectedFeatures
     weight: Float[Tensor, "class selected"]
     bias: Float[Tensor, " class"]
     centre: Float[Tensor, " selected"]
 
     @property
     def projection(self) -> Projection:
-        return self.columns.projection
+        return self.selected.projection
 
-    def logits(self, rows: Rows) -> Float[Tensor, "example class"]:
+    def logits(self, rows: ExampleFactors) -> Float[Tensor, "example class"]:
         if self.projection.in_mlp:
-            return linear(self.columns.values(rows) - self.centre, self.weight, self.bias)
+            return linear(self.selected.values(rows) - self.centre, self.weight, self.bias)
         # Folding the weights through W_O once is cheaper than projecting every query.
         z = rows.whole(self.projection.source)
         return linear(z.flatten(1), self.directions.flatten(1), self.bias - self.weight @ self.centre)
@@ -35,11 +36,12 @@ class Classifier:
     @functools.cached_property
     def directions(self) -> Float[Tensor, "class layer head d_head"]:
         """What each class's logit reads from `z`. Only for features outside the MLP."""
-        return self.columns.pull_back(self.weight).contiguous()
+        return self.selected.pull_back(self.weight).contiguous()
 
-    def head_offsets(self, support: Rows) -> Float[Tensor, "class layer head"]:
-        """Each head's share of `weight @ centre`, which a centring probe's attributions leave out."""
+    def head_offsets(self, support: ExampleFactors) -> Float[Tensor, "class layer head"]:
+        """Return each head's share of `weight @ centre`, which a centring probe's attributions leave out."""
         runner = self.projection.runner
-        if not self.projection.source or not self.centre.any():
+        is_centring = self.centre.any()  # on a device, asking would mean waiting
+        if not self.projection.source or (is_centring.is_cpu and not is_centring):
             return self.weight.new_zeros(len(self.weight), runner.n_layers, runner.n_heads)
-        return self.columns.mean_by_head(self.weight, support)
+        return torch.where(is_centring, self.selected.mean_by_head(self.weight, support), 0)

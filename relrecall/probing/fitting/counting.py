@@ -1,4 +1,4 @@
-"""The order of `ranking.py` as a compiled CPU loop, which counts instead of sorting.
+"""The order of `ranking.py` as a compiled CPU loop, which skips most features.
 
 Each class keeps its best features in a heap, whose root is the worst of them. Few features can beat that root,
 so a cheap upper bound on AP decides which are worth counting.
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from relrecall.probing.activations.sweep import Chunk
 from relrecall.probing.fitting.compiled import on_all_cores
-from relrecall.probing.fitting.ranking import NO_KEY, Contest, best_first
+from relrecall.probing.fitting.ranking import NO_KEY, SelectionSpec, best_first
 
 BLOCK = 128  # features whose values stay in the cache together
 TILE = 4  # examples compared in one step
@@ -23,17 +23,18 @@ BOUND_SLACK = 1e-4  # for the rounding of the bound, which is summed in float32
 KEY, FEATURE = 0, 1
 
 
-class CountingBoard:
-    """As `SortingBoard`. With fewer support sets than cores, each is split over lanes that merge at the end."""
+class HeapTopK:
+    """As `TopK`. With fewer support sets than cores, each is split over lanes that merge at the end."""
 
-    def __init__(self, contest: Contest, rows: Int[Tensor, "support example"]) -> None:
-        self._contest, self._rows = contest, rows.numpy()
-        self._bounds = np.cumsum([0, *contest.class_sizes])
+    def __init__(self, spec: SelectionSpec, rows: Int[Tensor, "support example"]) -> None:
+        self._spec = spec
+        self._rows = rows.numpy()
+        self._bounds = np.cumsum([0, *spec.class_sizes])
         n_lanes = -(-torch.get_num_threads() // len(rows))
-        self._heaps = np.full((len(rows), n_lanes, len(contest.class_sizes), contest.count, 2), NO_KEY)
+        self._heaps = np.full((len(rows), n_lanes, len(spec.class_sizes), spec.n_ranked, 2), NO_KEY)
 
     def offer(self, chunk: Chunk) -> None:
-        by_effect = self._contest.ties == "effect"
+        by_effect = self._spec.ties == "effect"
         _offer(
             chunk.values.numpy(),
             chunk.first,
@@ -44,11 +45,11 @@ class CountingBoard:
             self._heaps,
         )
 
-    def rankings(self) -> Int[Tensor, "support class count"]:
+    def rankings(self) -> Int[Tensor, "support class rank"]:
         keys, features = rearrange(
             torch.from_numpy(self._heaps), "support lane label place part -> part support label (lane place)"
         )
-        return best_first(keys, features, self._contest.count)[1]
+        return best_first(keys, features)[..., : self._spec.n_ranked]
 
 
 @on_all_cores(error_model="numpy")

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
 from relrecall.probing.activations.sweep import Chunk
-from relrecall.probing.fitting.adam import overshoots
+from relrecall.probing.fitting.devices import CPU_CHUNK_VALUES
 from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoots
-from relrecall.probing.fitting.ranking import Contest, Ties
-from relrecall.probing.fitting.selection import CPU_CHUNK_VALUES, make_board
+from relrecall.probing.fitting.ranking import SelectionSpec, Ties
+from relrecall.probing.fitting.selection import top_k
 
 
 class FeatureSelector(SelectorMixin, BaseEstimator):
@@ -96,10 +96,10 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         selects = self.n_features is not None and method.n_ranked
         index = _select(x, labels, method) if selects else torch.arange(x.shape[1])
         by_class = labels.argsort(stable=True)  # the order in which `fit_probe` trains
-        x_selected, labels = x[by_class][:, index], labels[by_class]
-        weight, bias, centre = method.train(x_selected, labels, index // shape[-1], self.seed)
-        if self.probe == "adam":
-            warn_of_overshoots([bool(overshoots(x_selected, labels))], "these features")
+        heads = index.numpy() // shape[-1]
+        weights, overshot = method.train(x[by_class][None, :, index], labels[by_class], [heads], [self.seed])
+        warn_of_overshoots([bool(flag) for flag in overshot], "these features")
+        weight, bias, centre = (part[0] for part in weights)
         self.coef_ = x.new_zeros(len(weight), x.shape[1]).index_copy_(1, index, weight).numpy()
         self.intercept_ = bias.numpy() - weight.double().numpy() @ centre.double().numpy()
         return self
@@ -138,8 +138,9 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
 
 
 def _as_matrix(X: Any) -> Any:
-    values = X.detach().cpu().numpy() if isinstance(X, Tensor) else X
-    return values.reshape(len(values), -1) if isinstance(values, np.ndarray) and values.ndim > 2 else values
+    if isinstance(X, Tensor):
+        X = (X.float() if X.dtype == torch.bfloat16 else X).detach().cpu().numpy()  # NumPy has no bfloat16
+    return X.reshape(len(X), -1) if isinstance(X, np.ndarray) and X.ndim > 2 else X
 
 
 def _training_set(
@@ -158,11 +159,10 @@ def _training_set(
 def _select(
     x: Float[Tensor, "example feature"], labels: Int[Tensor, " example"], method: Method
 ) -> Int[Tensor, " selected"]:
-    contest = Contest(
-        tuple(labels.bincount().tolist()), min(method.n_features, x.shape[1]), method.ties, None
-    )
-    board = make_board(contest, labels.argsort(stable=True)[None], x.device)
+    n_ranked = min(method.n_features, x.shape[1])
+    spec = SelectionSpec(tuple(labels.bincount().tolist()), n_ranked, method.ties, None)
+    best = top_k(spec, labels.argsort(stable=True)[None], CPU_CHUNK_VALUES)
     step = max(1, CPU_CHUNK_VALUES // len(x))
     for first in range(0, x.shape[1], step):
-        board.offer(Chunk(x[None, :, first : first + step].contiguous(), first, 0))
-    return board.rankings().unique()
+        best.offer(Chunk(x[None, :, first : first + step].contiguous(), first, 0))
+    return best.rankings().unique()

@@ -1,20 +1,20 @@
 """The choice of a probe, and its training on selected features."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.errors import require_choice, require_count
-from relrecall.probing.fitting.adam import fit_adam, fit_scaled_adam
+from relrecall.probing.activations.sweep import padded
+from relrecall.probing.fitting.adam import Features, Labels, fit_adam, fit_scaled_adam, overshoots
 from relrecall.probing.fitting.ranking import TIES, Ties
-from relrecall.probing.fitting.ridge import Fitted, fit_dense, fit_dense_focus, fit_ridge
-from relrecall.probing.fitting.selection import Request
+from relrecall.probing.fitting.ridge import Weights, fit_dense, fit_dense_focus, fit_ridge
+from relrecall.probing.fitting.selection import SupportSet
 
 ProbeName = Literal["adam", "adam-scaled", "ridge", "focus", "dense", "dense-focus"]
 PROBES = ("adam", "adam-scaled", "ridge", "focus", "dense", "dense-focus")
@@ -41,32 +41,68 @@ class Method:
         """How many features each class ranks. A probe that takes them all ranks none."""
         return 0 if self.probe.startswith("dense") else self.n_features
 
-    def request(self, rows: np.ndarray, labels: np.ndarray, layer: int | None = None) -> Request:
-        return Request.of(rows, labels, self.n_ranked, self.ties, layer)
+    def task(
+        self,
+        rows: np.ndarray,
+        labels: np.ndarray,
+        seed: int,
+        queries: tuple[int, ...] = (),
+        layer: int | None = None,
+    ) -> "Task":
+        return Task(SupportSet.of(rows, labels, self.n_ranked, self.ties, layer), self, seed, queries)
+
+    def most_selected(self, n_classes: int, feature_size: int) -> int:
+        return min(feature_size, n_classes * self.n_ranked or feature_size)
 
     def working_memory(self, n_examples: int, n_classes: int, feature_size: int) -> int:
-        """In bytes: three copies of the features, and for ridge a Gram matrix with its float64 inverse."""
-        n_selected = min(feature_size, n_classes * self.n_ranked or feature_size)
+        """Return the bytes of three copies of the features, and for ridge of a Gram matrix and its float64 inverse."""
         gram = 0 if self.probe.startswith("adam") else 28 * n_examples**2
-        return 12 * n_examples * n_selected + gram
+        return 12 * n_examples * self.most_selected(n_classes, feature_size) + gram
 
     def train(
-        self,
-        x: Float[Tensor, "example feature"],
-        labels: Int[Tensor, " example"],
-        heads: Int[Tensor, " feature"],
-        seed: int,
-    ) -> Fitted:
-        match self.probe:
-            case "adam":
-                return *fit_adam(x, labels, seed), torch.zeros_like(x[0])
-            case "adam-scaled":
-                return *fit_scaled_adam(x, labels, seed), torch.zeros_like(x[0])
-            case "dense":
-                return fit_dense(x, labels)
-            case "dense-focus":
-                return fit_dense_focus(x, labels, n_heads=len(heads.unique_consecutive()))
-        return fit_ridge(x, labels, heads if self.probe == "focus" else None)
+        self, x: Features, labels: Labels, heads: Sequence[np.ndarray], seeds: Sequence[int]
+    ) -> tuple[Weights, Sequence[Tensor | None]]:
+        """Return the probes' weights, and for `adam` whether each overshot.
+
+        `heads` has each probe's features' heads, in ascending order. Beyond those features, its `x` is zero.
+        """
+        if self.probe.startswith("adam"):
+            fit = fit_adam if self.probe == "adam" else fit_scaled_adam
+            weight, bias = fit(x, labels, [len(own) for own in heads], seeds)
+            weights = Weights(weight, bias, centre=torch.zeros_like(x[:, 0]))
+        elif self.probe == "dense":
+            weights = fit_dense(x, labels)
+        elif self.probe == "dense-focus":
+            weights = fit_dense_focus(x, labels, n_heads=int(heads[0][-1] - heads[0][0]) + 1)
+        else:
+            weights = fit_ridge(x, labels, padded(heads, -1) if self.probe == "focus" else None)
+        return weights, overshoots(x, labels).unbind() if self.probe == "adam" else [None] * len(x)
+
+
+class Task(NamedTuple):
+    """One probe to fit, and the rows that it is to classify."""
+
+    support: SupportSet
+    method: Method
+    seed: int
+    queries: tuple[int, ...]
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return self.support.rows + self.queries
+
+    @property
+    def shape(self) -> tuple[tuple[int, ...], int]:
+        """The class sizes and the number of queries, which tasks in a batch have in common."""
+        return self.support.spec.class_sizes, len(self.queries)
+
+    def memory_in_a_batch(self, feature_size: int) -> int:
+        """Return the bytes of its training, of its queries' features, and of weights with Adam's state."""
+        n_classes = len(self.support.spec.class_sizes)
+        training = self.method.working_memory(len(self.support.rows), n_classes, feature_size)
+        return training + 4 * (len(self.queries) + 5 * n_classes) * self.method.most_selected(
+            n_classes, feature_size
+        )
 
 
 def warn_of_overshoots(overshot: list[bool], feature: str) -> None:

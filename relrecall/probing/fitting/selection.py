@@ -1,11 +1,11 @@
 """Selecting features for many support sets in one sweep over the layers.
 
-The sets share each layer's reading from disk, its composed weights, and the examples that they have in common.
+The sets share each layer's factors, its composed weights, and the examples that they have in common.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,99 +14,107 @@ from torch import Tensor
 
 from relrecall.probing.activations.recall import FeatureSource
 from relrecall.probing.activations.sweep import layer_chunks
-from relrecall.probing.fitting.counting import CountingBoard
-from relrecall.probing.fitting.ranking import Contest, SortingBoard, Ties
+from relrecall.probing.fitting.counting import HeapTopK
+from relrecall.probing.fitting.devices import chunk_size, to_host
+from relrecall.probing.fitting.ranking import BYTES_PER_PLACE, SelectionSpec, Ties, TopK
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import shrinking, with_smaller_pieces
 
-CPU_CHUNK_VALUES = 2**21  # they stay in the cache between being computed and being counted
-DEVICE_CHUNK_VALUES = 2**24
 MAX_COUNTED_EXAMPLES = 2048  # counting is quadratic in the examples
-Ranking = Int[Tensor, "class count"]  # flat feature indices, best first, on the CPU
+Ranking = Int[Tensor, "class rank"]  # flat feature indices, best first, on the CPU
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 
-class Request(NamedTuple):
-    """A support set whose features are to be ranked."""
+class SupportSet(NamedTuple):
+    """The examples that a probe learns from, and how their features are ranked."""
 
     rows: tuple[int, ...]  # class by class
-    contest: Contest
+    spec: SelectionSpec
 
     @classmethod
     def of(
-        cls, rows: np.ndarray, labels: np.ndarray, count: int, ties: Ties, layer: int | None = None
-    ) -> "Request":
-        """From row numbers and their labels, in any order."""
+        cls, rows: np.ndarray, labels: np.ndarray, n_ranked: int, ties: Ties, layer: int | None = None
+    ) -> "SupportSet":
+        """Return the set of these row numbers, whose labels may come in any order."""
         by_class = rows.ravel()[labels.argsort(kind="stable")]
-        return cls(tuple(by_class.tolist()), Contest(tuple(np.bincount(labels).tolist()), count, ties, layer))
+        class_sizes = tuple(np.bincount(labels).tolist())
+        return cls(tuple(by_class.tolist()), SelectionSpec(class_sizes, n_ranked, ties, layer))
 
     @property
     def labels(self) -> Int[Tensor, " example"]:
-        sizes = torch.tensor(self.contest.class_sizes)
-        return torch.arange(len(sizes)).repeat_interleave(sizes)
+        sizes = self.spec.class_sizes
+        return torch.from_numpy(np.arange(len(sizes)).repeat(sizes))
 
 
-def select_features(source: FeatureSource, requests: Sequence[Request], *, composed: bool) -> list[Ranking]:
-    """When memory runs out, the chunks get smaller, and then the support sets are taken fewer at a time."""
-    size = CPU_CHUNK_VALUES if source.projection.device.type == "cpu" else DEVICE_CHUNK_VALUES
+def select_features(
+    source: FeatureSource, supports: Iterable[SupportSet], *, composed: bool
+) -> dict[SupportSet, Ranking]:
+    """Return the ranking of each support set that ranks any features.
 
-    def select(some: Sequence[Request]) -> list[Ranking]:
+    When memory runs out, the chunks get smaller, and then the sets are taken fewer at a time.
+    """
+
+    def select(some: Sequence[SupportSet]) -> dict[SupportSet, Ranking]:
+        size = chunk_size(source.projection.device)
         return with_smaller_pieces(lambda size: _sweep(source, some, size, composed), size)
 
-    selecting = [request for request in requests if request.contest.count]
+    selecting = [support for support in dict.fromkeys(supports) if support.spec.n_ranked]
     parts = shrinking(select, selecting) if selecting else []
-    rankings = dict(zip(selecting, (ranking for part in parts for ranking in part), strict=True))
-    return [rankings.get(request, torch.empty(0, 0, dtype=torch.long)) for request in requests]
+    return {support: ranking for part in parts for support, ranking in part.items()}
 
 
-def selection_memory(source: FeatureSource, requests: Sequence[Request]) -> int:
-    """The bytes that these support sets add to a sweep: one layer of their examples, and their best features."""
-    n_examples = len({row for request in requests for row in request.rows})
-    layer_bytes = (
-        source.store.size_in_bytes(source.projection.factors)
-        // len(source.store)
-        // source.projection.shape[0]
-    )
-    kept = sum(len(request.contest.class_sizes) * _count(source, request.contest) for request in requests)
-    return 2 * n_examples * layer_bytes + 64 * kept
+def selection_memory(source: FeatureSource, supports: set[SupportSet]) -> int:
+    """Return the bytes that these sets add to a sweep: one layer of their examples, and their best features."""
+    projection, store = source.projection, source.store
+    n_examples = len({row for support in supports for row in support.rows})
+    layer_bytes = store.size_in_bytes(projection.factors) // len(store) // projection.shape[0]
+    places = sum(len(spec.class_sizes) * _within(source, spec).n_ranked for _, spec in supports)
+    return 2 * n_examples * layer_bytes + BYTES_PER_PLACE * places
 
 
-def _sweep(source: FeatureSource, requests: Sequence[Request], size: int, composed: bool) -> list[Ranking]:
+def top_k(spec: SelectionSpec, rows: Int[Tensor, "support example"], size: int) -> HeapTopK | TopK:
+    """Return what ranks chunks of `size` values fastest on the device of `rows`."""
+    if rows.is_cpu and rows.shape[1] <= MAX_COUNTED_EXAMPLES:
+        return HeapTopK(spec, rows)
+    return TopK(spec, rows, working_bytes=16 * size)
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _sweep(
+    source: FeatureSource, supports: Sequence[SupportSet], size: int, composed: bool
+) -> dict[SupportSet, Ranking]:
     projection = source.projection
-    examples = np.unique(np.concatenate([request.rows for request in requests]))
-    by_contest = defaultdict(list)
-    for request in dict.fromkeys(requests):
-        by_contest[request.contest].append(request)
-    boards = {
-        contest: _board(source, contest, examples.searchsorted([request.rows for request in entered]))
-        for contest, entered in by_contest.items()
-    }
+    examples = np.unique(np.concatenate([support.rows for support in supports]))
+    by_spec = grouped(supports, lambda support: support.spec)
+    best = {}
+    for spec, group in by_spec.items():
+        places = torch.from_numpy(examples.searchsorted([support.rows for support in group]))
+        best[spec] = top_k(_within(source, spec), places.to(projection.device), size)
 
     rows = source.rows(examples)
     for layer in progress(range(projection.shape[0]), "Selecting features, by layer"):
-        open_boards = [board for contest, board in boards.items() if contest.layer in (None, layer)]
+        choosing = [best[spec] for spec in by_spec if spec.layer in (None, layer)]
         for chunk in layer_chunks(projection, rows.layer(layer), layer, size, composed=composed):
-            for board in open_boards:
-                board.offer(chunk)
+            for top in choosing:
+                top.offer(chunk)
 
-    rankings: dict[Request, Ranking] = {}
-    for contest, board in boards.items():
-        rankings.update(zip(by_contest[contest], board.rankings(), strict=True))
-    return [rankings[request] for request in requests]
-
-
-def _board(source: FeatureSource, contest: Contest, rows: np.ndarray) -> CountingBoard | SortingBoard:
-    contest = contest._replace(count=_count(source, contest))
-    return make_board(contest, torch.from_numpy(rows), source.projection.device)
+    rankings = to_host([top.rankings() for top in best.values()])
+    return {
+        support: ranking
+        for group, of_group in zip(by_spec.values(), rankings, strict=True)
+        for support, ranking in zip(group, of_group, strict=True)
+    }
 
 
-def make_board(
-    contest: Contest, rows: Int[Tensor, "support example"], device: torch.device
-) -> CountingBoard | SortingBoard:
-    if device.type == "cpu" and rows.shape[1] <= MAX_COUNTED_EXAMPLES:
-        return CountingBoard(contest, rows)
-    return SortingBoard(contest, rows, device)
-
-
-def _count(source: FeatureSource, contest: Contest) -> int:
+def _within(source: FeatureSource, spec: SelectionSpec) -> SelectionSpec:
+    """Return the spec, ranking no more features than there are."""
     n_layers, n_heads, width = source.projection.shape
-    return min(contest.count, n_heads * width * (n_layers if contest.layer is None else 1))
+    n_features = n_heads * width * (n_layers if spec.layer is None else 1)
+    return spec._replace(n_ranked=min(spec.n_ranked, n_features))

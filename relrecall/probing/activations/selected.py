@@ -13,34 +13,34 @@ from torch import Tensor
 
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.features import CHUNK_VALUES, Projection
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.store import ExampleFactors
 
 TILE = 32  # features of one head that share a product
 
 
-class Columns(Protocol):
+class SelectedFeatures(Protocol):
     projection: Projection
     index: Int[Tensor, " selected"]
 
-    def values(self, rows: Rows) -> Float[Tensor, "example selected"]: ...
+    def values(self, rows: ExampleFactors) -> Float[Tensor, "example selected"]: ...
 
     def pull_back(
-        self, weights: Float[Tensor, "reading selected"], rows: Rows | None = None
+        self, weights: Float[Tensor, "reading selected"], rows: ExampleFactors | None = None
     ) -> Float[Tensor, "reading layer head d_head"]:
-        """The `u` for which `weights . values` is the sum over heads of `z . u`. In the MLP, it is per row."""
+        """Return the `u` for which `weights . values` is the sum over heads of `z . u`. In the MLP, per row."""
 
     def mean_by_head(
-        self, weights: Float[Tensor, "class selected"], rows: Rows
+        self, weights: Float[Tensor, "class selected"], rows: ExampleFactors
     ) -> Float[Tensor, "class layer head"]:
-        """Each head's share of `weights . values`, averaged over the rows."""
+        """Return each head's share of `weights . values`, averaged over the rows."""
 
 
-def select_columns(projection: Projection, index: Int[Tensor, " selected"]) -> Columns:
+def selected_features(projection: Projection, index: Int[Tensor, " selected"]) -> SelectedFeatures:
     if not projection.per_head:
-        return _SummedColumns(projection, index)
+        return _SummedFeatures(projection, index)
     if len(index) == projection.size or not projection.through_W_O:
-        return _WholeLayerColumns(projection, index)
-    return _HeadColumns(projection, index)
+        return _WholeLayerFeatures(projection, index)
+    return _HeadFeatures(projection, index)
 
 
 class _Tiles(NamedTuple):
@@ -59,7 +59,7 @@ class _Tiles(NamedTuple):
 
 
 def _tiles_by_layer(projection: Projection, index: Int[Tensor, " selected"]) -> Iterator[_Tiles]:
-    """All layers are laid out together, so that the device is sent three tensors in all."""
+    """Yield each layer's tiles. All are laid out together, so that the device is sent only three tensors."""
     n_layers, n_heads, width = projection.shape
     heads, units = index // width, index % width  # heads are numbered through all layers
     counts = heads.bincount(minlength=n_layers * n_heads)
@@ -85,15 +85,16 @@ def _tiles_by_layer(projection: Projection, index: Int[Tensor, " selected"]) -> 
             )
 
 
-class _HeadColumns:
+class _HeadFeatures:
     """Each feature is its head's `z` times one short vector, its reader. In the MLP, each pre-activation has one."""
 
     def __init__(self, projection: Projection, index: Int[Tensor, " selected"]) -> None:
-        self.projection, self.index = projection, index
+        self.projection = projection
+        self.index = index
         self._layers = list(_tiles_by_layer(projection, index))
         self._readers = {tiles.layer: self._make_readers(tiles) for tiles in self._layers}
 
-    def values(self, rows: Rows) -> Float[Tensor, "example selected"]:
+    def values(self, rows: ExampleFactors) -> Float[Tensor, "example selected"]:
         values = torch.empty(len(rows), len(self.index), device=self.projection.device)
         for tiles in self._layers:
             for examples, factors in _in_pieces(rows.layer(tiles.layer), len(tiles.units)):
@@ -102,7 +103,7 @@ class _HeadColumns:
         return values
 
     def pull_back(
-        self, weights: Float[Tensor, "reading selected"], rows: Rows | None = None
+        self, weights: Float[Tensor, "reading selected"], rows: ExampleFactors | None = None
     ) -> Float[Tensor, "reading layer head d_head"]:
         runner = self.projection.runner
         pulled = weights.new_zeros(runner.n_layers, runner.n_heads, len(weights), runner.d_head)
@@ -117,7 +118,7 @@ class _HeadColumns:
         return rearrange(pulled, "layer head reading d_head -> reading layer head d_head")
 
     def mean_by_head(
-        self, weights: Float[Tensor, "class selected"], rows: Rows
+        self, weights: Float[Tensor, "class selected"], rows: ExampleFactors
     ) -> Float[Tensor, "class layer head"]:
         n_layers, n_heads, _ = self.projection.shape
         terms = weights * self.values(rows).mean(0)
@@ -146,7 +147,8 @@ class _HeadColumns:
             units, heads = tiles.units.view(-1, TILE).to(W_O.device), tiles.heads[:, None].to(W_O.device)
             by_unit = rearrange(W_O, "head d_head d_model -> d_model head d_head")
             return {"contribution": by_unit[units, heads].to(device, torch.float32)}
-        units, readers = tiles.units[tiles.slots].to(W_O.device), {}
+        units = tiles.units[tiles.slots].to(W_O.device)
+        readers = {}
         for name, W_in in weights.mlp_inputs.items():
             before_norm = weights.joint_norm.transposed(W_in.T.index_select(0, units).float())
             by_head = enumerate(before_norm.split(tiles.counts_by_head))
@@ -158,37 +160,59 @@ class _HeadColumns:
         return readers
 
 
-class _SummedColumns:
-    """Features that are summed over heads, or are the MLP's own. A layer has few enough to be handled densely."""
+class _WholeLayerFeatures:
+    """Per-head features for which readers save nothing: all of a feature, or any part of `z`."""
 
     def __init__(self, projection: Projection, index: Int[Tensor, " selected"]) -> None:
-        self.projection, self.index = projection, index
-        n_layers, _, width = projection.shape
-        self._counts = (index // width).bincount(minlength=n_layers).tolist()
-        self._units = (index % width).to(projection.device).split(self._counts)
+        self.projection = projection
+        self.index = index
+        n_layers, n_heads, width = projection.shape
+        self._counts = (index // (n_heads * width)).bincount(minlength=n_layers).tolist()
+        self._places = (index % (n_heads * width)).to(projection.device).split(self._counts)
 
-    def values(self, rows: Rows) -> Float[Tensor, "example selected"]:
+    def values(self, rows: ExampleFactors) -> Float[Tensor, "example selected"]:
         layers = [
-            self.projection.layer(rows.layer(layer), layer, units)[:, 0]
-            for layer, units in enumerate(self._units)
-            if len(units)
+            self._layer_values(rows.layer(layer), layer) for layer, count in enumerate(self._counts) if count
         ]
         return torch.cat(layers, dim=1)
 
     def pull_back(
-        self, weights: Float[Tensor, "reading selected"], rows: Rows | None = None
+        self, weights: Float[Tensor, "reading selected"], rows: ExampleFactors | None = None
     ) -> Float[Tensor, "reading layer head d_head"]:
-        projection, layers = self.projection, []
-        for layer, of_layer in enumerate(weights.split(self._counts, dim=1)):
-            dense = weights.new_zeros(len(weights), projection.shape[2]).index_copy_(
-                1, self._units[layer], of_layer
-            )
+        projection = self.projection
+        layers = []
+        for layer, of_layer in enumerate(self._by_layer(weights)):
             factors = rows.layer(layer) if rows is not None and projection.in_mlp else {}
-            layers.append(projection.pull_back(factors, layer, dense[:, None]))
+            layers.append(projection.pull_back(factors, layer, of_layer))
         return torch.stack(layers, dim=1)
 
     def mean_by_head(
-        self, weights: Float[Tensor, "class selected"], rows: Rows
+        self, weights: Float[Tensor, "class selected"], rows: ExampleFactors
+    ) -> Float[Tensor, "class layer head"]:
+        terms = weights * self.values(rows).mean(0)
+        return torch.stack([of_layer.sum(-1) for of_layer in self._by_layer(terms)], dim=1)
+
+    def _layer_values(self, factors: Factors, layer: int) -> Float[Tensor, "example selected"]:
+        return self.projection.layer(factors, layer).flatten(1).index_select(1, self._places[layer])
+
+    def _by_layer(
+        self, weights: Float[Tensor, "reading selected"]
+    ) -> Iterator[Float[Tensor, "reading head unit"]]:
+        """Yield each layer's weights, with zeros for the features that were not selected."""
+        _, n_heads, width = self.projection.shape
+        for places, of_layer in zip(self._places, weights.split(self._counts, dim=1), strict=True):
+            zeros = weights.new_zeros(len(weights), n_heads * width)
+            yield zeros.index_copy_(1, places, of_layer).unflatten(1, (n_heads, width))
+
+
+class _SummedFeatures(_WholeLayerFeatures):
+    """Features that are summed over heads, or are the MLP's own. A layer has few enough to be handled densely."""
+
+    def _layer_values(self, factors: Factors, layer: int) -> Float[Tensor, "example selected"]:
+        return self.projection.layer(factors, layer, self._places[layer])[:, 0]
+
+    def mean_by_head(
+        self, weights: Float[Tensor, "class selected"], rows: ExampleFactors
     ) -> Float[Tensor, "class layer head"]:
         runner = self.projection.runner
         if not self.projection.in_mlp:
@@ -196,7 +220,7 @@ class _SummedColumns:
             return (self.pull_back(weights) * mean_z).sum(-1)
         shares = weights.new_zeros(len(weights), runner.n_layers, runner.n_heads)
         for layer, (units, of_layer) in enumerate(
-            zip(self._units, weights.split(self._counts, dim=1), strict=True)
+            zip(self._places, weights.split(self._counts, dim=1), strict=True)
         ):
             if not len(units):
                 continue
@@ -207,48 +231,6 @@ class _SummedColumns:
                     of_layer, by_head.sum(0), "label unit, head unit -> label head"
                 ) / len(rows)
         return shares
-
-
-class _WholeLayerColumns:
-    """Per-head features for which readers save nothing: all of a feature, or any part of `z`."""
-
-    def __init__(self, projection: Projection, index: Int[Tensor, " selected"]) -> None:
-        self.projection, self.index = projection, index
-        n_layers, n_heads, width = projection.shape
-        self._counts = (index // (n_heads * width)).bincount(minlength=n_layers).tolist()
-        self._places = (index % (n_heads * width)).to(projection.device).split(self._counts)
-
-    def values(self, rows: Rows) -> Float[Tensor, "example selected"]:
-        layers = [
-            self.projection.layer(rows.layer(layer), layer).flatten(1).index_select(1, places)
-            for layer, places in enumerate(self._places)
-            if len(places)
-        ]
-        return torch.cat(layers, dim=1)
-
-    def pull_back(
-        self, weights: Float[Tensor, "reading selected"], rows: Rows | None = None
-    ) -> Float[Tensor, "reading layer head d_head"]:
-        projection, layers = self.projection, []
-        for layer, of_layer in enumerate(self._by_layer(weights)):
-            factors = rows.layer(layer) if rows is not None and projection.in_mlp else {}
-            layers.append(projection.pull_back(factors, layer, of_layer))
-        return torch.stack(layers, dim=1)
-
-    def mean_by_head(
-        self, weights: Float[Tensor, "class selected"], rows: Rows
-    ) -> Float[Tensor, "class layer head"]:
-        terms = weights * self.values(rows).mean(0)
-        return torch.stack([of_layer.sum(-1) for of_layer in self._by_layer(terms)], dim=1)
-
-    def _by_layer(
-        self, weights: Float[Tensor, "reading selected"]
-    ) -> Iterator[Float[Tensor, "reading head unit"]]:
-        """With zeros for the features that were not selected."""
-        _, n_heads, width = self.projection.shape
-        for places, of_layer in zip(self._places, weights.split(self._counts, dim=1), strict=True):
-            zeros = weights.new_zeros(len(weights), n_heads * width)
-            yield zeros.index_copy_(1, places, of_layer).unflatten(1, (n_heads, width))
 
 
 def _in_pieces(factors: Factors, values_per_example: int) -> Iterator[tuple[slice, Factors]]:

@@ -1,0 +1,83 @@
+"""What `few_shot` returns, and its page."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from relrecall.probing.evaluation.episodic import Episodic
+from relrecall.results.intervals import with_interval
+from relrecall.results.result import Page
+from relrecall.views.blocks import Curves, Histograms
+
+SHUFFLED, TFIDF = "shuffled_accuracy", "tfidf_accuracy"
+CONTROL_TITLES = {SHUFFLED: "shuffled labels", TFIDF: "TF-IDF probe"}
+MEASURES = (*CONTROL_TITLES, "auroc")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FewShot(Episodic):
+    """Few-shot `accuracy` and its spread. The fields below are None unless they were asked for.
+
+    Attributes:
+        layers: One row per `layer`: the `accuracy` of a probe on it alone, its `standard_error`, and its 95%
+            interval from `low` to `high`.
+        shuffled_accuracy: The accuracy after the support set's labels are permuted.
+        tfidf_accuracy: The accuracy of ridge on the sentences' words, without any model.
+        auroc: How well the top probability tells an episode's queries from those of other relations.
+        controls: One row per `control`, with the columns of `layers`.
+    """
+
+    layers: pd.DataFrame | None
+    shuffled_accuracy: float | None
+    tfidf_accuracy: float | None
+    auroc: float | None
+    controls: pd.DataFrame | None = None
+
+    def summary(self) -> dict[str, Any]:
+        optional = {name: getattr(self, name) for name in (*MEASURES, "layers", "controls")}
+        return super().summary() | {name: value for name, value in optional.items() if value is not None}
+
+    def page(self) -> Page:
+        controls = {
+            title: self.episodes[name] for name, title in CONTROL_TITLES.items() if name in self.episodes
+        }
+        figures = {title: f"{accuracies.mean():.1%}" for title, accuracies in controls.items()}
+        if self.controls is not None:
+            figures = {
+                row.control: with_interval(row.accuracy, (row.low, row.high), ".1%")
+                for row in self.controls.itertuples()
+            }
+        if self.auroc is not None:
+            figures["AUROC, held-out relations"] = f"{self.auroc:.3f}"
+        yield from self._opening("", figures)
+        groups = {"probe": self.episodes["accuracy"]} | controls
+        yield Histograms(
+            {"": groups},
+            title="Accuracy of each episode",
+            x_title="accuracy",
+            y_title="episodes",
+            x_range=(0, 1),
+            caption="Each episode draws other relations and examples. "
+            "A control should lie well to the left of the probe.",
+        )
+        if self.layers is not None:
+            layers, y_title = self.layers, "accuracy, 95% interval"
+            if "high" not in layers:  # an older file
+                layers = layers.assign(high=layers["accuracy"] + layers["standard_error"])
+                y_title = "accuracy ± standard error"
+            yield Curves(
+                layers,
+                x="layer",
+                y="accuracy",
+                title="A probe on each layer alone",
+                y_title=y_title,
+                caption="The higher a point, the more that layer alone says about the relation.",
+            )
+        yield from self._error_blocks("The most confident errors", self.errors())
+
+    def __repr__(self) -> str:
+        measures = "".join(
+            f", {name} {value:.3f}" for name, value in self.summary().items() if name in MEASURES
+        )
+        return f"FewShot({self._accuracy_in_words}{measures})"

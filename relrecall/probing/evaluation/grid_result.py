@@ -1,0 +1,75 @@
+"""What `few_shot_grid` returns, and its page."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from relrecall.probing.evaluation.episodic import describe_episodes
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Bars, Heading, Lead, Table
+
+
+class Cell(NamedTuple):
+    feature: str
+    n_way: int
+    k_shot: int
+    probe: str
+    n_features: int
+    ties: str
+
+
+AXES = list(Cell._fields)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Grid(Result):
+    """What `few_shot_grid` returns.
+
+    Attributes:
+        cells: One row per setting: its `accuracy`, that one's `standard_error` over episodes, `seed_std`, and
+            the 95% interval from `low` to `high`, which also covers the choice of examples.
+        episodes: Each setting's accuracy in each episode.
+        differences: One row for every two settings that differ in only the feature, probe, count or tie rule,
+            which `varied` names: the `difference` in accuracy from the same setting with the value `against`,
+            and its paired 95% interval.
+    """
+
+    cells: pd.DataFrame
+    episodes: pd.DataFrame
+    differences: pd.DataFrame | None = None
+
+    def summary(self) -> dict[str, Any]:
+        return {"cells": self.cells, "differences": self.differences}
+
+    def page(self) -> Page:
+        along, *others = [axis for axis in AXES if self.cells[axis].nunique() > 1] or ["feature"]
+        titles = [", ".join(f"{axis} {cell[axis]}" for axis in others) for _, cell in self.cells.iterrows()]
+        groups = dict(iter(self.cells.groupby(pd.Series(titles, self.cells.index), sort=False)))
+        has_intervals = "high" in self.cells  # older files have none
+        best = self.cells.loc[self.cells["accuracy"].idxmax()]
+        setting = ", ".join(f"{axis} {best[axis]}" for axis in (along, *others))
+        yield Lead(
+            f"{describe_episodes(self.settings)} Of {len(self.cells)} settings the highest, "
+            f"at {best['accuracy']:.1%}, has {setting}."
+        )
+        yield Bars(
+            list(self.cells[along].unique()),
+            {title: cells["accuracy"] for title, cells in groups.items()},
+            errors={
+                title: (cells["low"], cells["high"]) if has_intervals else cells["standard_error"]
+                for title, cells in groups.items()
+            },
+            title="Few-shot accuracy",
+            x_title=along,
+            y_title="accuracy, 95% interval" if has_intervals else "accuracy ± standard error",
+            caption="All settings share their episodes, so two may differ reliably even where their bars overlap.",
+        )
+        yield Table(self.cells.dropna(axis=1, how="all"), rows=64)
+        if self.differences is not None and len(self.differences):
+            yield Heading("Differences in accuracy, with paired 95% intervals")
+            yield Table(self.differences, rows=64)
+
+    def __repr__(self) -> str:
+        cells = self.cells.dropna(axis=1, how="all").to_string(index=False, max_rows=40, float_format="%.3f")
+        return f"Grid({self.settings['model']})\n{cells}"
