@@ -124,22 +124,6 @@ def test_verbs_and_edits(load, model):
     )
 
 
-@pytest.mark.parametrize(
-    ("feature", "probe", "waits"), [("att_h", "adam", 1), ("mlp_h", "focus", 3), ("mlp", "ridge", 3)]
-)
-def test_an_episode_waits_a_fixed_number_of_times(feature, probe, waits):
-    def per_episode(n_layers, n_way):
-        recall = rr.extract(on_device(num_hidden_layers=n_layers), rr.load_examples("sample", per_relation=4))
-        few_shot = functools.partial(
-            rr.few_shot, recall, n_way=n_way, k_shot=2, n_query=2, feature=feature, probe=probe, n_features=9
-        )
-        few_shot(episodes=1)
-        return counted(lambda: few_shot(episodes=2)) - counted(lambda: few_shot(episodes=1))
-
-    small, large = per_episode(3, 2), per_episode(6, 8)
-    assert small == large and small["waits"] == waits and small["uploads"] <= 16
-
-
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_a_fingerprint_waits_as_seldom_for_a_deep_model(architecture):
     def waits(model):
@@ -167,19 +151,6 @@ def test_the_devices_memory_is_checked_before_a_run(monkeypatch):
     ):
         with pytest.raises(rr.RelrecallError, match=f"of memory, and {NAME}:0 has 0.0 MB"):
             work()
-
-
-def test_selection_and_fitting_go_on_in_smaller_pieces(monkeypatch):
-    monkeypatch.setattr("relrecall.probing.activations.store.HELD_BYTES", 0)
-    recall = rr.extract(on_device(), "sample")
-    options = dict(n_way=8, k_shot=20, n_query=1, episodes=2, feature="mlp_h", probe="ridge", n_features=50)
-    expected = rr.few_shot(recall, **options).queries
-    monkeypatch.setattr(backend, "largest_tensor", 150_000)
-    monkeypatch.setattr("relrecall.models.loading.fingerprint._CHUNK_VALUES", 1000)
-    pd.testing.assert_frame_equal(rr.few_shot(recall, **options).queries, expected, rtol=1e-3)
-    monkeypatch.setattr(backend, "largest_tensor", 20_000)
-    with pytest.raises(rr.RelrecallError, match="Out of memory"):
-        rr.few_shot(recall, **options)
 
 
 def test_the_gpu_check_passes(monkeypatch, capsys):

@@ -9,7 +9,7 @@ from sklearn.utils.estimator_checks import check_estimator
 from tiny import assert_near, hf_blocks, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
-from relrecall.probing.evaluation.episodes import Sampler
+from relrecall.probing.evaluation.episodes import EpisodeSampler
 
 SENTENCE = dict(text="The Tay Bridge spans the Tay at Dundee.", subject="Tay Bridge", object="Dundee")
 CHAT = "<s><|user|>user\nWhere is Oslo?<|end|>\n"
@@ -157,7 +157,7 @@ def of_facts(model):
 def test_a_split_keeps_support_and_queries_apart_and_uses_all_of_them(of_facts, split_by):
     assert of_facts.examples[1].text == "S0 of O" and len(of_facts) == 108
     groups, asked = of_facts.to_frame()[split_by].to_numpy(), set()
-    for episode in Sampler(of_facts, 3, 4, 6, 30, 0, split_by=split_by):
+    for episode in EpisodeSampler(of_facts, 3, 4, 6, 30, 0, split_by=split_by):
         assert not set(groups[episode.support.ravel()]) & set(groups[episode.query.ravel()])
         asked |= set(groups[episode.query.ravel()])
     assert asked == set(groups)

@@ -14,7 +14,7 @@ from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
 from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.prompts import THE_PAPERS, Prompt, Prompter, Wording
-from relrecall.probing.activations.store import Rows, Store
+from relrecall.probing.activations.store import ExampleFactors, Store
 from relrecall.runs.resources import announce
 from relrecall.views.markup import preview
 
@@ -112,8 +112,8 @@ class FeatureSource:
     projection: Projection
     store: Store
 
-    def rows(self, numbers: np.ndarray) -> Rows:
-        return Rows(
+    def rows(self, numbers: np.ndarray) -> ExampleFactors:
+        return ExampleFactors(
             self.store.subset(numbers.ravel().tolist()), self.projection.factors, self.projection.device
         )
 

@@ -15,7 +15,7 @@ from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.prompts import Prompt, Prompter, Wording
 from relrecall.probing.activations.recall import Recall, wording_of
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.explaining.explanation import METHOD_TITLES, Explanation, scores_by_method
 from relrecall.probing.explaining.probe import (
     Probe,
@@ -154,7 +154,10 @@ def _margins(classifier: Classifier, prompts: Sequence[Prompt], label: int) -> d
     projection = classifier.projection
     captured = capture(projection.runner, prompts, projection.factors)
     logits = torch.cat(
-        [classifier.logits(Rows(batch, projection.factors, projection.device)) for batch in captured]
+        [
+            classifier.logits(ExampleFactors(batch, projection.factors, projection.device))
+            for batch in captured
+        ]
     ).cpu()
     best_other = logits[:, torch.arange(logits.shape[1]) != label].amax(1)
     return dict(zip(prompts, (logits[:, label] - best_other).tolist(), strict=True))

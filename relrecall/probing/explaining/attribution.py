@@ -19,7 +19,7 @@ from relrecall.models.running.passes import Pass, Patch
 from relrecall.models.running.places import every_layer
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.prompts import Prompt
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.fitting.classifier import Classifier
 
 
@@ -52,12 +52,12 @@ def contrast_mix(
 def reading(
     classifier: Classifier,
     offsets: Float[Tensor, "class layer head"],
-    rows: Rows,
+    rows: ExampleFactors,
     mix: Float[Tensor, "example class"],
 ) -> Reading:
     mixed = functools.partial(torch.tensordot, mix, dims=1)
     if classifier.projection.in_mlp:
-        return Reading(classifier.columns.pull_back(mixed(classifier.weight), rows), mixed(offsets))
+        return Reading(classifier.selected.pull_back(mixed(classifier.weight), rows), mixed(offsets))
     return Reading(mixed(classifier.directions), mixed(offsets))
 
 

@@ -20,7 +20,6 @@ from relrecall.models.model import runner_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
 from relrecall.models.verbs import texts_of
 from relrecall.probing.activations.capture import capture_each
-from relrecall.probing.activations.columns import select_columns
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.prompts import Prompter, Wording
@@ -32,7 +31,8 @@ from relrecall.probing.activations.recall import (
     settings_of,
     wording_of,
 )
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.selected import selected_features
+from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.activations.sweep import is_worth_composing
 from relrecall.probing.explaining import attribution
 from relrecall.probing.explaining.explanation import ClassScores, Explanation, evidence
@@ -44,7 +44,7 @@ from relrecall.probing.fitting.detector import Detector, fit_detector
 from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoots
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import select_features
-from relrecall.probing.fitting.support import Support
+from relrecall.probing.fitting.training import fit_alone
 from relrecall.results.phrases import counted, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.runs.progress import progress
@@ -312,23 +312,22 @@ def fit_classes(
     memory = method.working_memory(len(recall), len(relations), projection.size)
     announce(f"Fitting a probe on {len(recall)} examples", memory=memory, device=projection.device)
     labels = np.array([relations.index(example.relation) for example in recall.examples])
-    request = method.request(np.arange(len(recall)), labels)
-    (ranking,) = select_features(
-        source, [request], composed=is_worth_composing(projection, among * len(recall))
-    )
-    support = Support(source, request, ranking)
-    classifier = support.fit(method, seed)
-    warn_of_overshoots(list(map(bool, support.overshot)), feature)
+    task = method.task(np.arange(len(recall)), labels, seed)
+    composed = is_worth_composing(projection, among * len(recall))
+    rankings = select_features(source, [task.support], composed=composed)
+    support = source.rows(np.array(task.support.rows))
+    classifier, overshot = fit_alone(projection, support, task, rankings)
+    warn_of_overshoots([bool(overshot)], feature)
     witness = take_witness(projection.runner, feature, wording_of(recall))
     return Probe(
         settings=settings_of(recall) | {"feature": feature, **vars(method), "seed": seed},
         relations=tuple(relations),
         relation_names=recall.examples.relation_names,
-        index=classifier.columns.index,
+        index=classifier.selected.index,
         weight=classifier.weight.cpu(),
         bias=classifier.bias.cpu(),
         centre=classifier.centre.cpu(),
-        head_offsets=classifier.head_offsets(support.rows).cpu(),
+        head_offsets=classifier.head_offsets(support).cpu(),
         feature_shape=projection.shape,
         witness=witness.states,
         witness_ids=witness.ids,
@@ -357,7 +356,7 @@ def classifier_of(probe: Probe, projection: Projection) -> Classifier:
     _require_its_model(probe, projection.runner)
     tensors = (probe.weight, probe.bias, probe.centre)
     return Classifier(
-        select_columns(projection, probe.index), *(tensor.to(projection.device) for tensor in tensors)
+        selected_features(projection, probe.index), *(tensor.to(projection.device) for tensor in tensors)
     )
 
 
@@ -383,7 +382,7 @@ def explanations(
 
     captured = capture_each(runner, prompts, projection.factors)
     for example, prompt, factors in zip(examples, prompts, captured, strict=True):
-        rows = Rows(factors, projection.factors, runner.device)
+        rows = ExampleFactors(factors, projection.factors, runner.device)
         logits = classifier.logits(rows)
         mix = attribution.contrast_mix(logits)
         mixes = (

@@ -13,7 +13,7 @@ from relrecall.errors import RelrecallError
 from relrecall.models.runner import Runner
 from relrecall.models.verbs import generate
 from relrecall.probing.activations.capture import capture_every_token
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
 from relrecall.questions.query import clean_prompt
@@ -133,7 +133,10 @@ def scan_texts(
     scans = []
     for prompt, encoding, factors in zip(given, encodings, captured, strict=True):
         probabilities = (
-            classifier.logits(Rows(factors, projection.factors, runner.device)).softmax(1).cpu().numpy()
+            classifier.logits(ExampleFactors(factors, projection.factors, runner.device))
+            .softmax(1)
+            .cpu()
+            .numpy()
         )
         readings = pd.DataFrame(
             {

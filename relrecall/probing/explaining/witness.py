@@ -20,7 +20,7 @@ from relrecall.models.running.precision import ROUNDING
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import FEATURES, Projection
 from relrecall.probing.activations.prompts import Prompter, Wording
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.store import ExampleFactors
 
 WITNESS = ("The Tay Bridge spans the River Tay.", "Tay Bridge", "River Tay")  # part of the saved format
 
@@ -46,7 +46,7 @@ def take_witness(runner: Runner, feature: str, wording: Wording) -> Witness:
     prompt = Prompter(runner.tokenizer, wording).prompt(make_example(*WITNESS))
     summed = Projection(runner.unedited, "mlp" if FEATURES[feature].in_mlp else "attention")
     factors = next(capture(runner.unedited, [prompt], summed.factors))
-    states = summed.everything(Rows(factors, summed.factors, runner.device))[0, :, 0]
+    states = summed.everything(ExampleFactors(factors, summed.factors, runner.device))[0, :, 0]
     # Each layer counts equally, whatever its scale.
     return Witness(torch.nn.functional.normalize(states, dim=-1).cpu(), prompt.token_ids)
 
