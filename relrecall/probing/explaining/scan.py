@@ -16,7 +16,7 @@ from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos
 from relrecall.models.verbs import generate
 from relrecall.probing.activations.capture import capture_every_token
-from relrecall.probing.activations.store import Rows
+from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
 from relrecall.results.phrases import describe_model
@@ -135,7 +135,10 @@ def scan_texts(
     scans = []
     for prompt, encoding, factors in zip(given, encodings, captured, strict=True):
         probabilities = (
-            classifier.logits(Rows(factors, projection.factors, runner.device)).softmax(1).cpu().numpy()
+            classifier.logits(ExampleFactors(factors, projection.factors, runner.device))
+            .softmax(1)
+            .cpu()
+            .numpy()
         )
         readings = pd.DataFrame(
             {
