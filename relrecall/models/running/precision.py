@@ -1,6 +1,8 @@
-"""Float32 arithmetic on half-precision weights, which are widened one operation at a time."""
+"""Float32 arithmetic: whatever modes the caller has set, and on half-precision weights too."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor, overrides
 from torch.nn import functional
 
 from relrecall.models.running.kernels import linear
-from relrecall.runs.threads import Undo
+from relrecall.runs.threads import Guard, Undo
 
 ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}  # the relative error of a whole pass
 WIDENED_VALUES = 2**24  # the most of one matrix that is held in float32
@@ -17,6 +19,19 @@ _NO_ARITHMETIC = frozenset(
     {"__get__", "__len__", "size", "dim", "numel", "stride", "data_ptr", "is_floating_point", "is_contiguous"}
     | {"t", "transpose", "permute", "view", "detach", "__setitem__", "__hash__"}
 )
+_MATMUL_SWITCHES = [("cuda", "matmul"), ("mkldnn", "matmul")]
+# A switch that is not set inherits from an "all" before it. Public names do not reach every one of them.
+_SWITCHES = [
+    ("generic", "all"),
+    *((backend, kind) for backend in ("cuda", "mkldnn") for kind in ("all", "matmul", "conv", "rnn")),
+]
+_get_switch = torch._C._get_fp32_precision_getter
+_set_switch = torch._C._set_fp32_precision_setter
+
+# The switches belong to the whole process, so they stay pinned until the last holder lets go.
+_holders: set[Undo] = set()
+_unpin = Undo()
+_guards: dict[int, Guard] = {}  # by process, as a fork may copy one that is held
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
@@ -24,11 +39,33 @@ def dtype_name(dtype: torch.dtype | str) -> str:
 
 
 def pin_arithmetic(device: torch.device, undo: Undo) -> None:
-    """Until `undo` is applied, switch off the caller's modes that would lower the precision."""
+    """Until `undo` is applied, switch off autocast, TF32 and any other rounding of float32 products."""
     kind = device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         undo.later(torch.set_autocast_enabled, kind, True)
         torch.set_autocast_enabled(kind, False)
+    undo.later(_one_thread_at_a_time, _release_switches, undo)
+    _one_thread_at_a_time(_hold_switches, undo)
+
+
+@contextmanager
+def in_full_precision() -> Iterator[None]:
+    """Pin the arithmetic outside a pass, as `@in_full_precision()` or in a `with` block. It may be nested."""
+    undo = Undo()
+    try:
+        try:
+            for kind in ("cpu", "cuda", "mps"):
+                pin_arithmetic(torch.device(kind), undo)
+            yield
+        finally:
+            undo.apply()
+    finally:
+        undo.apply()  # in case an interrupt came during the first
+
+
+def tf32_settings(device: torch.device) -> dict[str, bool]:
+    """Return what a result records of TF32. NVIDIA's own variable overrules torch, so it cannot be pinned."""
+    return {"tf32": os.environ.get("NVIDIA_TF32_OVERRIDE") == "1"} if device.type == "cuda" else {}
 
 
 def compute_in_float32(undo: Undo) -> None:
@@ -39,10 +76,35 @@ def compute_in_float32(undo: Undo) -> None:
 
 
 def restore_embedding_scale(model: Any) -> None:
-    """Gemma's is no stored weight, yet loading rounds it to the weights' type."""
+    """Undo the rounding of Gemma's embedding scale, which loading casts to the weights' type."""
     embeddings = model.get_input_embeddings()
     if hasattr(embeddings, "scalar_embed_scale"):
         embeddings.embed_scale = torch.tensor(embeddings.scalar_embed_scale, device=embeddings.weight.device)
+
+
+def _one_thread_at_a_time(change: Callable[[Undo], None], holder: Undo) -> None:
+    _guards.setdefault(os.getpid(), Guard()).run(lambda _: change(holder))
+
+
+def _hold_switches(holder: Undo) -> None:
+    _holders.add(holder)
+    were_exact = [switch for switch in _MATMUL_SWITCHES if _get_switch(*switch) == "ieee"]
+    for switch in _SWITCHES:
+        if (value := _get_switch(*switch)) != "ieee":  # one that inherits is left to go on inheriting
+            _unpin.later(_set_switch, *switch, value)
+            _set_switch(*switch, "ieee")
+    # torch raises where its older switch contradicts these. Setting that one overwrites two of them.
+    if (older := torch.get_float32_matmul_precision()) != "highest":
+        for switch in _MATMUL_SWITCHES:
+            _unpin.later(_set_switch, *switch, "ieee" if switch in were_exact else "none")
+        _unpin.later(torch.set_float32_matmul_precision, older)
+        torch.set_float32_matmul_precision("highest")
+
+
+def _release_switches(holder: Undo) -> None:
+    _holders.discard(holder)
+    if not _holders:
+        _unpin.apply()
 
 
 def _leave(mode: overrides.TorchFunctionMode) -> None:
