@@ -26,12 +26,12 @@ class Norm(NamedTuple):
     centres: bool
 
     def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
-        return self.gain * self._centred(x)
+        return self.gain * self.centred(x)
 
     def transposed(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
-        return self._centred(self.gain * x)
+        return self.centred(self.gain * x)
 
-    def _centred(self, x: Tensor) -> Tensor:
+    def centred(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centres else x
 
 
@@ -57,7 +57,7 @@ class LayerWeights:
 
     @functools.cached_property
     def mlp_inputs(self) -> dict[str, Float[Tensor, "d_model d_mlp"]]:
-        """`gate` feeds the activation function. `up`, in a gated MLP, multiplies its output."""
+        """Return `gate`, which feeds the activation function, and in a gated MLP `up`, which multiplies that."""
         mlp = self._block.mlp
         gate = getattr(mlp, "W_gate", None)
         if gate is None:
@@ -71,7 +71,7 @@ class LayerWeights:
 
     @functools.cached_property
     def norms(self) -> dict[str, Norm]:
-        """Those between the attention's output and the MLP, in order."""
+        """Return the norms between the attention's output and the MLP, in order."""
         return {
             name: read_norm(self._network, getattr(self._block, name), self.stored_W_O.device)[0]
             for name in norm_names(self._network)
@@ -79,7 +79,7 @@ class LayerWeights:
 
     @functools.cached_property
     def joint_norm(self) -> Norm:
-        """What they do together to a head's contribution."""
+        """Return one norm that does to a head's contribution what `norms` do together."""
         gain = torch.ones(self._network.d_model, device=self.stored_W_O.device)
         for norm in self.norms.values():
             gain = gain * norm.gain
@@ -87,44 +87,60 @@ class LayerWeights:
 
 
 class Unembedding:
-    """The final norm and the unembedding, as weights."""
+    """What makes logits of the last residual: any final norm, any projection (OPT-350m's), and `W_U`."""
 
     def __init__(self, network: Network) -> None:
-        self._W_U, self._cfg = network.bridge.W_U.detach(), network.bridge.cfg
+        self._network = network
+        self._W_U = network.bridge.W_U.detach()
         self.device = self._W_U.device
         self.bias = network.bridge.b_U.detach().to(self.device, torch.float32)
-        self._network = network
+        self._final_norm = getattr(network.bridge, "ln_final", None)
+        self._projection: Float[Tensor, "d_embedding d_model"] | None = None
+        if hasattr(network.bridge, "project_out"):
+            self._projection = network.bridge.project_out.weight.detach().to(self.device, torch.float32)
+            self._final_norm = network.module.get_decoder().final_layer_norm  # the bridge leaves it out
 
     @functools.cached_property
     def norm(self) -> tuple[Norm, Float[Tensor, " d_model"]]:
-        """With its bias."""
-        return read_norm(self._network, self._network.bridge.ln_final, self.device)
+        """Return the final norm and its bias. They change nothing in a model that has none."""
+        if self._final_norm is None:
+            ones = torch.ones(self._network.d_model, device=self.device)
+            return Norm(gain=ones, centres=False), torch.zeros_like(ones)
+        return read_norm(self._network, self._final_norm, self.device)
 
     @property
     def soft_cap(self) -> float | None:
-        cap = getattr(self._cfg, "output_logits_soft_cap", None)
+        cap = getattr(self._network.bridge.cfg, "output_logits_soft_cap", None)
         return cap if cap and cap > 0 else None
 
     @functools.cached_property
     def mean_column(self) -> Float[Tensor, " d_model"]:
-        return self._W_U.mean(1, dtype=torch.float32)
+        return self._in_residual_space(self._W_U.mean(1, dtype=torch.float32))
 
     def column(self, token: int) -> Float[Tensor, " d_model"]:
-        return self._W_U[:, token].float()
+        return self._in_residual_space(self._W_U[:, token].float())
 
     def scale(self, residual: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch 1"]:
-        """What the final norm divides by."""
-        centred = residual - residual.mean(-1, keepdim=True) if self.norm[0].centres else residual
-        return (centred.square().mean(-1, keepdim=True) + self._cfg.eps).sqrt()
+        """Return what the final norm divides by."""
+        if self._final_norm is None:
+            return torch.ones_like(residual[..., :1])
+        norm, _ = self.norm
+        return (norm.centred(residual).square().mean(-1, keepdim=True) + self._network.bridge.cfg.eps).sqrt()
 
     def project(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch vocab"]:
-        """Without the norm, the bias or any cap."""
+        """Return the logits of `x` without the norm, the bias or any cap."""
+        x = x.to(self.device)
+        if self._projection is not None:
+            x = linear(x, self._projection)
         parts = self._W_U.T.split(max(1, WIDENED_VALUES // len(self._W_U)))
-        return torch.cat([linear(x.to(self.device), part.float()) for part in parts], dim=-1)
+        return torch.cat([linear(x, part.float()) for part in parts], dim=-1)
+
+    def _in_residual_space(self, column: Tensor) -> Tensor:
+        return column if self._projection is None else column @ self._projection
 
 
 def read_norm(network: Network, module: Any, device: torch.device) -> tuple[Norm, Float[Tensor, " d_model"]]:
-    """A norm and its bias, from what it does, as architectures store gains differently (Gemma adds one to them)."""
+    """Return a norm and its bias. They are measured, as architectures store gains differently (Gemma adds one)."""
 
     def read(undo: Undo) -> tuple[Norm, Tensor]:
         ones = torch.ones(network.d_model, device=device)
