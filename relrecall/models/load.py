@@ -124,8 +124,9 @@ def _from_name(
         restore_embedding_scale(loaded)
     if tokenizer is None:
         tokenizer = (checkpoint if base is None or checkpoint.has_tokenizer() else base).tokenizer()
-    if base is not None:
+    if base is not None and base != checkpoint:
         provenance.base = base.name if base.revision is None else f"{base.name}@{base.revision}"
+    if base is not None:
         loaded = shadow_copies.inner_model(checkpoint.adapt(loaded, len(tokenizer)))
     return _ready(Source(loaded, name), name, tokenizer, provenance, is_private=True)
 

@@ -15,6 +15,9 @@ from relrecall.models.loading.shadow_copies import quantised
 from relrecall.runs.resources import is_out_of_memory
 
 DECODERS_ONLY = "relrecall needs a decoder-only language model, such as openai-community/gpt2."
+_WEIGHTS_FILES = [
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
+]
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Checkpoint:
     trust_remote_code: bool
 
     def resolved(self) -> "Checkpoint":
-        """Pinned to the commit that `revision` means now. A folder has none."""
+        """Return this checkpoint, pinned to the commit that `revision` means now. A folder has none."""
         if Path(self.name).is_dir():
             if self.revision is not None:
                 raise RelrecallError(f"{self.name} is a folder, which has no revisions. Leave revision out.")
@@ -36,10 +39,12 @@ class Checkpoint:
         return replace(self, revision=extract_commit_hash(path, None) or self.revision)
 
     def base(self) -> "Checkpoint | None":
-        """The model that this adapts, if it is an adapter."""
-        is_whole = not Path(self.name).is_dir() and self._file("config.json")
-        if is_whole or not (path := self._file("adapter_config.json")):
+        """Return the checkpoint that holds this adapter's base weights, or None if this is no adapter."""
+        if not (path := self._file("adapter_config.json")):
             return None
+        # As in `from_pretrained`, a folder's own weights come before the base that its adapter names.
+        if any((Path(self.name) / name).is_file() for name in _WEIGHTS_FILES):
+            return self
         config = json.loads(Path(path).read_bytes())
         if not config.get("base_model_name_or_path"):
             raise RelrecallError(
@@ -50,6 +55,9 @@ class Checkpoint:
         ).resolved()
 
     def load(self, placement: str | torch.device, dtype: str) -> Any:
+        """Return the model without any adapter that is stored beside it."""
+        # transformers would apply that one, and report its missing weights instead of the model's.
+        adapter_search = {"subfolder": "no-adapter"} if Path(self.name).is_dir() else {}
         try:
             config = AutoConfig.from_pretrained(self.name, **self._options)
             require_decoder(config, self.name)
@@ -61,6 +69,7 @@ class Checkpoint:
                 device_map=placement,
                 attn_implementation="eager",
                 output_loading_info=True,
+                adapter_kwargs=adapter_search,
                 **self._options,
             )
         except RelrecallError:
@@ -75,16 +84,19 @@ class Checkpoint:
         return model
 
     def adapt(self, base: Any, vocabulary: int) -> Any:
+        """Return a PeftModel of `base` with this adapter, all of whose weights must find their place."""
         try:
             from peft import PeftModel
         except ImportError as error:
             raise RelrecallError(
-                f"{self.name} is an adapter, which needs peft. Run: pip install peft"
+                f"{self.name} is an adapter, which needs peft. Run: pip install 'peft>=0.22'"
             ) from error
         if vocabulary > len(base.get_input_embeddings().weight) and self.has_tokenizer():
             base.resize_token_embeddings(vocabulary, mean_resizing=False)  # as it was for training
         try:
-            return PeftModel.from_pretrained(base, self.name, revision=self.revision)
+            return PeftModel.from_pretrained(
+                base, self.name, revision=self.revision, strict_adapter_check="error"
+            )
         except Exception as error:
             raise self._explained(error) from error
 
@@ -123,6 +135,11 @@ class Checkpoint:
             fix = f"It is gated: accept its licence at huggingface.co/{self.name}, then run `hf auth login`."
         elif isinstance(error.__cause__, RevisionNotFoundError):
             fix = f"It has no revision {self.revision!r}. Give one of its branches, tags or commits."
+        elif "adapter keys" in str(error) or "not found in the base model" in str(error):
+            fix = (
+                "The adapter does not fit its base model. Correct base_model_name_or_path in its "
+                f"adapter_config.json, or save it again from the PeftModel. The cause: {str(error):.300}"
+            )
         elif "trust_remote_code" in str(error):
             fix = (
                 "It runs code of its own. If you trust it, pass trust_remote_code=True (--trust-remote-code)."

@@ -105,7 +105,7 @@ def _merged(layer: Any, name: str) -> nn.Module:
         raise RelrecallError(
             f"The adapter on {name} cannot be folded into its weights ({error}). Use one that can, such as LoRA."
         ) from error
-    return base
+    return layer.get_base_layer()  # LN-tuning merges by putting another module in its place
 
 
 def _apply_pruning(module: nn.Module) -> None:
