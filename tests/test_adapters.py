@@ -163,7 +163,7 @@ def test_an_interrupt_while_a_switch_is_taken_up_leaves_no_wrong_model(monkeypat
     given = adapted(make_hf("gpt2"), lora(["c_attn"]))
     model = adopt(given)
     with monkeypatch.context() as patch, given.disable_adapter(), pytest.raises(KeyboardInterrupt):
-        patch.setattr("relrecall.models.loading.tracking._SourceWatch", interrupt)
+        patch.setattr("relrecall.models.loading.tracking.Invariants", interrupt)
         model.logits(TEXT)
     assert_near(model.logits(TEXT), hf_logits(given, TEXT))
 

@@ -21,10 +21,9 @@ from relrecall.knowledge_scores.knowledge import (
     share_bars,
 )
 from relrecall.questions.framing import describe_framing
+from relrecall.results.phrases import describe_model, label_models
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, Lead, Table
-
-SHOWN_COMMIT_CHARACTERS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -89,7 +88,7 @@ class KnowledgeComparison(Result):
         )
         yield Heading("How each was asked")
         rows = [
-            (label, result.settings["model"], describe_framing(result.settings))
+            (label, describe_model(result.settings), describe_framing(result.settings))
             for label, result in self.results.items()
         ]
         yield Table(pd.DataFrame(rows, columns=["label", "model", "prompts"]), rows=len(rows))
@@ -140,10 +139,8 @@ def compare_knowledge(results: Sequence[Knowledge] | Mapping[str, Knowledge]) ->
 
 
 def _labels(results: Sequence[Knowledge]) -> list[str]:
-    """The shortest that tell them apart: names, then with revisions, then with numbers."""
-    names = [str(result.settings["model"]).rpartition("/")[2] for result in results]
-    revisions = [str(result.settings.get("revision"))[:SHOWN_COMMIT_CHARACTERS] for result in results]
-    for labels in (names, [f"{name}@{revision}" for name, revision in zip(names, revisions, strict=True)]):
-        if len(set(labels)) == len(labels):
-            return labels
-    return [f"{number}. {name}" for number, name in enumerate(names, 1)]
+    """Return the models' labels, numbered if two are alike."""
+    labels = label_models([result.settings for result in results])
+    if len(set(labels)) == len(labels):
+        return labels
+    return [f"{number}. {label}" for number, label in enumerate(labels, 1)]

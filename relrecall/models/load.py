@@ -7,28 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from relrecall.errors import RelrecallError, require_choice, require_text
 from relrecall.models.editing.edits import edits_from_settings
 from relrecall.models.loading import shadow_copies
 from relrecall.models.loading.bridges import quietly
 from relrecall.models.loading.hub import DECODERS_ONLY, Checkpoint, out_of_memory, require_decoder
-from relrecall.models.loading.tracking import Provenance, Source, Tracker
+from relrecall.models.loading.tracking import Provenance, Tracker, shortened
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
 from relrecall.models.running.precision import ROUNDING, dtype_name, restore_embedding_scale
 from relrecall.models.running.tokenizer import MAX_PROMPT_TOKENS, Tokenizer
 from relrecall.runs.resources import is_out_of_memory
 
+ModelLike = str | os.PathLike[str] | torch.nn.Module | Model
+
 
 @torch.inference_mode(False)  # GxA needs gradients through these weights
 def load_model(
-    model: Any,
+    model: ModelLike,
     *,
     device: str | torch.device = "auto",
     dtype: str | torch.dtype | None = None,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     trust_remote_code: bool = False,
     revision: str | None = None,
     compute_dtype: str | torch.dtype | None = None,
@@ -47,13 +49,13 @@ def load_model(
             With a loaded model, it only says which one that was, as transformers does not keep it.
         compute_dtype: "float32" computes in full precision on half-precision weights.
     """
-    weights_type, compute_type = (
-        None if given is None else dtype_name(given) for given in (dtype, compute_dtype)
-    )
-    if weights_type is not None:
-        require_choice("dtype", weights_type, ROUNDING)
-    if compute_type is not None:
-        require_choice("compute_dtype", compute_type, ["float32"])
+    provenance = Provenance(revision=revision, trust_remote_code=trust_remote_code)
+    if dtype is not None:
+        provenance.dtype = dtype_name(dtype)
+        require_choice("dtype", provenance.dtype, ROUNDING)
+    if compute_dtype is not None:
+        provenance.compute_dtype = dtype_name(compute_dtype)
+        require_choice("compute_dtype", provenance.compute_dtype, ["float32"])
     if isinstance(model, Model):
         if (device, dtype, tokenizer, revision, compute_dtype) != ("auto", None, None, None, None):
             raise RelrecallError("This model is already loaded. Load it again by name to change its options.")
@@ -61,17 +63,14 @@ def load_model(
     if revision is not None:
         require_text(revision=revision)
 
-    provenance = Provenance(revision, compute_dtype=compute_type, trust_remote_code=trust_remote_code)
     try:
         with quietly():
             if isinstance(model, str | os.PathLike):
-                ready = _from_name(_name_or_folder(model), device, weights_type, tokenizer, provenance)
-            elif hasattr(model, "hook_dict") and (device, dtype) == ("auto", None):
-                ready = _from_lens(model, tokenizer, provenance)
+                given, tokenizer = _from_files(_name_or_folder(model), device, tokenizer, provenance)
             else:
-                ready = _from_module(
-                    shadow_copies.inner_model(model), device, weights_type, tokenizer, provenance
-                )
+                given, tokenizer = _from_memory(model, device, tokenizer, provenance)
+            tracker = Tracker(given, Tokenizer(tokenizer, MAX_PROMPT_TOKENS), provenance)
+            ready = Model(tracker, tracker.tokenizer, provenance.name)
             is_causal = runner_of(ready).holds("causal")
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
@@ -79,9 +78,8 @@ def load_model(
         raise
     if not is_causal:
         raise RelrecallError(f"{ready.name} lets later tokens change earlier ones. {DECODERS_ONLY}")
-    if getattr(ready.lens, "compatibility_mode", False) or str(ready.lens.cfg.normalization_type).endswith(
-        "Pre"
-    ):
+    has_folded_norms = str(ready.lens.cfg.normalization_type).endswith("Pre")
+    if has_folded_norms or getattr(ready.lens, "compatibility_mode", False):
         warnings.warn(
             "This model's weights were processed by TransformerLens, which changes per-head contributions. "
             "For numbers that match the original model, load it by name or without processing.",
@@ -90,12 +88,12 @@ def load_model(
     return ready
 
 
-def load_runner(model: Any) -> Runner:
+def load_runner(model: ModelLike) -> Runner:
     return runner_of(load_model(model))
 
 
 def model_from_settings(settings: Mapping[str, Any], *, trust_remote_code: bool = False) -> Model:
-    """The model that a result names, with its edits."""
+    """Return the model that a result names, with its edits."""
     edits = edits_from_settings(settings)
     options: dict[str, Any] = {name: settings.get(name) for name in ("dtype", "revision", "compute_dtype")}
     model = load_model(settings["model"], trust_remote_code=trust_remote_code, **options)
@@ -104,83 +102,90 @@ def model_from_settings(settings: Mapping[str, Any], *, trust_remote_code: bool 
 
 
 def require_saved_adapters(model: Model, settings: Mapping[str, Any]) -> None:
-    """A PeftModel goes by its base model's name."""
-    if settings.get("adapters") and "adapters" not in model.settings:
+    """Refuse a model that was loaded by a result's name, but lacks the adapters or weights it had in memory."""
+    runner = runner_of(model)
+    if settings.get("adapters") and "adapters" not in runner.settings:
         raise RelrecallError(
             f"This needs {model.name} with the adapter {settings['adapters']}, which is not stored under that name. "
             "Save the adapter to a folder and load that, or give the model itself, as in rr.load(path, model=...)."
         )
+    if "weights" not in settings:
+        return
+    found = shortened(runner.hash_weights(with_buffers=True))
+    if found.partition("-")[0] != settings["weights"].partition("-")[0]:
+        raise RelrecallError(
+            f"The stored {model.name} differs from yours, which was given or changed in memory (or ran under other "
+            "library versions). Write yours to a folder with save_pretrained and load that, or give the model "
+            "itself, as in rr.load(path, model=...)."
+        )
+    if found != settings["weights"]:
+        warnings.warn(
+            f"The stored {model.name} has your weights, but other buffers. Another machine may round them otherwise. "
+            "If you changed or cast them in memory, give the model itself, as in rr.load(path, model=...).",
+            stacklevel=2,
+        )
 
 
-def _from_name(
-    name: str, device: str | torch.device, dtype: str | None, tokenizer: Any, provenance: Provenance
-) -> Model:
+def _from_files(
+    name: str, device: str | torch.device, tokenizer: Any, provenance: Provenance
+) -> tuple[Any, Any]:
+    """Return a Hugging Face model and its tokenizer, and complete `provenance`."""
     placement = "auto" if device == "split" else _device(device)
     checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code).resolved()
+    provenance.name = name
+    provenance.is_from_files = True
     provenance.revision = checkpoint.revision
     base = checkpoint.base()
-    loaded = (base or checkpoint).load(placement, dtype or "float32")
+    model = (base or checkpoint).load(placement, provenance.dtype or "float32")
+    provenance.dtype = None  # it has that type now, but for any weights that transformers keeps in float32
     if provenance.compute_dtype or base is not None:  # an adapter computes in float32 too
-        restore_embedding_scale(loaded)
+        restore_embedding_scale(model)
     if tokenizer is None:
         tokenizer = (checkpoint if base is None or checkpoint.has_tokenizer() else base).tokenizer()
-    if base is not None and base != checkpoint:
+    if base is None:
+        return model, tokenizer
+    if base != checkpoint:
         provenance.base = base.name if base.revision is None else f"{base.name}@{base.revision}"
-    if base is not None:
-        loaded = shadow_copies.inner_model(checkpoint.adapt(loaded, len(tokenizer)))
-    return _ready(Source(loaded, name), name, tokenizer, provenance, is_private=True)
+    return shadow_copies.inner_model(checkpoint.adapt(model, len(tokenizer))), tokenizer
 
 
-def _from_module(
-    module: Any, device: str | torch.device, dtype: str | None, tokenizer: Any, provenance: Provenance
-) -> Model:
-    if not isinstance(module, PreTrainedModel):
+def _from_memory(
+    model: Any, device: str | torch.device, tokenizer: Any, provenance: Provenance
+) -> tuple[Any, Any]:
+    """Return a Hugging Face or TransformerLens model and its tokenizer, and complete `provenance`."""
+    if hasattr(model, "hook_dict") and (device, provenance.dtype) == ("auto", None):
+        name, dtype = model.eval().cfg.model_name, model.W_E.dtype
+        # The tokenizer is read again, as TransformerLens makes its own add a BOS.
+        tokenizer_home = Checkpoint(
+            getattr(model.tokenizer, "name_or_path", name), None, provenance.trust_remote_code
+        )
+    else:
+        model = shadow_copies.inner_model(model)
+        name, dtype = _require_language_model(model), model.dtype
+        tokenizer_home = None
+        provenance.device = None if device == "auto" else _device(device)
+    shadow_copies.require_plain_weights(getattr(model, "original_model", model), name)
+    require_choice("dtype", provenance.dtype or dtype_name(dtype), ROUNDING)
+    checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code)
+    if provenance.revision is not None:  # a loaded model does not know its commit, unless the user states it
+        checkpoint = checkpoint.resolved()
+    provenance.name = name
+    provenance.revision = checkpoint.revision
+    return model, (tokenizer_home or checkpoint).tokenizer() if tokenizer is None else tokenizer
+
+
+def _require_language_model(model: Any) -> str:
+    """Return the name of a Hugging Face decoder with a head, and refuse anything else."""
+    if not isinstance(model, PreTrainedModel):
         raise RelrecallError(
             "model must be a hub name, a folder, or a Hugging Face, PEFT or TransformerLens model. "
             "Move or cast a TransformerLens model yourself, and leave device and dtype out."
         )
-    name = module.name_or_path or type(module).__name__
-    require_decoder(module.config, name)
-    if module.get_output_embeddings() is None:
+    name = str(model.name_or_path or type(model).__name__)
+    require_decoder(model.config, name)
+    if model.get_output_embeddings() is None:
         raise RelrecallError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
-    shadow_copies.require_plain_weights(module, name)
-    require_choice("dtype", dtype or dtype_name(module.dtype), ROUNDING)
-    checkpoint = _origin(name, provenance)
-    if tokenizer is None:
-        tokenizer = checkpoint.tokenizer()
-    return _ready(
-        Source(module, name, dtype, None if device == "auto" else _device(device)),
-        name,
-        tokenizer,
-        provenance,
-    )
-
-
-def _from_lens(lens: Any, tokenizer: Any, provenance: Provenance) -> Model:
-    name = lens.cfg.model_name
-    shadow_copies.require_plain_weights(getattr(lens, "original_model", lens), name)
-    require_choice("dtype", dtype_name(lens.W_E.dtype), ROUNDING)
-    _origin(name, provenance)
-    if tokenizer is None:  # not the lens's own: TransformerLens makes that one add a BOS
-        location = getattr(lens.tokenizer, "name_or_path", name)
-        tokenizer = Checkpoint(location, None, provenance.trust_remote_code).tokenizer()
-    return _ready(lens.eval(), name, tokenizer, provenance)
-
-
-def _origin(name: str, provenance: Provenance) -> Checkpoint:
-    """A loaded model does not know its commit. It is recorded if the user says which revision it was."""
-    checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code)
-    if provenance.revision is not None:
-        checkpoint = checkpoint.resolved()
-        provenance.revision = checkpoint.revision
-    return checkpoint
-
-
-def _ready(
-    given: Any, name: str, tokenizer: Any, provenance: Provenance, *, is_private: bool = False
-) -> Model:
-    tracker = Tracker(given, Tokenizer(tokenizer, MAX_PROMPT_TOKENS), provenance, is_private=is_private)
-    return Model(tracker, tracker.tokenizer, name)
+    return name
 
 
 def _name_or_folder(model: str | os.PathLike[str]) -> str:

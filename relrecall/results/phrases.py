@@ -1,13 +1,39 @@
 """Words that several pages share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+SHOWN_COMMIT_CHARACTERS = 10
 
 
 def describe_model(settings: Mapping[str, Any]) -> str:
     name = str(settings.get("model", "The model"))
-    n_edits = len(settings.get("edits", ()))
-    return f"{name} (with {counted(n_edits, 'edit')})" if n_edits else name
+    changes = [f"in-memory weights {settings['weights']}"] if "weights" in settings else []
+    if settings.get("edits"):
+        changes.append(counted(len(settings["edits"]), "edit"))
+    return f"{name} (with {' and '.join(changes)})" if changes else name
+
+
+def label_models(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return each model's short name, followed by whatever differs among the models of that name."""
+    models, labels = list(map(_traits, settings)), []
+    for model in models:
+        namesakes = [other for other in models if other["name"] == model["name"]]
+        shown = {"name"} | {trait for trait in model for other in namesakes if other[trait] != model[trait]}
+        labels.append("".join(text for trait, text in model.items() if trait in shown))
+    return labels
+
+
+def _traits(settings: Mapping[str, Any]) -> dict[str, str]:
+    owner, slash, name = str(settings.get("model")).rpartition("/")
+    return {
+        "owner": owner + slash,
+        "name": name,
+        "revision": f"@{settings['revision'][:SHOWN_COMMIT_CHARACTERS]}" if settings.get("revision") else "",
+        "dtype": f", {settings.get('dtype')}",
+        "weights": f", weights {settings['weights']}" if "weights" in settings else "",
+        "edits": ", edited" if settings.get("edits") else "",
+    }
 
 
 def counted(count: int, noun: str) -> str:

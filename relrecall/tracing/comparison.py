@@ -9,7 +9,7 @@ import pandas as pd
 
 from relrecall.errors import RelrecallError
 from relrecall.results.intervals import if_defined
-from relrecall.results.phrases import describe_model
+from relrecall.results.phrases import describe_model, label_models
 from relrecall.results.result import Page, Result
 from relrecall.tracing.result import Trace, effect_blocks, effect_maps
 from relrecall.tracing.similarity import MetricName, Scorer, Values, metric_title, require_metric
@@ -50,7 +50,8 @@ class Comparison(Result):
         }
         yield from effect_blocks(self.traces[0]) if len(questions) == 1 else self._listing(models)
         if count <= SHOWN_MAPS:
-            names = [f" {model.rpartition('/')[2]}:" if len(set(models)) > 1 else "" for model in models]
+            labels = label_models([trace.settings for trace in self.traces])
+            names = [f" {label}:" if len(set(labels)) > 1 else "" for label in labels]
             yield effect_maps(self.traces, [f"{number}.{name}" for number, name in enumerate(names, 1)])
         if count > SHOWN_MAPS or (count > 2 and len(questions) > 1):
             numbers = [str(number) for number in range(1, count + 1)]
@@ -132,17 +133,16 @@ def compare(
 
 
 def _labels(traces: Sequence[Trace]) -> list[str]:
-    """Each trace's number, and what tells it from the others."""
+    """Return each trace's number, and what tells it from the others."""
     traits = [
         {
-            "model": str(trace.settings.get("model")).rpartition("/")[2]
-            + (", edited" if trace.settings.get("edits") else ""),
+            "model": model,
             "prompt": trace.prompt.strip(),
             "target": trace.target.strip(),
             "kind": trace.kind
             + (f", {trace.settings['sever']} severed" if "sever" in trace.settings else ""),
         }
-        for trace in traces
+        for trace, model in zip(traces, label_models([trace.settings for trace in traces]), strict=True)
     ]
     varying = [name for name in traits[0] if len({of_trace[name] for of_trace in traits}) > 1]
     descriptions = [[of_trace[name] for name in varying or ["prompt"]] for of_trace in traits]

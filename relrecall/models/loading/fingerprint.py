@@ -1,34 +1,95 @@
 """Telling whether a model is still the same: its weights, its options and its code."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import re
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
-_KNOWN_CODE = (
-    "torch",
-    "transformers",
-    "transformers_modules",
-    "transformer_lens",
-    "accelerate",
-    "peft",
-    "relrecall",
+_KNOWN_CODE = re.compile(r"(torch|transformers(_modules)?|transformer_lens|accelerate|peft|relrecall)\b")
+# Attributes and configuration options that say how a model was loaded, stored or trained, not what it computes.
+_RECORDS = re.compile(
+    r"_?name_or_path|model_name|architectures|transformers_version|(torch_)?dtype|device|n_devices|hf_device_map"
+    r"|\w+_token_id|tokenizer\w*|default_prepend_bos|output_(attentions|hidden_states|router_logits)|loss_type"
+    r"|use_(cache|attn_result|split_qkv_input|attn_in|hook_mlp_in)|(generation|kernel|peft)_config|warnings_issued"
+    r"|all_tied_weights_keys|_?gradient_checkpointing\w*|_is_hf_initialized|_hf_hook|_old_forward|forward|_caches"
 )
-_INCIDENTAL_OPTIONS = ("name", "device", "dtype", "version", "architectures", "token", "output_", "use_cache")
-_ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter")
-_CHANGED_BY_A_PASS = ("training", "max_seq_len_cached", "attention_scaling")
+_LONGROPE_OUTPUTS = re.compile(r"(?!.*original).*inv_freq")  # a pass chooses them by its length
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_DEPTH = 6  # to which objects within an attribute are followed
 _SAMPLES = 256
 _CHUNK_VALUES = 2**22
 
+_written_by_passes: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+
+
+class Contents(NamedTuple):
+    """All that a model computes from."""
+
+    code: list[Any]  # its modules and their functions, to be compared by identity
+    options: str  # its configuration, and what modules keep besides tensors, such as a scale or an epsilon
+    weights: list[Tensor]
+    buffers: list[Tensor]  # with the tensors that are plain attributes
+
+
+def contents(model: nn.Module) -> Contents:
+    code, options = [], []
+    describer = _Describer(model)
+    for module in model.modules():
+        attributes = _attributes(module)
+        code.append([module, *_forwards(module), *filter(_is_function, attributes.values())])
+        if not _is_bridge_part(module):
+            own_code = [forward for forward in _forwards(module) if not _is_known(forward)]
+            options.append((type(module).__qualname__, describer([attributes, own_code])))
+    return Contents(code, repr(options), list(model.parameters()), describer.tensors)
+
+
+def ignore_what_a_pass_writes(model: nn.Module, run_pass: Callable[[], object]) -> None:
+    """Leave out of `contents` the attributes that `run_pass` changes, such as a module's note of its input."""
+
+    def read() -> dict[tuple[nn.Module, str], Any]:
+        describer, found = _Describer(model), {}
+        for module in model.modules():
+            for name, value in _attributes(module).items():
+                describer.tensors.clear()
+                found[module, name] = describer(value), marks(describer.tensors)
+        return found
+
+    before = read()
+    run_pass()
+    for (module, name), now in read().items():
+        if before.get((module, name)) != now:
+            _written_by_passes.setdefault(module, set()).add(name)
+
+
+def unknown_code(model: nn.Module) -> list[str]:
+    """Return the names of the modules that run a user's own code, which no hash can vouch for."""
+    return [
+        name or type(module).__name__
+        for name, module in model.named_modules()
+        if not all(map(_is_known, (type(module).forward, *filter(_is_function, vars(module).values()))))
+    ]
+
+
+def buffer_samples(model: nn.Module) -> tuple[float, ...]:
+    """Return values from all over each buffer. Unlike a hash, they can be compared to within rounding."""
+    buffers = [tensor.flatten() for tensor in contents(model).buffers]
+    return tuple(value for flat in buffers for value in flat[:: 1 + len(flat) // _SAMPLES].float().tolist())
+
+
+def hash_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
 
 def digest(tensor: Tensor) -> str:
-    """A hash of every byte, which is the same on any device."""
+    """Return a hash of every byte, which is the same on any device."""
     in_memory_order = _flat_bytes(tensor).cpu().numpy()
     return f"{_form(tensor)}{xxhash.xxh3_128_hexdigest(in_memory_order.data)}"
 
@@ -38,7 +99,7 @@ def mark(tensor: Tensor) -> str:
 
 
 def marks(tensors: Sequence[Tensor]) -> list[str]:
-    """Each changes with its tensor, however that is written to. A device computes its own, with one wait."""
+    """Return for each tensor a text that changes with it. A device computes its own, with one wait for all."""
     sums = {place: _checksum(tensor) for place, tensor in enumerate(tensors) if not tensor.is_cpu}
     fetched: dict[int, int] = {}
     for device in {total.device for total in sums.values()}:
@@ -51,7 +112,7 @@ def marks(tensors: Sequence[Tensor]) -> list[str]:
 
 
 def _checksum(tensor: Tensor) -> Tensor:
-    """Each 16 bits times a random odd multiplier for their place, summed modulo 2**64."""
+    """Return each 16 bits times a random odd multiplier for their place, summed modulo 2**64."""
     raw = _flat_bytes(tensor)
     words = raw.view(torch.int16) if len(raw) % 2 == 0 else raw
     multipliers = _multipliers(tensor.device)
@@ -59,87 +120,71 @@ def _checksum(tensor: Tensor) -> Tensor:
     return (sums * multipliers[-len(sums) :]).sum()
 
 
-class Fingerprints:
-    """Hashes of one model. They spare a GPU the copy of any weight that has not changed."""
+class _Describer:
+    """Turns attributes into plain values that are equal in any process. It sets their tensors aside."""
 
-    def __init__(self) -> None:
-        self._digests: dict[str, tuple[str, str]] = {}  # by name: a mark, and the digest that goes with it
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors: list[Tensor] = []
+        self._model = model
+        self._configs: dict[int, str] = {}  # most modules hold the same one
 
-    def of(self, module: nn.Module, config: Any, *, with_buffers: bool = True) -> str:
-        """Buffers are computed on loading, so their last bits can differ between machines."""
-        parts = [options(module, config)]
-        named = dict(tensors(module, with_buffers=with_buffers))
-        for (name, tensor), now in zip(named.items(), marks(list(named.values())), strict=True):
-            if name not in self._digests or self._digests[name][0] != now:
-                self._digests[name] = now, now if tensor.is_cpu else digest(tensor)
-            parts.append(self._digests[name][1])
-        return xxhash.xxh3_128_hexdigest(" ".join(parts).encode())
-
-
-def tensors(module: nn.Module, *, with_buffers: bool = True) -> Iterator[tuple[str, Tensor]]:
-    yield from module.named_parameters()
-    for owner_name, owner in module.named_modules() if with_buffers else ():
-        rope_type = str(getattr(owner, "rope_type", "")) if "rope_type" in vars(owner) else ""
-        follows_length = "dynamic" in rope_type or "longrope" in rope_type
-        if not follows_length:
-            yield from owner.named_buffers(owner_name, recurse=False)
-
-
-def options(module: nn.Module, config: Any) -> str:
-    """The configuration, and the numbers and switches that modules keep, such as a scale or an epsilon."""
-    configured = [
-        item
-        for item in sorted(config.to_dict().items())
-        if not any(word in item[0] for word in _INCIDENTAL_OPTIONS)
-    ]
-    kept = [
-        (type(part).__qualname__, [item for item in vars(part).items() if _is_option(*item)])
-        for part in module.modules()
-        if _library(type(part)) != "transformer_lens" and not hasattr(type(part), "from_pretrained")
-    ]
-    return repr((configured, kept))
+    def __call__(self, value: Any, depth: int = _DEPTH) -> Any:
+        if value is None or isinstance(value, int | float | str | Enum | torch.dtype):
+            return value
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            return "tensor"
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        if depth == 0 or (isinstance(value, nn.Module) and value in self._model.modules()):
+            return type(value).__qualname__
+        inner = functools.partial(self, depth=depth - 1)
+        if isinstance(value, Mapping):
+            return [(key, inner(value[key])) for key in sorted(value, key=str) if not _is_record(key)]
+        if isinstance(value, list | tuple):
+            return list(map(inner, value))
+        if isinstance(value, set | frozenset):
+            return sorted(repr(inner(item)) for item in value)
+        if isinstance(value, functools.partial):
+            return inner([value.func, value.args, value.keywords])
+        if hasattr(value, "__qualname__"):
+            return value.__qualname__
+        if hasattr(value, "to_dict"):
+            if id(value) not in self._configs:
+                self._configs[id(value)] = hash_of(self(value.to_dict()))
+            return self._configs[id(value)]
+        return type(value).__qualname__, inner(getattr(value, "__dict__", None))
 
 
-def structure(module: nn.Module) -> list[Any]:
-    """Equal lists mean the same modules, running the same functions."""
-    return [(part, type(part).forward, vars(part).get("forward")) for part in module.modules()]
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """Return the buffers and attributes that a module may compute from."""
+    if _is_bridge_part(module):
+        return {}
+    kept = vars(module).copy()
+    if hasattr(module, "hook_dict"):  # the rest of a HookedTransformer's are about its hooks
+        return {"cfg": kept["cfg"]}
+    kept.update(module.named_buffers(recurse=False, remove_duplicate=False))
+    ignored = _MODULE_INTERNALS | _written_by_passes.get(module, set())
+    if "longrope" in str(kept.get("rope_type")):
+        ignored |= set(filter(_LONGROPE_OUTPUTS.fullmatch, kept))
+    if isinstance(module, PreTrainedModel) and _is_known(type(module).forward):
+        ignored |= {name for name in kept if name.startswith("_")}  # transformers's own bookkeeping
+    return {name: kept[name] for name in kept if name not in ignored and not _is_record(name)}
 
 
-def unknown_code(module: nn.Module) -> list[str]:
-    """The modules that run a user's own code, which no hash can vouch for."""
-    return [
-        name or type(part).__name__
-        for name, part in module.named_modules()
-        if not all(map(_is_known, (type(part).forward, *filter(_is_function, vars(part).values()))))
-    ]
+def _is_bridge_part(module: nn.Module) -> bool:
+    """Return whether this only wraps a module, or offers a place for hooks."""
+    return type(module).__module__.startswith(
+        ("transformer_lens.model_bridge", "transformer_lens.hook_points")
+    )
 
 
-def own_attributes(module: nn.Module) -> list[Any]:
-    """The tensors and plain values that modules of a user's own keep outside their parameters."""
-    parts = [part for part in module.modules() if not _is_known(type(part).forward)]
-    kept = [value for part in parts for name, value in vars(part).items() if name not in _MODULE_INTERNALS]
-    leaves = tree_leaves(kept)
-    return [*filter(_is_plain, leaves), *marks([leaf for leaf in leaves if isinstance(leaf, Tensor)])]
+def _is_record(name: Any) -> bool:
+    return _RECORDS.fullmatch(str(name)) is not None
 
 
-def buffer_samples(module: nn.Module) -> tuple[float, ...]:
-    """Values from all over each buffer. Unlike a hash, they can be compared to within rounding."""
-    weights = set(map(id, module.parameters()))
-    buffers = [tensor.flatten() for _, tensor in tensors(module) if id(tensor) not in weights]
-    return tuple(value for flat in buffers for value in flat[:: 1 + len(flat) // _SAMPLES].float().tolist())
-
-
-def _is_option(name: str, value: Any) -> bool:
-    is_public = not name.startswith("_") and name not in _CHANGED_BY_A_PASS
-    return (is_public or name in _ADAPTER_SWITCHES) and _is_plain(value)
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_is_plain, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, int | float | str)
+def _forwards(module: nn.Module) -> list[Callable[..., Any]]:
+    return [type(module).forward, vars(module).get("forward", type(module).forward)]
 
 
 def _is_function(value: Any) -> bool:
@@ -150,16 +195,13 @@ def _is_known(function: Callable[..., Any]) -> bool:
     function = getattr(function, "func", function)
     # Not `__module__`, which `functools.wraps` copies from the function that was replaced.
     if (defined_in := getattr(function, "__globals__", None)) is not None:
-        return str(defined_in.get("__name__")).partition(".")[0] in _KNOWN_CODE
-    return _library(function) in _KNOWN_CODE or _library(type(function)) in ("builtins", *_KNOWN_CODE)
-
-
-def _library(owner: Any) -> str:
-    return str(getattr(owner, "__module__", "")).partition(".")[0]
+        return bool(_KNOWN_CODE.match(str(defined_in.get("__name__"))))
+    libraries = [str(getattr(owner, "__module__", "")) for owner in (function, type(function))]
+    return libraries[1] == "builtins" or any(map(_KNOWN_CODE.match, libraries))
 
 
 def _form(tensor: Tensor) -> str:
-    """A square matrix and its transpose have the same shape and bytes, in another order of axes."""
+    """Return its type, shape and order of axes. Only the last tells a square matrix from its transpose."""
     return f"{tensor.dtype}{tuple(tensor.shape)}{_memory_order(tensor)}"
 
 
@@ -169,14 +211,9 @@ def _memory_order(tensor: Tensor) -> list[int]:
 
 
 def _flat_bytes(tensor: Tensor) -> Tensor:
-    """In memory order, so that a transposed weight is not copied."""
-    return (
-        tensor.detach()
-        .permute(_memory_order(tensor))
-        .contiguous()
-        .view(math.prod(tensor.shape))
-        .view(torch.uint8)
-    )
+    """Return its bytes in memory order, so that a transposed weight is not copied."""
+    in_order = tensor.detach().permute(_memory_order(tensor)).contiguous()
+    return in_order.view(tensor.numel()).view(torch.uint8)
 
 
 @functools.cache

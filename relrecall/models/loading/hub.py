@@ -138,7 +138,7 @@ class Checkpoint:
         elif "adapter keys" in str(error) or "not found in the base model" in str(error):
             fix = (
                 "The adapter does not fit its base model. Correct base_model_name_or_path in its "
-                f"adapter_config.json, or save it again from the PeftModel. The cause: {str(error):.300}"
+                f"adapter_config.json, or save it again from the PeftModel. The cause: {error!s:.300}"
             )
         elif "trust_remote_code" in str(error):
             fix = (
