@@ -13,7 +13,7 @@ from relrecall.errors import RelrecallError, require_choice, require_text
 from relrecall.models.editing.edits import edits_from_settings
 from relrecall.models.loading import shadow_copies
 from relrecall.models.loading.bridges import quietly
-from relrecall.models.loading.hub import DECODERS_ONLY, Checkpoint, out_of_memory, require_decoder
+from relrecall.models.loading.hub import DECODERS_ONLY, Checkpoint, require_decoder
 from relrecall.models.loading.tracking import Provenance, Tracker, shortened
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
@@ -72,9 +72,12 @@ def load_model(
             tracker = Tracker(given, Tokenizer(tokenizer, MAX_PROMPT_TOKENS), provenance)
             ready = Model(tracker, tracker.tokenizer, provenance.name)
             is_causal = runner_of(ready).holds("causal")
-    except (RuntimeError, MemoryError) as error:
+    except Exception as error:  # its class depends on the device and the file format
         if is_out_of_memory(error):
-            raise out_of_memory("the model") from error
+            raise RelrecallError(
+                "Out of memory while loading the model. dtype='bfloat16' halves its weights; device='split' spreads "
+                "them over all GPUs, and device='cpu' uses the main memory."
+            ) from error
         raise
     if not is_causal:
         raise RelrecallError(f"{ready.name} lets later tokens change earlier ones. {DECODERS_ONLY}")

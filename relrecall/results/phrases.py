@@ -16,7 +16,8 @@ def describe_model(settings: Mapping[str, Any]) -> str:
 
 def label_models(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """Return each model's short name, followed by whatever differs among the models of that name."""
-    models, labels = list(map(_traits, settings)), []
+    models = list(map(_traits, settings))
+    labels = []
     for model in models:
         namesakes = [other for other in models if other["name"] == model["name"]]
         shown = {"name"} | {trait for trait in model for other in namesakes if other[trait] != model[trait]}
@@ -41,5 +42,5 @@ def counted(count: int, noun: str) -> str:
 
 
 def share_of(part: int, whole: int) -> str:
-    """A share with its denominator."""
+    """Return a share with its denominator."""
     return f"{part / whole:.1%} ({part:,} of {whole:,})" if whole else "none of 0"

@@ -16,32 +16,43 @@ from relrecall.errors import RelrecallError
 IS_LENS_3 = version("transformer-lens").startswith("3.")
 
 
-def make_bridge(twin: Any, name: str, tokenizer: Any) -> Any:
-    """Wrap `twin`, which is rewired. No weights are loaded, and nothing is installed."""
+def make_bridge(shadow_copy: Any, name: str, tokenizer: Any) -> Any:
+    """Return a TransformerLens model around `shadow_copy`, which is rewired. Nothing is loaded or installed."""
     # The usual `boot_transformers` runs `pip install` when a multimodal model's processor fails to load.
-    from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_from_module
+    from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    architecture = _architecture(twin)
-    twin.config.architectures = [architecture]
-    lens_tokenizer = copy.deepcopy(tokenizer)
-    lens_tokenizer.init_kwargs |= {"add_bos_token": True, "name_or_path": name}  # or it is downloaded again
+    # A user's subclass has the architecture of the class that it extends.
+    architecture = next(
+        cls.__name__ for cls in type(shadow_copy).__mro__ if cls.__module__.startswith("transformers")
+    )
+    shadow_copy.config.architectures = [architecture]
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.init_kwargs |= {"add_bos_token": True, "name_or_path": name}  # or it is downloaded again
     try:
         with quietly(), torch.random.fork_rng(devices=[]):
             if IS_LENS_3 and (listed := _hooked_name(name)):
                 from transformer_lens import HookedTransformer
 
-                lens = HookedTransformer.from_pretrained_no_processing(
-                    listed, hf_model=twin, tokenizer=lens_tokenizer, dtype=twin.dtype, device=twin.device
+                bridge = HookedTransformer.from_pretrained_no_processing(
+                    listed,
+                    hf_model=shadow_copy,
+                    tokenizer=tokenizer,
+                    dtype=shadow_copy.dtype,
+                    device=shadow_copy.device,
                 )
             else:
-                lens = build_bridge_from_module(
-                    twin, architecture, hf_config=twin.config, tokenizer=lens_tokenizer, model_name=name
+                bridge = build_bridge_from_module(
+                    shadow_copy,
+                    architecture,
+                    hf_config=shadow_copy.config,
+                    tokenizer=tokenizer,
+                    model_name=name,
                 )
     except (ValueError, NotImplementedError, AttributeError) as error:
         raise RelrecallError(
             f"TransformerLens cannot run {name}: {error} Upgrade it, or use an architecture that it supports."
         ) from error
-    return lens.requires_grad_(False).eval()
+    return bridge.requires_grad_(False).eval()
 
 
 @contextmanager
@@ -57,20 +68,13 @@ def quietly() -> Iterator[None]:
         transformers_logging.set_tqdm_hook(hook)
 
 
-def _architecture(model: Any) -> str:
-    """A user's subclass has the architecture of the class that it extends."""
-    return next(cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers"))
-
-
 def _hooked_name(name: str) -> str | None:
-    """The name under which HookedTransformer lists this model. Unlisted ones go through the bridge."""
+    """Return the name under which HookedTransformer lists this model, or None if it needs the bridge."""
     from transformer_lens.loading_from_pretrained import get_official_model_name
 
     if Path(name).is_dir():
         return None
     try:
-        return str(
-            get_official_model_name(name.removeprefix("openai-community/").removeprefix("distilbert/"))
-        )
+        return get_official_model_name(name.removeprefix("openai-community/").removeprefix("distilbert/"))
     except ValueError:
         return None

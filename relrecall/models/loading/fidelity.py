@@ -1,4 +1,4 @@
-"""Does the TransformerLens model compute what the model given does? It re-implements some attention."""
+"""Checking that the bridge computes what the model given does, as it re-implements some attention."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from relrecall.errors import RelrecallError
 from relrecall.models.loading.fingerprint import unknown_code
+from relrecall.models.loading.shadow_copies import active_adapters
 from relrecall.models.running.invariants import TOLERANCE, worst_token_error
 from relrecall.models.running.network import Network
 from relrecall.models.running.passes import Pass
@@ -26,7 +27,8 @@ def require_faithful(network: Network, reference: Any, ids: Sequence[int], name:
     own_sublayers = {part: module for part, module in reference.named_modules() if part in sublayers}
     options = {"use_cache": False} if network.wraps_module else {}
     found = _outputs(network, functools.partial(network.bridge, **options), ids, sublayers)
-    expected = _outputs(network, functools.partial(_own_logits, reference), ids, own_sublayers)
+    own_forward = functools.partial(reference, use_cache=False, logits_to_keep=COMPARED_TOKENS)
+    expected = _outputs(network, lambda tokens: own_forward(tokens).logits, ids, own_sublayers)
     errors = {
         part: worst_token_error(found[part], output)
         for part, output in expected.items()
@@ -49,29 +51,11 @@ def require_faithful(network: Network, reference: Any, ids: Sequence[int], name:
     return max(errors.values())
 
 
-def require_merged_alike(network: Network, merged: Any, adapted: Any, ids: Sequence[int], name: str) -> float:
-    """Folding adapters into the weights may change nothing but rounding."""
-    found, expected = (
-        _outputs(network, functools.partial(_own_logits, model), ids, {})["logits"]
-        for model in (merged, adapted)
-    )
-    if (error := worst_token_error(found, expected)) > TOLERANCE:
-        raise RelrecallError(
-            f"Folding the adapter of {name} into its weights changes the logits by {error:.1%}. "
-            "Use an adapter that is a change of weights, such as LoRA."
-        )
-    return error
-
-
 def own_forward_error(network: Network, ids: Sequence[int]) -> float:
-    """How far a pass of ours, with its faster arithmetic, is from simply calling the TransformerLens model."""
+    """Return how far a pass of ours, with its faster arithmetic, is from simply calling the bridge."""
     expected = _outputs(network, network.bridge, ids, {})["logits"]
     found = network.run(Pass([ids], logits_at=range(len(ids))), in_float32=True).logits[0].cpu()
     return worst_token_error(found - found.mean(-1, keepdim=True), expected)
-
-
-def _own_logits(model: Any, tokens: Tensor) -> Tensor:
-    return model(tokens, use_cache=False, logits_to_keep=COMPARED_TOKENS).logits
 
 
 def _outputs(
@@ -95,7 +79,7 @@ def _outputs(
 
 
 def _sublayers(network: Network) -> dict[str, nn.Module]:
-    """The bridge's attention and MLP modules, under the names of those that they stand for."""
+    """Return the bridge's attention and MLP modules, under the names of those that they stand for."""
     parts = {getattr(block, part, None) for block in network.bridge.blocks for part in ("attn", "mlp")}
     named = network.module.named_modules()
     return {name.replace("._original_component", ""): module for name, module in named if module in parts}
@@ -114,9 +98,11 @@ def _likely_cause(reference: Any) -> str:
         for option, value in config.to_dict().items()
         if value != defaults.get(option) and not any(word in option for word in _SIZES + _RECORDS)
     ]
-    if unusual:
-        options = ", ".join(unusual)
-        return (
-            f"Its attention may lack one of these configuration options: {options}. Upgrade TransformerLens."
-        )
-    return "Upgrade TransformerLens, or use another architecture."
+    cause = (
+        f"Its attention may lack one of these configuration options: {', '.join(unusual)}. "
+        if unusual
+        else ""
+    )
+    if active_adapters(reference):
+        cause += "If it loads without its adapter, use one that is a change of weights, such as LoRA. "
+    return f"{cause}Upgrade TransformerLens, or use another architecture."

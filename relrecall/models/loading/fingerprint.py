@@ -22,7 +22,10 @@ _RECORDS = re.compile(
     r"|all_tied_weights_keys|_?gradient_checkpointing\w*|_is_hf_initialized|_hf_hook|_old_forward|forward|_caches"
 )
 _LONGROPE_OUTPUTS = re.compile(r"(?!.*original).*inv_freq")  # a pass chooses them by its length
+_WRAPPERS = ("transformer_lens.model_bridge", "transformer_lens.hook_points")
+_CONFIGS = ("cfg", "config")
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_PLAIN = (type(None), int, float, str, Enum, torch.dtype)
 _DEPTH = 6  # to which objects within an attribute are followed
 _SAMPLES = 256
 _CHUNK_VALUES = 2**22
@@ -44,10 +47,14 @@ def contents(model: nn.Module) -> Contents:
     describer = _Describer(model)
     for module in model.modules():
         attributes = _attributes(module)
-        code.append([module, *_forwards(module), *filter(_is_function, attributes.values())])
-        if not _is_bridge_part(module):
-            own_code = [forward for forward in _forwards(module) if not _is_known(forward)]
-            options.append((type(module).__qualname__, describer([attributes, own_code])))
+        forwards = [type(module).forward, vars(module).get("forward")]
+        code.append([module, *forwards, *filter(_is_function, attributes.values())])
+        own_code = [forward for forward in forwards if forward and not _is_known(forward)]
+        options += [
+            type(module).__qualname__,
+            *attributes,
+            *map(describer, [*attributes.values(), *own_code]),
+        ]
     return Contents(code, repr(options), list(model.parameters()), describer.tensors)
 
 
@@ -65,7 +72,7 @@ def ignore_what_a_pass_writes(model: nn.Module, run_pass: Callable[[], object]) 
     before = read()
     run_pass()
     for (module, name), now in read().items():
-        if before.get((module, name)) != now:
+        if before.get((module, name)) != now and name not in _CONFIGS:
             _written_by_passes.setdefault(module, set()).add(name)
 
 
@@ -129,13 +136,15 @@ class _Describer:
         self._configs: dict[int, str] = {}  # most modules hold the same one
 
     def __call__(self, value: Any, depth: int = _DEPTH) -> Any:
-        if value is None or isinstance(value, int | float | str | Enum | torch.dtype):
+        if isinstance(value, _PLAIN):
             return value
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return "tensor"
         if isinstance(value, np.ndarray | np.generic):
             return value.tolist()
+        if id(value) in self._configs:
+            return self._configs[id(value)]
         if depth == 0 or (isinstance(value, nn.Module) and value in self._model.modules()):
             return type(value).__qualname__
         inner = functools.partial(self, depth=depth - 1)
@@ -150,41 +159,27 @@ class _Describer:
         if hasattr(value, "__qualname__"):
             return value.__qualname__
         if hasattr(value, "to_dict"):
-            if id(value) not in self._configs:
-                self._configs[id(value)] = hash_of(self(value.to_dict()))
-            return self._configs[id(value)]
+            return self._configs.setdefault(id(value), hash_of(self(value.to_dict())))
         return type(value).__qualname__, inner(getattr(value, "__dict__", None))
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     """Return the buffers and attributes that a module may compute from."""
-    if _is_bridge_part(module):
-        return {}
     kept = vars(module).copy()
-    if hasattr(module, "hook_dict"):  # the rest of a HookedTransformer's are about its hooks
-        return {"cfg": kept["cfg"]}
+    if "hook_dict" in kept or type(module).__module__.startswith(_WRAPPERS):  # the rest serves their hooks
+        return {name: kept[name] for name in _CONFIGS if name in kept}
     kept.update(module.named_buffers(recurse=False, remove_duplicate=False))
-    ignored = _MODULE_INTERNALS | _written_by_passes.get(module, set())
+    names = kept.keys() - _MODULE_INTERNALS - _written_by_passes.get(module, set())
     if "longrope" in str(kept.get("rope_type")):
-        ignored |= set(filter(_LONGROPE_OUTPUTS.fullmatch, kept))
+        names = {name for name in names if not _LONGROPE_OUTPUTS.fullmatch(name)}
     if isinstance(module, PreTrainedModel) and _is_known(type(module).forward):
-        ignored |= {name for name in kept if name.startswith("_")}  # transformers's own bookkeeping
-    return {name: kept[name] for name in kept if name not in ignored and not _is_record(name)}
+        names = {name for name in names if not name.startswith("_")}  # the rest is transformers's bookkeeping
+    return {name: kept[name] for name in sorted(names) if not _is_record(name)}
 
 
-def _is_bridge_part(module: nn.Module) -> bool:
-    """Return whether this only wraps a module, or offers a place for hooks."""
-    return type(module).__module__.startswith(
-        ("transformer_lens.model_bridge", "transformer_lens.hook_points")
-    )
-
-
+@functools.cache
 def _is_record(name: Any) -> bool:
     return _RECORDS.fullmatch(str(name)) is not None
-
-
-def _forwards(module: nn.Module) -> list[Callable[..., Any]]:
-    return [type(module).forward, vars(module).get("forward", type(module).forward)]
 
 
 def _is_function(value: Any) -> bool:

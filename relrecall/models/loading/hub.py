@@ -1,6 +1,8 @@
 """Reading a model, its adapter and its tokenizer from the hub or from a folder."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file, extract_commit_hash
 
 from relrecall.errors import RelrecallError
@@ -32,10 +35,8 @@ class Checkpoint:
             if self.revision is not None:
                 raise RelrecallError(f"{self.name} is a folder, which has no revisions. Leave revision out.")
             return self
-        try:
+        with self._explaining_errors():
             path = self._file("config.json") or self._file("adapter_config.json")
-        except Exception as error:  # the hub's errors share no base class
-            raise self._explained(error) from error
         return replace(self, revision=extract_commit_hash(path, None) or self.revision)
 
     def base(self) -> "Checkpoint | None":
@@ -58,7 +59,7 @@ class Checkpoint:
         """Return the model without any adapter that is stored beside it."""
         # transformers would apply that one, and report its missing weights instead of the model's.
         adapter_search = {"subfolder": "no-adapter"} if Path(self.name).is_dir() else {}
-        try:
+        with self._explaining_errors():
             config = AutoConfig.from_pretrained(self.name, **self._options)
             require_decoder(config, self.name)
             if getattr(config, "quantization_config", None):
@@ -72,10 +73,6 @@ class Checkpoint:
                 adapter_kwargs=adapter_search,
                 **self._options,
             )
-        except RelrecallError:
-            raise
-        except Exception as error:  # nor do the weight readers'
-            raise self._explained(error) from error
         if missing := sorted(report["missing_keys"]):
             raise RelrecallError(
                 f"{self.name} lacks {len(missing)} weights, such as {missing[0]}, which would be left random. "
@@ -93,12 +90,10 @@ class Checkpoint:
             ) from error
         if vocabulary > len(base.get_input_embeddings().weight) and self.has_tokenizer():
             base.resize_token_embeddings(vocabulary, mean_resizing=False)  # as it was for training
-        try:
+        with self._explaining_errors():
             return PeftModel.from_pretrained(
                 base, self.name, revision=self.revision, strict_adapter_check="error"
             )
-        except Exception as error:
-            raise self._explained(error) from error
 
     def has_tokenizer(self) -> bool:
         return self._file("tokenizer_config.json") is not None
@@ -128,46 +123,37 @@ class Checkpoint:
             self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
         )
 
-    def _explained(self, error: Exception) -> RelrecallError:
-        if is_out_of_memory(error):
-            return out_of_memory(self.name)
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # those of the hub and of the weight readers share no base class
+            if isinstance(error, RelrecallError) or is_out_of_memory(error):
+                raise
+            raise RelrecallError(f"Cannot load the model {self.name!r}. {self._advice(error)}") from error
+
+    def _advice(self, error: Exception) -> str:
+        cause = str(error).partition("\n")[0][:400]
         if isinstance(error.__cause__, GatedRepoError):
-            fix = f"It is gated: accept its licence at huggingface.co/{self.name}, then run `hf auth login`."
-        elif isinstance(error.__cause__, RevisionNotFoundError):
-            fix = f"It has no revision {self.revision!r}. Give one of its branches, tags or commits."
-        elif "adapter keys" in str(error) or "not found in the base model" in str(error):
-            fix = (
+            return f"It is gated: accept its licence at huggingface.co/{self.name}, then run `hf auth login`."
+        if isinstance(error.__cause__, RevisionNotFoundError):
+            return f"It has no revision {self.revision!r}. Give one of its branches, tags or commits."
+        if "adapter keys" in cause or "not found in the base model" in cause:
+            return (
                 "The adapter does not fit its base model. Correct base_model_name_or_path in its "
-                f"adapter_config.json, or save it again from the PeftModel. The cause: {error!s:.300}"
+                f"adapter_config.json, or save it again from the PeftModel. The cause: {cause}"
             )
-        elif "trust_remote_code" in str(error):
-            fix = (
-                "It runs code of its own. If you trust it, pass trust_remote_code=True (--trust-remote-code)."
-            )
-        else:
-            revision = f"the revision {self.revision!r}, " if self.revision else ""
-            first_line = str(error).partition("\n")[0]
-            fix = (
-                f"Check the name (such as openai-community/gpt2) or the folder, {revision}and the network; for a "
-                f"gated or private model, run `hf auth login`. The cause: {first_line}"
-            )
-        return RelrecallError(f"Cannot load the model {self.name!r}. {fix}")
-
-
-def out_of_memory(name: str) -> RelrecallError:
-    return RelrecallError(
-        f"Out of memory while loading {name}. dtype='bfloat16' halves its weights; device='split' spreads them over "
-        "all GPUs, and device='cpu' uses the main memory."
-    )
+        if "trust_remote_code" in str(error):
+            return "It runs its own code. If you trust it, pass trust_remote_code=True (--trust-remote-code)."
+        revision = f"the revision {self.revision!r}, " if self.revision else ""
+        return (
+            f"Check the name (such as openai-community/gpt2) or the folder, {revision}and the network; for a "
+            f"gated or private model, run `hf auth login`. The cause: {cause}"
+        )
 
 
 def require_decoder(config: Any, name: str) -> None:
-    from transformers.models.auto.modeling_auto import (
-        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-    )
-
     kind = config.model_type
-    is_unfit = kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not hasattr(config, "auto_map")
-    if config.is_encoder_decoder or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or is_unfit:
+    is_unfit = kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not hasattr(config, "auto_map")
+    if config.is_encoder_decoder or kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or is_unfit:
         raise RelrecallError(f"{name} is a {kind} model, an encoder or not a text model. {DECODERS_ONLY}")

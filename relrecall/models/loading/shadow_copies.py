@@ -12,7 +12,7 @@ from relrecall.errors import RelrecallError
 
 
 def inner_model(model: Any) -> Any:
-    """The transformers model inside a PeftModel or a compiled one. Adapters are layers within it."""
+    """Return the transformers model inside a PeftModel or a compiled one. Adapters are layers within it."""
     model = getattr(model, "_orig_mod", model)
     if not hasattr(model, "get_base_model"):
         return model
@@ -45,7 +45,7 @@ def quantised(name: str) -> RelrecallError:
 
 
 def shadow_copy(model: Any, dtype: str | None = None, device: torch.device | None = None) -> Any:
-    """With eager attention, which alone shows its pattern. Only weights that are cast or moved are copied."""
+    """Return a copy with eager attention, which alone shows its pattern. It shares weights not cast or moved."""
     cast = getattr(torch, dtype) if dtype else None
     shared = {
         id(weight): nn.Parameter(weight.data.to(device, cast), requires_grad=False)
@@ -61,26 +61,21 @@ def shadow_copy(model: Any, dtype: str | None = None, device: torch.device | Non
 
 
 def with_adapters_merged(model: Any) -> Any:
-    """Fold the active adapters of a twin into its weights, so that head features include them."""
+    """Fold the active adapters of a shadow copy into its weights, so that head features include them."""
     for name, module in reversed(list(model.named_modules())):  # inner wrappers first
         if _is_adapter_layer(module):
             model.set_submodule(name, _merged(module, name))
         elif hasattr(module, "original_module") and hasattr(module, "modules_to_save"):
-            trained = [
-                module.modules_to_save[key] for key in module.active_adapters if key in module.modules_to_save
-            ]
-            model.set_submodule(
-                name, trained[0] if trained and not module.disable_adapters else module.original_module
-            )
+            active = [] if module.disable_adapters else module.active_adapters
+            trained = (module.modules_to_save[key] for key in active if key in module.modules_to_save)
+            model.set_submodule(name, next(trained, module.original_module))
         elif hasattr(module, "token_adapter"):
             model.set_submodule(name, module.token_adapter)
     return model
 
 
 def active_adapters(model: nn.Module) -> list[str]:
-    layers = [
-        module for module in model.modules() if _is_adapter_layer(module) and not module.disable_adapters
-    ]
+    layers = [layer for layer in model.modules() if _is_adapter_layer(layer) and not layer.disable_adapters]
     return sorted({name for layer in layers for name in layer.merged_adapters or layer.active_adapters})  # type: ignore[union-attr]
 
 
@@ -89,7 +84,7 @@ def _is_adapter_layer(module: nn.Module) -> bool:
 
 
 def _merged(layer: Any, name: str) -> nn.Module:
-    """In float32, as half precision would round a small adapter away."""
+    """Return a plain layer that computes the same. It is float32, as half precision would round an adapter away."""
     base = layer.get_base_layer()
     if layer.disable_adapters != layer.merged:  # the weights already are what the layer computes
         return base
@@ -109,6 +104,7 @@ def _merged(layer: Any, name: str) -> nn.Module:
 
 
 def _apply_pruning(module: nn.Module) -> None:
-    for hook in list(module._forward_pre_hooks.values()):
-        if isinstance(hook, prune.BasePruningMethod):
-            prune.remove(module, hook._tensor_name)
+    """Make torch's pruning permanent. Until then, it keeps each pruned `x` as `x_orig` and `x_mask`."""
+    for name, _ in list(module.named_parameters(recurse=False)):
+        if name.endswith("_orig") and hasattr(module, name.removesuffix("_orig") + "_mask"):
+            prune.remove(module, name.removesuffix("_orig"))

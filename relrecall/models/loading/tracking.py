@@ -80,7 +80,11 @@ class Tracker:
             "weights": shortened(current) if current != self._stored_hash else None,
         }
         always = {"dtype": self.network.dtype, "revision": self.provenance.revision}
-        return always | {name: value for name, value in optional.items() if value} | self._tf32_settings
+        return (
+            always
+            | {name: value for name, value in optional.items() if value}
+            | tf32_settings(self.network.device)
+        )
 
     def hash_weights(self, *, with_buffers: bool) -> str:
         """Return a hash of the weights and options; then perhaps a dash, and one of what varies by machine."""
@@ -100,10 +104,6 @@ class Tracker:
             self._faithful_network(length)  # a fresh one, as ours may have been edited
             self._checked_length = length
 
-    @property
-    def _tf32_settings(self) -> dict[str, bool]:
-        return tf32_settings(self.network.device)
-
     def _windows(self) -> list[int]:
         return [window for window in self.network.windows.values() if window < MAX_PROMPT_TOKENS]
 
@@ -115,8 +115,9 @@ class Tracker:
             for mark, tensor in zip(marks, weights + buffers, strict=True)
         }
         digests = [self._digests[mark] for mark in marks]
+        has_tf32 = tf32_settings(self.network.device).get("tf32", False)
         # Buffers are computed on loading, so their last bits can differ between machines.
-        local = fingerprint.hash_of(digests[len(weights) :], any(self._tf32_settings.values()))
+        local = fingerprint.hash_of(digests[len(weights) :], has_tf32)
         return fingerprint.hash_of(options, digests[: len(weights)]), local
 
     def _refresh(self) -> None:
@@ -159,9 +160,8 @@ class Tracker:
         self._checked_length = 0
         self._adapters = shadow_copies.active_adapters(self._source)
         if not self.provenance.is_from_files:
-            self._shared = {*map(_address, self._source.parameters())} & {
-                *map(_address, network.module.parameters())
-            }
+            self._shared = set(map(_address, self._source.parameters()))
+            self._shared &= set(map(_address, network.module.parameters()))
             self._bridge_state = network.guarded(lambda _: self._unshared_bridge_state())
             self._source_state = self._unshared_state(self._source)
 
@@ -169,16 +169,13 @@ class Tracker:
     @in_full_precision()  # adapters are folded in by matrix products
     def _faithful_network(self, length: int) -> tuple[Network, float]:
         """Return a new bridge's network, and its error against the source on `length` tokens."""
-        name, dtype, device = self.provenance.name, self.provenance.dtype, self.provenance.device
-        merged = shadow_copies.with_adapters_merged(shadow_copies.shadow_copy(self._source, dtype, device))
-        network = Network(make_bridge(shadow_copies.shadow_copy(merged), name, self.tokenizer.source))
+        name = self.provenance.name
+        reference = shadow_copies.shadow_copy(self._source, self.provenance.dtype, self.provenance.device)
+        merged = shadow_copies.with_adapters_merged(shadow_copies.shadow_copy(reference))
+        network = Network(make_bridge(merged, name, self.tokenizer.source))
         SplitWeights(network)  # which refuses a wrapped fused weight, with the cause
         ids = _lengthened(self._sample(network), min(length, network.bridge.cfg.n_ctx))
-        error = fidelity.require_faithful(network, merged, ids, name)
-        if shadow_copies.active_adapters(self._source):
-            adapted = shadow_copies.shadow_copy(self._source, dtype, device)
-            error = max(error, fidelity.require_merged_alike(network, merged, adapted, ids, name))
-        return network, error
+        return network, fidelity.require_faithful(network, reference, ids, name)
 
     def _adopt(self, network: Network) -> None:
         sample = self._sample(network)

@@ -54,14 +54,14 @@ def attach(point: Any, call: Callable[[Tensor], Tensor | None], undo: Undo) -> N
     point.add_hook(lambda state, hook: call(state))
 
 
-def switch_on(lens: Any, name: str, undo: Undo) -> None:
+def switch_on(bridge: Any, name: str, undo: Undo) -> None:
     """Make the hook point `name` fire, if a setting keeps it silent."""
     setting = _SETTINGS.get(name.rpartition(".")[2])
-    if setting is None or getattr(lens.cfg, setting, False):
+    if setting is None or getattr(bridge.cfg, setting, False):
         return
-    switch = getattr(lens, f"set_{setting}")
+    switch = getattr(bridge, f"set_{setting}")
     try:
-        undo.later(_switch_off, lens, setting)
+        undo.later(_switch_off, bridge, setting)
         switch(True)
     except (ValueError, NotImplementedError, AssertionError) as error:
         raise RelrecallError(
@@ -69,13 +69,13 @@ def switch_on(lens: Any, name: str, undo: Undo) -> None:
         ) from error
 
 
-def _switch_off(lens: Any, setting: str) -> None:
-    if getattr(lens.cfg, setting, False):
-        getattr(lens, f"set_{setting}")(False)
+def _switch_off(bridge: Any, setting: str) -> None:
+    if getattr(bridge.cfg, setting, False):
+        getattr(bridge, f"set_{setting}")(False)
 
 
 def _keep_only(point: Any, numbers: set[int], handles: list[Any]) -> None:
-    """By comparison with what was there, as an interrupt can come before a new hook has a handle."""
+    """Remove the hooks that were not there before. An interrupt can come before a new one has a handle."""
     for number in set(point._forward_hooks) - numbers:
         del point._forward_hooks[number]
     point.fwd_hooks[:] = handles

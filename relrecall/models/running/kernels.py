@@ -20,15 +20,11 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 
 @functools.cache
 def _has_onednn() -> bool:
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    )
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, by the faster route where there is one."""
+    """Return `torch.nn.functional.linear`, by the faster route where there is one."""
     primal, tangent = forward_ad.unpack_dual(x)
     if tangent is not None:
         return _with_tangent(primal, tangent, weight, bias)
@@ -45,7 +41,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _with_tangent(primal: Tensor, tangent: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Many tangents at one point come as copies of it, whose product is needed once."""
+    """Return a dual product. Many tangents at one point come with copies of it, whose product is needed once."""
     if primal.is_cpu and primal.ndim > 2 and torch.equal(primal, primal[:1].expand_as(primal)):
         output = linear(primal[:1], weight, bias).expand(len(primal), *primal.shape[1:-1], -1).contiguous()
     else:
@@ -54,7 +50,7 @@ def _with_tangent(primal: Tensor, tangent: Tensor, weight: Tensor, bias: Tensor 
 
 
 def _of_nonzero_rows(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`. A derivative is zero at the tokens that it has not reached."""
+    """Return `x @ weight.T`. A derivative is zero at the tokens that it has not reached."""
     rows = x.reshape(-1, x.shape[-1])
     is_nonzero = rows.any(1) if x.is_cpu else None  # elsewhere, asking would mean waiting
     if is_nonzero is None or is_nonzero.all():
@@ -85,7 +81,7 @@ class _Product(torch.autograd.Function):
 
 
 def fast_forwards(root: nn.Module) -> Forwards:
-    """Equivalent, faster `forward` functions for the modules of `root` that have one."""
+    """Return equivalent, faster `forward` functions for the modules of `root` that have one."""
     by_class: dict[str, Callable[..., Tensor]] = {
         "Linear": lambda module, x: linear(x, module.weight, module.bias),
         "Conv1D": lambda module, x: linear(x, module.weight.T, module.bias),
@@ -101,7 +97,7 @@ def fast_forwards(root: nn.Module) -> Forwards:
 
 
 def only_at(kept: Tensor, shape: torch.Size, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """A token-wise `forward` on the `kept` tokens of a [batch, token] `shape`, with zeros for the rest."""
+    """Return a token-wise `forward` of the `kept` tokens of a [batch, token] `shape`, with zeros for the rest."""
     if x.shape[:-1] != shape:
         return forward(x)
     at_kept = forward(x[:, kept])
