@@ -10,7 +10,7 @@ from tiny import adopt, assert_far, assert_near, hf_blocks, hf_logits, make_hf, 
 from transformers import AutoModelForCausalLM
 
 import relrecall as rr
-from relrecall.tracing.engine import paths
+from relrecall.tracing.engine import dispatch
 from relrecall.tracing.engine.restoration import KINDS
 
 TEXT = "In May Lisbon is the"
@@ -39,7 +39,7 @@ def ablated(model):
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_ablated_trace_is_fast_and_equals_zeroed_weights(ablated, kind, monkeypatch):
     expected = rr.trace(with_zeroed_weights(), **PROMPT, kind=kind, fast=False)
-    monkeypatch.delattr(paths, "trace_plainly")
+    monkeypatch.delattr(dispatch, "trace_plainly")
     assert_near(rr.trace(ablated, **PROMPT, kind=kind).restored_samples, expected.restored_samples)
 
 

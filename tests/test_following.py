@@ -11,7 +11,6 @@ from scipy import stats
 from tiny import ARCHITECTURES, assert_far, assert_near, hf_blocks, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
-from relrecall.flow import blocking
 from relrecall.flow.probe_against_model import correlations
 
 PROMPT = dict(prompt="The city of Oslo is in", subject="Oslo")
@@ -53,13 +52,14 @@ def test_knockout_equals_masking_the_bare_models_attention(model):
 @pytest.mark.parametrize(
     ("architecture", "edits"), [*((name, []) for name in ARCHITECTURES), ("llama", EDITS[:2])]
 )
-def test_packed_knockout_equals_one_pass_per_cell(architecture, edits, monkeypatch):
+def test_packed_knockout_equals_one_pass_per_cell(architecture, edits, passes):
     model = tiny_model(architecture).with_edits(*edits)
-    plain = rr.knockout(model, FACTS, fast=False)
-    monkeypatch.setattr(blocking, "PACKED_TOKENS", 40 if architecture == "gpt2" else 256)
-    if not HOOKED:
-        monkeypatch.delattr(blocking, "_alone")
-    for group, values in rr.knockout(model, FACTS).changes.items():
+    plain = rr.knockout(model, FACTS, fast=False, cache=False)
+    assert len(passes) == len(FACTS) * (1 + 3 * model.n_layers)
+    passes.clear()
+    packed = rr.knockout(model, FACTS, cache=False)
+    assert len(passes) < len(FACTS)
+    for group, values in packed.changes.items():
         assert_near(values, plain.changes[group], 1e-3)
 
 

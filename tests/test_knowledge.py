@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,8 @@ import torch
 from tiny import ARCHITECTURES, adopt, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
-from relrecall.knowledge_scores import asking
-from relrecall.knowledge_scores.knowledge import _by_fact
+from relrecall.knowledge_scores import answers
+from relrecall.knowledge_scores.result import metrics_by_fact
 
 FACTS = rr.load_facts("sample", per_relation=2)
 
@@ -52,13 +53,13 @@ def test_the_search_equals_running_every_candidate(model, edits):
 def test_the_metrics_follow_their_definitions():
     candidates = [["a", "a", "b"], ["x", "c", "c"], ["d", "d", "d"]]
     rows = [
-        (fact, "r", name, name != "x" and name != "b", False)
+        (fact, fact, "r", name, name != "x" and name != "b", False)
         for fact, names in enumerate(candidates)
         for name in names
     ]
-    means = _by_fact(pd.DataFrame(rows, columns=["fact", "relation", "candidate", "correct", "is_top"])).mean(
-        numeric_only=True
-    )
+    means = metrics_by_fact(
+        pd.DataFrame(rows, columns=["fact", "subject", "relation", "candidate", "correct", "is_top"])
+    ).mean(numeric_only=True)
     agreeing = [first == second for names in candidates for first, second in itertools.combinations(names, 2)]
     assert list(means[["accuracy", "consistency", "consistent_accuracy"]]) == pytest.approx(
         [2 / 3, np.mean(agreeing), 1 / 3]
@@ -88,20 +89,20 @@ def test_a_real_model_knows_what_it_says_and_guessable_answers_are_flagged(gpt2)
 
 
 def test_an_interrupted_run_resumes(model, cache, monkeypatch, passes):
-    answer, calls = asking.answer_questions, []
+    work, calls = answers._ANSWERS.work, []
 
-    def interrupted(*arguments):
-        calls.append(len(arguments[-1]))
+    def interrupted(runner, askings, **options):
+        calls.append(len(askings))
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return answer(*arguments)
+        return work(runner, askings, **options)
 
-    monkeypatch.setattr(asking, "PROMPTS_PER_JOB", 5)
-    monkeypatch.setattr(asking, "answer_questions", interrupted)
+    five_to_a_job = replace(answers._ANSWERS, work=interrupted, tokens=lambda *_, **__: 800)
+    monkeypatch.setattr(answers, "_ANSWERS", five_to_a_job)
     with pytest.raises(KeyboardInterrupt):
         rr.knowledge(model, FACTS)
     resumed = rr.knowledge(model, FACTS)
-    assert sum(calls[3:]) == len(resumed.prompts) + sum(map(len, FACTS.templates.values())) - 10
+    assert sum(calls[3:]) == len(resumed.prompts) - 10
     passes.clear()
     pd.testing.assert_frame_equal(rr.knowledge(model, FACTS).prompts, resumed.prompts)
     assert not passes

@@ -9,10 +9,10 @@ from tiny import ARCHITECTURES, hf_blocks, make_hf, make_tokenizer, tiny_model
 from torch.testing import assert_close
 
 import relrecall as rr
+from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
 from relrecall.models.runner import Runner
-from relrecall.questions.framing import Framing
-from relrecall.tracing.engine import paths
+from relrecall.tracing.engine import dispatch
 from relrecall.tracing.engine.restoration import KINDS
 
 PROMPT = dict(prompt="In May Lisbon is the", subject="Lisbon")
@@ -63,7 +63,7 @@ def test_fast_equals_plain(architecture, style, bos, monkeypatch):
         dict(prompt="Oslo is", subject="Oslo", kind="attn", window=3),
     ]
     expected = [rr.trace(model, **case, samples=2, fast=False) for case in cases]
-    monkeypatch.delattr(paths, "trace_plainly")
+    monkeypatch.delattr(dispatch, "trace_plainly")
     for case, slow in zip(cases, expected, strict=True):
         found = rr.trace(model, **case, samples=2)
         assert found.p_clean == pytest.approx(slow.p_clean, rel=1e-4) and (found.tokens[0] == "<s>") == bos
@@ -147,12 +147,12 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
 @pytest.mark.parametrize("before", ["", "They say "])
 def test_subjects_in_any_script_get_their_tokens(gpt2, subject, before):
     for model in (gpt2, tiny_model("llama", "pieces", True)):
-        query, decode = (
-            Framing(None).query(runner_of(model), f"{before}{subject} is in", subject),
+        question, decode = (
+            Framing(None).question(runner_of(model), f"{before}{subject} is in", subject),
             model.tokenizer.source.decode,
         )
-        assert decode(query.ids[slice(*query.subject)]).strip() == subject
-        assert decode(query.ids[query.subject[1] :]).strip() == "is in"
+        assert decode(question.ids[slice(*question.subject_range)]).strip() == subject
+        assert decode(question.ids[question.subject_range[1] :]).strip() == "is in"
 
 
 def test_repeated_missing_and_partial_subjects(model):

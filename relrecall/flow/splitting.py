@@ -190,7 +190,9 @@ def _direction(
     normed = norm(x) / scale + norm_bias
     _require_linear(runner, final.project(normed) + final.bias, final.soft_cap, logits)
     tokens, rivals = upload(answers, final.device).T
-    columns = final.column(tokens) - torch.where(rivals[:, None] < 0, final.mean_column, final.column(rivals))
+    columns = final.columns(tokens) - torch.where(
+        rivals[:, None] < 0, final.mean_column, final.columns(rivals)
+    )
     offsets = final.bias[tokens] - torch.where(rivals < 0, final.bias.mean(), final.bias[rivals])
     direction = norm.transposed(columns) / scale
     total = (normed * columns).sum(-1) + offsets

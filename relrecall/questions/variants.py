@@ -52,4 +52,6 @@ def score_variants(
 
     scores = score_paths(runner, paths, patches, ranked=ranked)
     shape = (len(questions), n_variants)
-    return Scores(scores.log_probability.view(shape), None if scores.is_top is None else scores.is_top.view(shape))
+    return Scores(
+        scores.log_probability.view(shape), None if scores.is_top is None else scores.is_top.view(shape)
+    )
