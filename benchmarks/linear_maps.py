@@ -3,6 +3,8 @@
 import torch
 from loops import hf
 from measuring import agree, compare, peak_growth, timed
+from relrecall.questions.framing import Framing
+from relrecall.questions.query import Query
 from torch import Tensor
 from workloads import sized, tracing_model
 
@@ -10,8 +12,6 @@ import relrecall as rr
 from relrecall.linear_maps.estimation import Training
 from relrecall.linear_maps.prompts import Demonstrated, read_states
 from relrecall.models.model import runner_of
-from relrecall.questions.framing import Framing
-from relrecall.questions.query import Query
 
 TEMPLATE, BUDGET = "[X] is the capital of", 2**30
 model = tracing_model()

@@ -5,12 +5,12 @@ from collections import defaultdict
 import loops
 import torch
 from measuring import agree, compare, products, timed
+from relrecall.questions.query import make_query
 from workloads import THRESHOLD, study_facts, tracing_model
 
 import relrecall as rr
 from relrecall.datasets.templates import fill
 from relrecall.models.model import runner_of
-from relrecall.questions.query import make_query
 from relrecall.tracing.gate import NON_FACTUAL
 
 model, facts = tracing_model(), study_facts()

@@ -1,11 +1,24 @@
 """The one exception for a user's mistake, and checks of arguments that raise it."""
 
+import contextlib
+import inspect
+import os
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 
 
 class RelrecallError(ValueError):
     """Something the user can fix. The message names the cause and the fix."""
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into the package."""
+    ours = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(ours):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,10 +1,10 @@
 """Each command prints the numbers that the library gives."""
 
-import dataclasses
 import inspect
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +16,7 @@ import relrecall as rr
 from relrecall.cli import main
 from relrecall.cli.command import COMMANDS
 from relrecall.cli.printing import jsonable
-from relrecall.cli.running import parse
+from relrecall.cli.running import QUESTIONS, parse
 
 EXAMPLES, JUDGEMENTS, KNOWN = (
     str(ROOT / "data" / name)
@@ -195,30 +195,15 @@ def test_each_command_prints_and_saves_what_the_library_gives(command, folder, t
     assert (tmp_path / "out/report.html").exists() and list(tmp_path.glob("out/*.csv"))
 
 
-@pytest.mark.parametrize(
-    ("command", "function"),
-    [
-        ("probe", "few_shot"),
-        ("grid", "few_shot_grid"),
-        ("relations", "score_relations"),
-        ("lexical", "lexical_cues"),
-        ("ablate", "ablate_heads"),
-        ("trace", "trace"),
-        ("consistency", "consistency"),
-        ("trace-facts", "trace_facts"),
-    ],
-)
-def test_a_flags_default_is_the_librarys(command, function):
-    flags = dataclasses.asdict(
-        parse([command, *(["--prompt=a", "--subject=a"] if command == "trace" else [])])
-    )
-    flags |= {"subject": None, "bos": flags.get("bos") or None}  # given above; and a switch that is off
-    compared = 0
-    for name, parameter in inspect.signature(getattr(rr, function)).parameters.items():
-        if flags.get(name) is not None and parameter.default is not parameter.empty:
-            assert flags[name] in (parameter.default, [parameter.default]), name
-            compared += 1
-    assert compared
+def test_help_groups_every_command_and_its_flags(capsys):
+    assert sorted(name for names in QUESTIONS.values() for name in names) == sorted(COMMANDS)
+    with pytest.raises(SystemExit, match="0"):
+        main(["trace", "--help"])
+    sections = {
+        part.split(":\n")[0]: " ".join(part.split()) for part in capsys.readouterr().out.split("\n\n")
+    }
+    (line,) = re.findall(r"samples: (.*)", inspect.getdoc(rr.trace))
+    assert f"--samples N {line} (default: 10)" in sections["Corrupting the subject"]
 
 
 @pytest.mark.parametrize(

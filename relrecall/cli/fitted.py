@@ -5,30 +5,40 @@ from dataclasses import dataclass
 from typing import Any
 
 import relrecall as rr
-from relrecall.cli.command import Results, flag, given, input_file, required, switch
-from relrecall.cli.probing import FEATURE_HELP, ExamplesAnalysis, WithMethod
+from relrecall.cli.command import Results
+from relrecall.cli.probing import ExamplesAnalysis
 from relrecall.errors import RelrecallError
+from relrecall.options import REQUIRED, option
+from relrecall.options.probing import (
+    AblationOptions,
+    BlockingOptions,
+    FittingOptions,
+    HeadComparisonOptions,
+    PredictionOptions,
+    ProbeOptions,
+    ScanOptions,
+)
 from relrecall.runs.files import require_no_overwrite, require_writable
 
 
 @dataclass(kw_only=True)
-class Fitting(WithMethod, ExamplesAnalysis):
-    feature: str | None = flag(FEATURE_HELP)
-    seed: int | None = flag("random seed (default: 42 for the probe, 0 for interventions)", metavar="N")
+class Fitting(ExamplesAnalysis):
+    takes = (ProbeOptions, FittingOptions)
 
     def method(self) -> dict[str, Any]:
-        return super().method() | given(feature=self.feature)
+        return self.given(ProbeOptions)
 
     def fit(self, recall: "rr.Recall | None" = None) -> "rr.Probe":
-        recall = recall or self.extract([self.feature or "att_h"])
-        return rr.fit_probe(recall, **self.method(), **given(seed=self.seed))
+        return rr.fit_probe(
+            recall or self.extract([self.feature]), **self.method(), **self.given(FittingOptions)
+        )
 
 
 @dataclass(kw_only=True)
 class Fit(Fitting, name="fit"):
     """Fit a probe on all the data, and save it."""
 
-    save: str = required("write the probe to this file", metavar="FILE")
+    save: str = option(REQUIRED, "Write the probe to this file.", metavar="FILE", heading="Output")
 
     def run(self) -> Results:
         from relrecall.results.archive import archive_path
@@ -42,7 +52,12 @@ class Fit(Fitting, name="fit"):
 
 @dataclass(kw_only=True)
 class Applying(Fitting):
-    load: str | None = input_file("use this saved probe; --data is then what it is applied to")
+    load: str | None = option(
+        None,
+        "Use this saved probe. --data is then what it is applied to.",
+        metavar="FILE",
+        heading="The probe",
+    )
 
     def saved_probe(self, path: str) -> "tuple[rr.Probe, rr.Model]":
         probe = rr.load(path)
@@ -59,14 +74,14 @@ class Applying(Fitting):
 
 @dataclass(kw_only=True)
 class OnSentences(Applying):
-    input: str | None = input_file("apply the probe to every sentence of this file")
+    input: str | None = option(None, "Apply the probe to every sentence of this file.", metavar="FILE")
 
     def the_probe(self) -> "rr.Probe":
         return self.saved_probe(self.load)[0] if self.load else self.fit()
 
     def predict(self, flags_to_give: str, **options: Any) -> "rr.Predictions":
         sentences = self._sentences(flags_to_give)
-        return self.the_probe().predict(sentences, cache=not self.no_cache, client=self.client, **options)
+        return self.the_probe().predict(sentences, **self.running_options(), **options)
 
     def _sentences(self, flags_to_give: str) -> "rr.Examples":
         if self.load and self.input and self.data:
@@ -74,7 +89,9 @@ class OnSentences(Applying):
         if self.load and (self.input or self.data):
             return self.load_examples(self.input or self.data)
         if self.input:  # the flags that choose rows are for what the probe is fitted on
-            return rr.load_examples(self.input, **self.reading_options())
+            return rr.load_examples(
+                self.input, **self.reading_options(), token_ends=self.flags.get("token-ends")
+            )
         raise RelrecallError(f"There is nothing to apply the probe to. Give {flags_to_give}.")
 
     def printed_table(self, result: "rr.Explanation | rr.Predictions") -> object:
@@ -85,12 +102,12 @@ class OnSentences(Applying):
 class Explain(OnSentences, name="explain"):
     """HeadScore and TokenScore for a sentence, or for a file."""
 
-    text: str | None = flag("the sentence")
-    subject: str | None = flag("the subject, as it stands in the text")
-    object: str | None = flag("the object, as it stands in the text")
+    text: str | None = option(None, "The sentence.")
+    subject: str | None = option(None, "Its subject, as it stands in the text.")
+    object: str | None = option(None, "Its object, likewise.")
 
     def run(self) -> Results:
-        sentence = given(text=self.text, subject=self.subject, object=self.object)
+        sentence = {name: self.flags[name] for name in ("text", "subject", "object") if name in self.flags}
         if not sentence:
             return {
                 "Explanations": self.predict(
@@ -106,20 +123,19 @@ class Explain(OnSentences, name="explain"):
 class Predict(OnSentences, name="predict"):
     """Apply a probe to a file."""
 
-    abstain: float | None = flag("answer 'none of these' below this probability", metavar="P")
+    takes = (PredictionOptions,)
 
     def run(self) -> Results:
-        return {"Predictions": self.predict("--input FILE", abstain=self.abstain)}
+        return {"Predictions": self.predict("--input FILE", **self.given(PredictionOptions))}
 
 
 @dataclass(kw_only=True)
 class Scan(Applying, name="scan"):
-    """Read a probe at every token of a text."""
+    """Read a probe at every token of a text. By default it is adam-scaled, on the plain layout."""
 
-    text: str = required("the text to scan")
-    generate: int = flag("let the model first add up to N tokens", 0, metavar="N")
-    threshold: float = flag("below this probability, the reading is 'none here'", 0.5, metavar="P")
-    no_look_ahead: bool = switch("judge each token by what the model has seen so far")
+    takes = (ScanOptions,)
+
+    text: str = option(REQUIRED, "The text to scan.")
 
     def wording(self) -> dict[str, Any]:
         return {"layout": "plain"} | super().wording()
@@ -129,8 +145,7 @@ class Scan(Applying, name="scan"):
 
     def run(self) -> Results:
         probe = self.saved_probe(self.load)[0] if self.load else self.fit()
-        options: dict[str, Any] = {"generate": self.generate, "threshold": self.threshold}
-        return {"Scan": probe.scan(self.text, look_ahead=not self.no_look_ahead, **options)}
+        return {"Scan": probe.scan(self.text, **self.given(ScanOptions))}
 
     def printed_table(self, result: "rr.Scan") -> object:
         return result.top()
@@ -138,6 +153,8 @@ class Scan(Applying, name="scan"):
 
 @dataclass(kw_only=True)
 class Testing(Applying):
+    """Its --seed also seeds any probe that is fitted."""
+
     def probe_and_unseen(self) -> "tuple[rr.Probe, rr.Recall]":
         """A saved probe and the data; or a probe fitted on half of each relation, and the other half."""
         from relrecall.probing.activations.prompts import Wording
@@ -151,7 +168,7 @@ class Testing(Applying):
             probe, model = self.saved_probe(self.load)
             wording = vars(Wording.of(probe.settings))
             return probe, self.extract([probe.settings["feature"], "att_h"], model, **wording)
-        recall = self.extract([self.feature or "att_h", "att_h"])
+        recall = self.extract([self.feature, "att_h"])
         by_relation = defaultdict(list)
         for row in distinct_rows(recall):  # a repeated prompt must not land in both halves
             by_relation[recall.examples[row].relation].append(row)
@@ -161,29 +178,15 @@ class Testing(Applying):
 
 
 @dataclass(kw_only=True)
-class Intervening(Testing):
-    counts: list[int] | None = flag("how many to remove at each step", nargs="+", metavar="N")
-
-
-def layer_and_head(text: str) -> tuple[int, int]:
-    layer, head = text.split(".")
-    return int(layer), int(head)
-
-
-@dataclass(kw_only=True)
-class Ablate(Intervening, name="ablate"):
+class Ablate(Testing, name="ablate"):
     """Mean-ablate the probe's top heads, or your own, and watch the object."""
 
-    random_sets: int = flag("random head sets per example and count", 4, metavar="N")
-    heads: list[Any] | None = flag(
-        "ablate these instead, such as 9.8", nargs="+", type=layer_and_head, metavar="LAYER.HEAD"
-    )
+    takes = (AblationOptions,)
 
     def run(self) -> Results:
-        options = given(heads=self.heads, counts=self.counts, seed=self.seed, client=self.client)
         return {
             "Head ablation": rr.ablate_heads(
-                *self.probe_and_unseen(), random_sets=self.random_sets, **options
+                *self.probe_and_unseen(), client=self.client, **self.given(*self.takes)
             )
         }
 
@@ -192,15 +195,27 @@ class Ablate(Intervening, name="ablate"):
 
 
 @dataclass(kw_only=True)
-class Faithfulness(Intervening, name="faithfulness"):
+class Faithfulness(Testing, name="faithfulness"):
     """Block each attribution's top tokens, and watch the probe."""
 
+    takes = (BlockingOptions,)
+
     def run(self) -> Results:
-        return {
-            "Faithfulness": rr.faithfulness(
-                *self.probe_and_unseen(), **given(counts=self.counts, seed=self.seed)
-            )
-        }
+        return {"Faithfulness": rr.faithfulness(*self.probe_and_unseen(), **self.given(*self.takes))}
 
     def printed_table(self, result: "rr.Faithfulness") -> object:
         return result.lead
+
+
+@dataclass(kw_only=True)
+class ProbeAgainstModel(Testing, name="probe-against-model"):
+    """HeadScore beside each head's direct effect and restoration effect."""
+
+    takes = (HeadComparisonOptions,)
+
+    def run(self) -> Results:
+        options = self.given(*self.takes) | self.running_options()
+        return {"Probe against model": rr.probe_against_model(*self.probe_and_unseen(), **options)}
+
+    def printed_table(self, result: "rr.HeadComparison") -> object:
+        return result.correlations

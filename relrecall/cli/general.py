@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import relrecall as rr
-from relrecall.cli.command import Analysis, Command, Results, flag, required
+from relrecall.cli.command import Analysis, Command, Results
 from relrecall.cli.printing import jsonable
+from relrecall.options import REQUIRED, option
 
 
 @dataclass(kw_only=True)
 class Demo(Analysis, name="demo"):
-    """Probe, explain, trace and dissect, on the bundled sample."""
+    """Probe, explain, trace and dissect, on the bundled sample. The report goes to out/demo."""
 
-    out: str | None = flag(
-        "write report.html, result.zip and the tables as CSV here", "out/demo", metavar="DIR"
-    )
+    def __post_init__(self) -> None:
+        self.out = self.out or "out/demo"
 
     def run(self) -> Results:
-        model = self.load_model()
+        model = self.load_model(bos=True)
         recall = rr.extract(model, rr.load_examples("sample"), features=["att_h"])
         probe = rr.fit_probe(recall, probe="ridge")
         sentence = "The Margaret Bridge carries trams over the Danube."
@@ -38,7 +38,7 @@ class Demo(Analysis, name="demo"):
 
 @dataclass(kw_only=True)
 class Check(Analysis, name="check"):
-    """Compare a model with its own forward pass, and verify the identities on it."""
+    """Compare a model with its own forward pass, and verify the invariants on it."""
 
     def run(self) -> Results:
         return {"Check": rr.check(self.load_model())}
@@ -52,11 +52,13 @@ def name_or_inches(text: str) -> str | float:
 class Export(Command, name="export"):
     """Write a saved result's figure as SVG, PDF or PNG, or its table as LaTeX or CSV."""
 
-    load: str = required("a saved result, or a report's folder", metavar="FILE")
-    to: str = required("the file to write; its ending chooses the format", metavar="FILE")
-    figure: int = flag("which figure of the page, from 0", 0, metavar="N")
-    table: str | None = flag("which table, by name (default: the first)", metavar="NAME")
-    width: Any = flag("column (default), page, or inches", type=name_or_inches)
+    load: str = option(REQUIRED, "A saved result, or a report's folder.", metavar="FILE")
+    to: str = option(
+        REQUIRED, "The file to write. Its ending chooses the format.", metavar="FILE", heading="Output"
+    )
+    figure: int = option(0, "Which figure of the page, from 0.")
+    table: str | None = option(None, "Which table, by name. By default the first.", metavar="NAME")
+    width: Any = option(None, "column (the default), page, or inches.", type=name_or_inches, heading="Output")
 
     def execute(self) -> tuple[str, int]:
         path = rr.load(self.load).export(self.to, figure=self.figure, table=self.table, width=self.width)
@@ -67,8 +69,9 @@ class Export(Command, name="export"):
 class Cache(Command, name="cache"):
     """Show or clear the cache."""
 
-    clear: str | None = flag(
-        "delete all (default), activations, traces, flow, wikidata or downloads",
+    clear: str | None = option(
+        None,
+        "Delete all (the default), activations, traces, flow, wikidata or downloads.",
         nargs="?",
         const="all",
         metavar="KIND",

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import io
 import logging
 import os
@@ -9,15 +10,25 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
-import simple_parsing
-
 import relrecall
-from relrecall.cli import fitted, following, general, knowing, linear, probing, tracing  # noqa: F401 (their commands register themselves)
+from relrecall.cli import fitted, flow, general, knowledge, linear_maps, probing, tracing  # noqa: F401 (their commands register themselves)
 from relrecall.cli.command import COMMANDS, Command
+from relrecall.cli.flags import FIRST_HEADING, FlagParser, flag_of
 from relrecall.cli.printing import tell
 from relrecall.errors import RelrecallError
 
 USERS_MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
+QUESTIONS = {
+    "Where do I start?": ("demo", "check"),
+    "Which facts does the model know, and why does it miss others?": ("knowledge", "diagnose"),
+    "How does a fact reach the answer?": ("dissect", "knockout", "lens", "direct-effects"),
+    "Where is the subject's effect carried?": ("trace", "trace-facts", "consistency", "repair"),
+    "Is a relation one linear map?": ("evaluate-lre", "fit-lre", "attribute-lens"),
+    "Can a probe read the relation?": ("probe", "grid", "relations", "lexical"),
+    "What does a probe find in my own text?": ("fit", "predict", "explain", "scan"),
+    "Does the model use what a probe reads?": ("ablate", "faithfulness", "probe-against-model"),
+    "How do I manage what is stored?": ("export", "cache"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,22 +52,34 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def parse(arguments: Sequence[str]) -> Command:
     chooser = argparse.ArgumentParser(
-        "relrecall", description="See how a language model recalls facts and relations.", allow_abbrev=False
+        "relrecall",
+        description=_overview(),
+        epilog="`relrecall COMMAND --help` lists a command's flags.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     chooser.add_argument("--version", action="version", version=f"relrecall {relrecall.__version__}")
-    choices = chooser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in sorted(COMMANDS.items()):
-        choices.add_parser(name, help=command.__doc__)
+    chooser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
     name = chooser.parse_args(arguments[:1]).command
 
-    parser = simple_parsing.ArgumentParser(
-        prog=f"relrecall {name}",
-        allow_abbrev=False,
-        add_option_string_dash_variants=simple_parsing.DashVariant.DASH,
-        formatter_class=_Help,
-    )
-    parser.add_arguments(COMMANDS[name], dest=name)
-    return getattr(parser.parse_args(arguments[1:]), name)
+    command = COMMANDS[name]
+    parser = FlagParser(f"relrecall {name}", command.__doc__)
+    for base in command.__mro__:
+        for group in vars(base).get("takes", ()):
+            parser.add_options(group, str(group.__doc__), command.several)
+    parser.add_options(command, FIRST_HEADING, ())
+    flags = vars(parser.parse_args(arguments[1:]))
+    own = {
+        field.name: flags[flag] for field in dataclasses.fields(command) if (flag := flag_of(field)) in flags
+    }
+    return command(flags=flags, **own)
+
+
+def _overview() -> str:
+    lines = ["See how a language model recalls facts and relations."]
+    for question, names in QUESTIONS.items():
+        lines += ["", question, *(f"  {name:<21}{COMMANDS[name].__doc__}" for name in names)]
+    return "\n".join(lines)
 
 
 def _execute(command: Command) -> int:
@@ -79,16 +102,3 @@ def _messages_on_stderr() -> Iterator[None]:
             yield
     finally:
         log.removeHandler(handler)
-
-
-class _Help(argparse.HelpFormatter):
-    """Shows a default where there is one to show."""
-
-    def _get_help_string(self, action: argparse.Action) -> str | None:
-        if action.default is None or action.default is False or action.default is argparse.SUPPRESS:
-            return action.help
-        default = " ".join(map(str, action.default)) if isinstance(action.default, list) else action.default
-        return f"{action.help} (default: {default})"
-
-    def _get_default_metavar_for_optional(self, action: argparse.Action) -> str:
-        return action.dest.rpartition(".")[2].upper()

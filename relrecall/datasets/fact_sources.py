@@ -1,13 +1,14 @@
 """Loading facts with their templates, and counting all that is left out on the way."""
 
 import contextlib
-import warnings
+import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from relrecall.datasets.fact_rows import (
     Gathered,
@@ -31,20 +32,25 @@ from relrecall.datasets.readers.sources import (
 )
 from relrecall.datasets.records import choose_relations, sample_per_relation
 from relrecall.datasets.templates import gather_templates, parse_template, read_templates, runs_past_object
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
+from relrecall.options import documented
+from relrecall.options.general import ChoosingOptions, FactOptions, ReadingOptions
+
+FactsLike = Facts | Fact | str | os.PathLike[str] | pd.DataFrame | Iterable[Any]  # what `load_facts` takes
 
 
+@documented(FactOptions, ChoosingOptions, ReadingOptions)
 def load_facts(
-    source: Any,
+    source: FactsLike,
     *,
-    templates: Any = None,
-    relations: Sequence[str] | None = None,
-    per_relation: int | None = None,
-    seed: int = 0,
-    skip_bad_rows: bool = False,
-    encoding: str | None = None,
-    columns: Mapping[str, str] | None = None,
-    wide: bool = False,
+    templates: Any = FactOptions.templates,
+    relations: Sequence[str] | None = ChoosingOptions.relations,
+    per_relation: int | None = ChoosingOptions.per_relation,
+    seed: int = ChoosingOptions.seed,
+    skip_bad_rows: bool = ReadingOptions.skip_bad_rows,
+    encoding: str | None = ReadingOptions.encoding,
+    columns: Mapping[str, str] | None = ReadingOptions.columns,
+    wide: bool = FactOptions.wide,
 ) -> Facts:
     """Read facts. Whatever cannot be used is counted in `.left_out`, with its reason.
 
@@ -53,16 +59,6 @@ def load_facts(
             DataFrame, a Hugging Face Dataset, or a list of dicts or of `Fact`s. A table needs `subject` and
             `object`, and either `prompt` or `relation`; without those, a file's name is its relation.
             A `question` is the prompt where there is no template.
-        templates: Templates that replace the source's own, written as "[X] was born in [Y].": a dict of lists by
-            relation; a table, a file or a folder of them; or one template or a list, for every relation.
-        relations: Keep only these, or "all". For "pararel" the default is the consistency paper's seven.
-            "relations" also takes its groups: "factual", "commonsense", "linguistic" and "bias".
-        per_relation: Draw at most this many facts of each relation.
-        seed: The seed of that draw.
-        skip_bad_rows: Leave bad rows out and list them in `.skipped`, instead of stopping.
-        encoding: The text files' encoding. By default Unicode and Windows-1252 are told apart.
-        columns: Your own header or key for some fields, such as {"subject": "head.name", "object": "answers.0"}.
-        wide: For "pararel": keep every template that ends in the object, and subjects with several objects.
     """
     settings: dict[str, Any] = {"data": source_name(source), "per_relation": per_relation, "data_seed": seed}
     settings |= {
@@ -116,10 +112,7 @@ def load_facts(
         facts = [fact for fact in facts if fact.relation not in bare]
         wanted = [relation for relation in wanted if relation not in bare]
         if bare:
-            warnings.warn(
-                f"No template ends in the object for {', '.join(bare)}: those facts are left out.",
-                stacklevel=2,
-            )
+            warn(f"No template ends in the object for {', '.join(bare)}: those facts are left out.")
     _require_prompts(facts, usable)
 
     loaded = Facts(

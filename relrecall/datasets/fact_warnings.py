@@ -1,7 +1,6 @@
 """Warnings about facts that load, but perhaps not as their author meant them."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from relrecall.datasets.readers.fact_layouts import unread_edit_fields
 from relrecall.datasets.readers.rows import Row
 from relrecall.datasets.readers.schema import Schema
 from relrecall.datasets.templates import warn_of_unfilled_slots
+from relrecall.errors import warn
 
 # A last word of one or two letters is taken for an abbreviation too.
 _FULL_STOP = re.compile(r"(?<![\w.])(?!(inc|corp|ltd|bros|etc|dept)\.)(\w{3,}|\d+)\.\Z", re.IGNORECASE)
@@ -27,7 +27,7 @@ def warn_of_doubts(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -
 def _warn_of_full_stops(facts: Sequence[Fact]) -> None:
     names = dict.fromkeys(name for fact in facts for name in fact.objects)
     if stopped := list(filter(_FULL_STOP.search, names)):
-        warnings.warn(
+        warn(
             f"{len(stopped)} object(s) end in a full stop, as {stopped[0]!r} does. It is scored as a part of "
             "the answer: remove it, unless it belongs to the name.",
             stacklevel=_CALLER_OF_LOAD_FACTS,
@@ -36,9 +36,7 @@ def _warn_of_full_stops(facts: Sequence[Fact]) -> None:
 
 def _warn_of_unread_edits(rows: Sequence[Row], schema: Schema) -> None:
     if unread := unread_edit_fields(rows, schema):
-        warnings.warn(
-            f"Each edit gives one fact. Not read: {', '.join(unread)}.", stacklevel=_CALLER_OF_LOAD_FACTS
-        )
+        warn(f"Each edit gives one fact. Not read: {', '.join(unread)}.", stacklevel=_CALLER_OF_LOAD_FACTS)
 
 
 def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:
@@ -48,7 +46,7 @@ def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema:
     several = [(subject, names) for (subject, _, _), names in objects.items() if len(names) > 1]
     if several and (unread := schema.unread_headers(rows)):
         subject, names = several[0]
-        warnings.warn(
+        warn(
             f"{len(several)} subject(s) have several objects: {subject!r} has {', '.join(names)}. These columns "
             f"were not read: {', '.join(unread)}. If one holds the relation, name it with "
             "columns={'relation': ...} (--columns).",

@@ -1,7 +1,6 @@
 """What examples and facts share: acting as a sequence, and being chosen by relation."""
 
 import unicodedata
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from relrecall.errors import RelrecallError, require_count
+from relrecall.errors import RelrecallError, require_count, warn
 from relrecall.views.markup import preview
 
 Item = TypeVar("Item")
@@ -122,7 +121,4 @@ def _warn_of_near_matches(relations: list[str]) -> None:
     for name in relations:
         simplified = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (first := first_spellings.setdefault(simplified, name)) != name:
-            warnings.warn(
-                f"{first!r} and {name!r} count as two relations. If they are one, spell them alike.",
-                stacklevel=4,
-            )
+            warn(f"{first!r} and {name!r} count as two relations. If they are one, spell them alike.")

@@ -6,7 +6,6 @@ slot, as in "[X] est la capitale de l'[Y]".
 
 import os
 import re
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from relrecall.datasets.readers.json_files import templates_by_relation
 from relrecall.datasets.readers.rows import Row, convert_rows
 from relrecall.datasets.readers.sources import read_rows, require_one_version
 from relrecall.datasets.records import choose_relations
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.extents import Extent
 
 Templates = dict[str, list[str]]  # as written, by relation, the base template first
@@ -104,10 +103,9 @@ def warn_of_unfilled_slots(texts: Iterable[str]) -> None:
     slots = [slot for slot in map(_ANY_SLOT.search, texts) if slot]
     if slots:
         others = f" and in {len(slots) - 1} more" if len(slots) > 1 else ""
-        warnings.warn(
+        warn(
             f"Nothing fills {slots[0][0]} in {slots[0].string!r}{others}, so the model reads it as it stands. "
-            "Write its text in, unless that is meant.",
-            stacklevel=4,
+            "Write its text in, unless that is meant."
         )
 
 
@@ -132,10 +130,9 @@ def read_templates(
     if isinstance(listed, list | tuple) and listed and all(map(_is_template, listed)):
         source = dict.fromkeys(wanted, listed)
         if len(wanted) > 1:
-            warnings.warn(
+            warn(
                 f"{len(wanted)} relations are asked in the same template, so their prompts do not say which is "
-                "meant. Give a dict of templates by relation, or choose one with relations=.",
-                stacklevel=3,
+                "meant. Give a dict of templates by relation, or choose one with relations=."
             )
     if isinstance(source, str | os.PathLike) and not os.path.exists(os.path.expanduser(source)):
         raise RelrecallError(

@@ -1,12 +1,11 @@
 """Where the entities stand in a row of running text: by name, or by character offsets."""
 
 import unicodedata
-import warnings
 from collections.abc import Sequence
 
 from relrecall.datasets.mentions import find_mentions, is_inside_word
 from relrecall.datasets.readers.rows import Row, whole_number
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.extents import Extent
 
 
@@ -25,10 +24,9 @@ def warn_of_cut_words(marked: Sequence[tuple[str, Extent]]) -> None:
         if is_inside_word(text, end) and not is_inside_word(text, end + 1)
     ]
     if len(cut) > len(marked) / 2:
-        warnings.warn(
+        warn(
             f"{len(cut)} of {len(marked)} entities stop one letter short of a word's end, as {cut[0]!r} does. "
-            "A character offset's end is one past the last letter: add 1 to the ends.",
-            stacklevel=4,
+            "A character offset's end is one past the last letter: add 1 to the ends."
         )
 
 

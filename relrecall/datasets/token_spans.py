@@ -7,7 +7,6 @@ is the last token (as in TACRED) or one past it.
 import contextlib
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -17,7 +16,7 @@ import numpy as np
 
 from relrecall.datasets.readers.example_layouts import ROLES
 from relrecall.datasets.readers.rows import Row, whole_number
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.extents import Extent
 
 TokenEnds = Literal["inclusive", "exclusive"]
@@ -94,10 +93,9 @@ def _ends_by_indices(ranges: list[_Range]) -> TokenEnds:
     reason = "as in TACRED, since nothing in the data settles it"
     if any(entity.end == len(entity.tokens) for entity in ranges):
         ends, reason = "exclusive", "since some lie one past the last token"
-    warnings.warn(
+    warn(
         f"Token ends were read as {ends}, {reason}. So the first subject is {ranges[0].words(ends)!r}. "
-        "To choose, pass token_ends='inclusive' or 'exclusive' (--token-ends).",
-        stacklevel=5,
+        "To choose, pass token_ends='inclusive' or 'exclusive' (--token-ends)."
     )
     return ends
 
@@ -112,10 +110,9 @@ def _warn_of_other_names(ranges: list[_Range], ends: TokenEnds) -> None:
         and _squeezed(entity.name) in _squeezed("".join(entity.tokens))
     ]
     if elsewhere:
-        warnings.warn(
+        warn(
             f"{len(elsewhere)} entities' indices do not mark their names: {elsewhere[0].name!r} was read as "
-            f"{elsewhere[0].words(ends)!r}. Check that tokens are counted from 0.",
-            stacklevel=5,
+            f"{elsewhere[0].words(ends)!r}. Check that tokens are counted from 0."
         )
 
 

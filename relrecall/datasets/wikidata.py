@@ -4,7 +4,6 @@ import json
 import os
 import re
 import threading
-import warnings
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.resources import files
@@ -15,10 +14,9 @@ import pandas as pd
 import requests
 import urllib3
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.runs.cache import cache_folder, content_key, read_json, write_json
 
-ENDPOINT = "https://query.wikidata.org/sparql"
 ENTITY, DIRECT = "http://www.wikidata.org/entity/", "http://www.wikidata.org/prop/direct/"
 PAIRS, POOL, BATCH = 1000, 20_000, 250
 TIMEOUT_SECONDS = 70  # the service gives up at 60
@@ -48,7 +46,7 @@ class _PoliteRetry(urllib3.Retry):
 class Endpoint:
     """A SPARQL service. Wikidata's policy asks every client for a `contact`: an e-mail or web address."""
 
-    url: str = ENDPOINT
+    url: str
     contact: str | None = None
 
     @property
@@ -79,10 +77,7 @@ def property_figures(name: str, endpoint: Endpoint | None) -> tuple[float, float
         try:
             figures.append(measure(name, endpoint))
         except _TooSlow:
-            warnings.warn(
-                f"{measure.__name__} of {name} ran into the endpoint's time limit, and is left out.",
-                stacklevel=2,
-            )
+            warn(f"{measure.__name__} of {name} ran into the endpoint's time limit, and is left out.")
             figures.append(np.nan)
     return figures[0], figures[1]
 

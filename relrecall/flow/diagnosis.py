@@ -13,18 +13,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.fact_sources import FactsLike, as_facts
 from relrecall.datasets.facts import Fact, Facts, right_objects
 from relrecall.errors import RelrecallError, require_count
 from relrecall.flow.diagnosis_result import LACKING, OUTVOTED, UNCLEAR, UNPOSED, Diagnosis
 from relrecall.flow.logit_lens import read_lens
 from relrecall.knowledge_scores.answers import Answer, Asking, answers_to, following
 from relrecall.knowledge_scores.asking import Speller
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.resuming import Run
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import MentionOptions, RunningOptions
+from relrecall.options.recall import DiagnosisOptions
 from relrecall.questions.demonstrations import demonstrated
+from relrecall.runs.jobs import Client
 
 TEMPLATES, DEMONSTRATIONS, CONTROLS = 3, 4, 3  # at most, for each fact
 NEAR = 3  # a rank up to this is too close to call
@@ -40,17 +45,18 @@ class _Posing(NamedTuple):
     controls: list[Asking]
 
 
+@analysis(DiagnosisOptions, MentionOptions, RunningOptions)
 def diagnose(
-    model: Any,
-    facts: Any,
+    model: ModelLike,
+    facts: FactsLike,
     *,
-    subjects: str | Sequence[str] | None = None,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
-    seed: int = 0,
-    cache: bool = True,
-    client: Any = None,
+    subjects: str | Sequence[str] | None = DiagnosisOptions.subjects,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    seed: int = DiagnosisOptions.seed,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> Diagnosis:
     """Say why each fact that the model misses is wrong, with the evidence, or that it is unclear.
 
@@ -58,13 +64,6 @@ def diagnose(
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes: the missed ones, with others of their relations that
             the model knows. A fact is missed if greedy decoding does not give an object after its first prompt.
-        subjects: Diagnose only these subjects' facts.
-        bos: As in `knowledge`.
-        chat: As in `knowledge`.
-        occurrence: As in `trace`.
-        seed: The seed of the choice of known facts.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the prompts over its workers.
     """
     require_count(0, seed=seed)
     facts, runner = as_facts(facts), load_runner(model)

@@ -1,43 +1,47 @@
 """Direct effects (Chughtai et al. 2024): which heads write the answer, and from which tokens."""
 
 import math
-import warnings
-from typing import Any
 
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.flow.direct_result import SOURCES, DirectEffects
 from relrecall.flow.splitting import TOTALS, Split, split_logits
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.models.running.weights import Unembedding
-from relrecall.questions.asking import Asked, Subjects, Targets, ask, for_each
+from relrecall.options import NotGiven
+from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
+from relrecall.options.recall import AnswerOptions, DirectOptions
+from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask, for_each
 from relrecall.questions.targets import with_rival, with_target
+from relrecall.runs.jobs import Client
 
 
+@analysis(AnswerOptions, MentionOptions, RunningOptions, DirectOptions, PathOptions)
 def direct_effects(
-    model: Any,
-    prompt: Any,
+    model: ModelLike,
+    prompt: PromptsOrFacts,
     *,
-    subject: Subjects = None,
-    target: Targets = None,
-    rival: Targets = None,
-    by_source: bool = True,
-    whole: bool = False,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
-    fast: bool = True,
-    cache: bool = True,
-    client: Any = None,
+    subject: Subjects = AnswerOptions.subject,
+    target: Targets = AnswerOptions.target,
+    rival: Targets = DirectOptions.rival,
+    by_source: bool = DirectOptions.by_source,
+    whole: bool = DirectOptions.whole,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    fast: bool = PathOptions.fast,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> DirectEffects:
     """Split the logit of the token that is read exactly, by head, by source token and by MLP.
 
@@ -45,18 +49,6 @@ def direct_effects(
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
             `load_facts` takes.
-        subject: For prompts: the subject as it stands there, or a list with each one's.
-        target: For prompts: the answer, as text or token ids, or a list with each one's. By default the model's top
-            prediction.
-        rival: Subtract this answer's logit instead of the mean logit, at the first token where the two differ.
-        by_source: Also split each head by the tokens that it reads. A mean-ablated head cannot be.
-        whole: Read every token of the target, each after those before it. By default only a number is read whole.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: As in `trace`.
-        occurrence: As in `trace`.
-        fast: If false, run one plain pass per prompt.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the facts over its workers.
     """
     runner = load_runner(model)
     if whole and rival is not None:
@@ -130,5 +122,5 @@ def _with_rivals(runner: Runner, asked: Asked, rival: Targets) -> Asked:
         raise RelrecallError(f"There is no token to compare, as {why}. Choose another rival.")
     if not (n_left_out := len(asked.questions) - len(kept)):
         return asked._replace(questions=kept)
-    warnings.warn(f"{n_left_out} prompt(s) are left out, as {why}.", stacklevel=3)
+    warn(f"{n_left_out} prompt(s) are left out, as {why}.")
     return Asked(kept, asked.settings | {"left_out_for_rival": n_left_out})

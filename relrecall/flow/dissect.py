@@ -1,26 +1,30 @@
 """Every way of following a fact, in one call."""
 
-from typing import Any
-
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError
 from relrecall.flow.direct import effects_of
-from relrecall.flow.knockout import GROUPS, knock_out
+from relrecall.flow.knockout import knock_out
 from relrecall.flow.logit_lens import lens_of
 from relrecall.flow.story import Dissection
 from relrecall.knowledge_scores.knowledge import knowledge_of
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
-from relrecall.questions.asking import Asked, Subjects, Targets, ask
+from relrecall.options import NotGiven
+from relrecall.options.general import MentionOptions, RunningOptions
+from relrecall.options.recall import AnswerOptions, KnockoutOptions, LensOptions, WindowOptions
+from relrecall.options.tracing import SamplingOptions
+from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.questions.targets import spaced_answer
+from relrecall.runs.jobs import Client
 from relrecall.tracing.engine.dispatch import trace_cases
 from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever
-from relrecall.tracing.gate import THRESHOLD, require_threshold
+from relrecall.tracing.gate import require_threshold
 from relrecall.tracing.result import Trace, make_trace
 from relrecall.tracing.studies.known import GatedFacts
 from relrecall.tracing.studies.known_result import KnownFacts
@@ -32,24 +36,24 @@ TRACES: dict[str, tuple[Kind, Sever | None]] = {
     "attn severed": ("resid", "attn"),
     "head": ("head", None),
 }
-TOP_TOKENS = 5
 
 
+@analysis(AnswerOptions, MentionOptions, RunningOptions, WindowOptions, SamplingOptions)
 def dissect(
-    model: Any,
-    prompt: Any,
+    model: ModelLike,
+    prompt: PromptsOrFacts,
     *,
-    subject: Subjects = None,
-    target: Targets = None,
-    window: int | None = None,
-    samples: int = 10,
-    seed: int = 1,
-    threshold: float = THRESHOLD,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
-    cache: bool = True,
-    client: Any = None,
+    subject: Subjects = AnswerOptions.subject,
+    target: Targets = AnswerOptions.target,
+    window: int | None = WindowOptions.window,
+    samples: int = SamplingOptions.samples,
+    seed: int = SamplingOptions.seed,
+    threshold: float = SamplingOptions.threshold,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> Dissection:
     """Tell a fact's story: is it known, where is the subject enriched, when does it travel, and who writes it?
 
@@ -57,18 +61,6 @@ def dissect(
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
             `load_facts` takes.
-        subject: For prompts: the subject as it stands there, or a list with each one's.
-        target: For prompts: the answer, as text or token ids, or a list with each one's. By default the model's top
-            prediction.
-        window: How many layers a knockout blocks at once.
-        samples: How many draws of noise the traces average over.
-        seed: The seed of that noise.
-        threshold: The total effect that counts as recall. Of a set, only the facts that reach it are traced.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: As in `trace`.
-        occurrence: As in `trace`.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the facts over its workers.
     """
     runner = load_runner(model)
     require_threshold(threshold)
@@ -87,8 +79,8 @@ def dissect(
 
     # The quick parts come first, so that what is refused is refused early.
     effects = effects_of(run, asked, by_source=runner.holds("tokens"))
-    knocked_out = knock_out(run, asked, GROUPS, window)
-    lens = lens_of(run, asked, TOP_TOKENS)
+    knocked_out = knock_out(run, asked, KnockoutOptions.groups, window)
+    lens = lens_of(run, asked, LensOptions.top)
     restorations = {
         name: Restoration.of(
             runner.n_layers, kind, None, subject_only=False, sever=sever, token="subject" if sever else None

@@ -13,37 +13,42 @@ from torch import Tensor
 from relrecall.datasets.mentions import whole_word_spans
 from relrecall.errors import RelrecallError, require_choice, require_count
 from relrecall.flow.knockout_result import Knockout
+from relrecall.models.analysis import analysis
 from relrecall.models.engine.batches import Batch
 from relrecall.models.engine.scoring import score_paths
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Patch
 from relrecall.models.running.tokenizer import OWN_BOS, Bos
-from relrecall.questions.asking import Asked, Subjects, Targets, ask
+from relrecall.options import NotGiven
+from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
+from relrecall.options.recall import AnswerOptions, KnockoutOptions
+from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
+from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 from relrecall.tracing.engine.restoration import default_window, window_around
 
-GROUPS = ("subject", "relation", "last")
 Groups = Sequence[str] | Mapping[str, str | Sequence[int]]
 
 
+@analysis(AnswerOptions, MentionOptions, RunningOptions, KnockoutOptions, PathOptions)
 def knockout(
-    model: Any,
-    prompt: Any,
+    model: ModelLike,
+    prompt: PromptsOrFacts,
     *,
-    subject: Subjects = None,
-    target: Targets = None,
-    groups: Groups = GROUPS,
-    window: int | None = None,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
-    fast: bool = True,
-    cache: bool = True,
-    client: Any = None,
+    subject: Subjects = AnswerOptions.subject,
+    target: Targets = AnswerOptions.target,
+    groups: Groups = KnockoutOptions.groups,
+    window: int | None = KnockoutOptions.window,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    fast: bool = PathOptions.fast,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> Knockout:
     """Block the last token's attention to a group of tokens, in all heads of a window of layers.
 
@@ -51,18 +56,6 @@ def knockout(
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
             `load_facts` takes.
-        subject: For prompts: the subject as it stands there, or a list with each one's.
-        target: For prompts: the answer, as text or token ids, or a list with each one's. By default the model's top
-            prediction.
-        groups: Any of "subject", "relation" (all others but a BOS and the last) and "last" (itself). Or your own,
-            by name: each a list of positions, which count any BOS, or words of the prompt.
-        window: How many layers to block at once. By default as in `trace`.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: As in `trace`.
-        occurrence: As in `trace`.
-        fast: If false, run one masked pass per cell.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the facts over its workers.
     """
     runner = load_runner(model)
     framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
@@ -171,7 +164,7 @@ def _blocked(runner: Runner, question: Question, groups: Groups) -> dict[str, li
         by_group = {str(name): _positions(runner, question, given) for name, given in groups.items()}
     else:
         for name in groups:
-            require_choice("groups", name, GROUPS)
+            require_choice("groups", name, KnockoutOptions.groups)
             if name != "last" and not question.mentions:
                 raise RelrecallError(f"The group {name!r} needs subject=, as it stands in the prompt.")
         # A chat's scaffolding counts as the relation, but for its first token, on which attention rests.

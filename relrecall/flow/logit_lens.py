@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,35 +13,41 @@ from torch import Tensor
 
 from relrecall.errors import require_count
 from relrecall.flow.logit_lens_result import POSITIONS, SUBLAYERS, LogitLens
+from relrecall.models.analysis import analysis
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.budget import budget_of, token_bytes
 from relrecall.models.engine.scoring import Scorer, rank_of
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.models.running.weights import Unembedding
 from relrecall.models.verbs import unembedded
-from relrecall.questions.asking import Asked, Subjects, Targets, ask
+from relrecall.options import NotGiven
+from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
+from relrecall.options.recall import AnswerOptions, LensOptions
+from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
+from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 
 
+@analysis(AnswerOptions, MentionOptions, RunningOptions, LensOptions, PathOptions)
 def logit_lens(
-    model: Any,
-    prompt: Any,
+    model: ModelLike,
+    prompt: PromptsOrFacts,
     *,
-    subject: Subjects = None,
-    target: Targets = None,
-    top: int = 5,
-    whole: bool = False,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
-    fast: bool = True,
-    cache: bool = True,
-    client: Any = None,
+    subject: Subjects = AnswerOptions.subject,
+    target: Targets = AnswerOptions.target,
+    top: int = LensOptions.top,
+    whole: bool = LensOptions.whole,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    fast: bool = PathOptions.fast,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> LogitLens:
     """Unembed each layer's residual, at the last token and at the subject's last, and find extraction events.
 
@@ -49,17 +55,6 @@ def logit_lens(
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
             `load_facts` takes.
-        subject: For prompts: the subject as it stands there, or a list with each one's.
-        target: For prompts: the answer, as text or token ids, or a list with each one's. By default the model's top
-            prediction.
-        top: How many of each reading's top tokens to keep.
-        whole: Read every token of the target, each after those before it. By default only a number is read whole.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: As in `trace`.
-        occurrence: As in `trace`.
-        fast: If false, run one plain pass per prompt.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the facts over its workers.
     """
     runner = load_runner(model)
     require_count(top=top)

@@ -14,8 +14,11 @@ from torch import Tensor
 from relrecall.errors import RelrecallError, require_count
 from relrecall.flow.head_comparison import PAIRINGS, HeadComparison
 from relrecall.flow.splitting import split_logits
+from relrecall.models.analysis import analysis
 from relrecall.models.model import runner_of
 from relrecall.models.resuming import Run
+from relrecall.options.general import RunningOptions
+from relrecall.options.probing import HeadComparisonOptions
 from relrecall.probing.activations.recall import (
     Recall,
     example_clusters,
@@ -27,24 +30,28 @@ from relrecall.probing.explaining.probe import Probe, require_probe, true_head_s
 from relrecall.probing.explaining.witness import fitted_on
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.results.intervals import mean_over_first_axis
+from relrecall.runs.jobs import Client
 from relrecall.tracing.engine.restoration import Case, Restoration
 from relrecall.tracing.studies.study import Study
 
 SHUFFLES = 10
 
 
+@analysis(HeadComparisonOptions, RunningOptions)
 def probe_against_model(
-    probe: Probe, recall: Recall, *, samples: int = 3, seed: int = 1, cache: bool = True, client: Any = None
+    probe: Probe,
+    recall: Recall,
+    *,
+    samples: int = HeadComparisonOptions.samples,
+    seed: int = HeadComparisonOptions.seed,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> HeadComparison:
     """Put each head's HeadScore beside its direct effect and its restoration effect.
 
     Args:
         probe: Any probe that has HeadScores.
         recall: Examples that it has not seen, read before the object, whose prompts show the subject.
-        samples: How many draws of noise each restoration averages over.
-        seed: The seed of the noise and of the shuffles.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the examples over its workers.
     """
     require_count(2, examples=len(require_recall(recall)))
     runner = runner_of(recall.model)

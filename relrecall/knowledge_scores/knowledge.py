@@ -1,48 +1,43 @@
 """Which facts a model knows, and how consistently: Elazar et al.'s three metrics."""
 
 from collections import Counter
-from typing import Any
 
 import pandas as pd
 
-from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.fact_sources import FactsLike, as_facts
 from relrecall.datasets.facts import Facts, right_objects
 from relrecall.errors import require_text
 from relrecall.knowledge_scores.asking import ask_all
 from relrecall.knowledge_scores.result import METRICS, Knowledge, metrics_by_fact
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.resuming import Run
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
+from relrecall.options.recall import KnowledgeOptions
+from relrecall.runs.jobs import Client
 
-PRONOUN = "it"
 
-
+@analysis(KnowledgeOptions, MentionOptions, RunningOptions, PathOptions)
 def knowledge(
-    model: Any,
-    facts: Any,
+    model: ModelLike,
+    facts: FactsLike,
     *,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
-    pronoun: str = PRONOUN,
-    fast: bool = True,
-    cache: bool = True,
-    client: Any = None,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    pronoun: str = KnowledgeOptions.pronoun,
+    fast: bool = PathOptions.fast,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> Knowledge:
     """Ask a model every fact in every template, and see which it knows.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. A fact with a prompt of its own is asked in that alone.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: True makes each prompt a user's turn, in the model's chat template. A text is the user's turn, and
-            the prompt then opens the assistant's.
-        occurrence: As in `trace`.
-        pronoun: What stands for the subject, to see whether the answer can be guessed without it.
-        fast: If false, run every candidate after every prompt, one at a time.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the prompts over its workers.
     """
     require_text(pronoun=pronoun)
     facts, runner = as_facts(facts), load_runner(model)
@@ -53,7 +48,7 @@ def knowledge(
 
 
 def knowledge_of(
-    run: Run, facts: Facts, framing: Framing, pronoun: str = PRONOUN, *, fast: bool = True
+    run: Run, facts: Facts, framing: Framing, pronoun: str = KnowledgeOptions.pronoun, *, fast: bool = True
 ) -> Knowledge:
     prompts, framed = ask_all(run, facts, framing, pronoun, fast)
     by_fact = metrics_by_fact(prompts)

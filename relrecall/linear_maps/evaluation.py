@@ -6,59 +6,51 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.fact_sources import FactsLike, as_facts
 from relrecall.datasets.facts import with_one_object
 from relrecall.errors import RelrecallError, require_count
 from relrecall.linear_maps.estimation import require_budget, require_layers, require_numbers
 from relrecall.linear_maps.prompts import Demonstrated, objects_of, template_of
 from relrecall.linear_maps.scores import METRICS, LREScores
 from relrecall.linear_maps.trials import TRIALS, Outcome, Protocol, Relation
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven
-from relrecall.models.load import load_runner
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.resuming import Run
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import FramingOptions, MemoryOptions, RunningOptions
+from relrecall.options.recall import MapTrialOptions
+from relrecall.runs.jobs import Client
 
-BETAS = (0.5, 1.0, 1.5, 2.25, 3.0, 4.0, 5.0)
 RANK_SHARES = (1 / 96, 1 / 48, 1 / 24, 1 / 12, 1 / 6, 1 / 3)  # of d_model
 MOST_LAYERS = 12
 
 
+@analysis(MapTrialOptions, FramingOptions, MemoryOptions, RunningOptions)
 def evaluate_lre(
-    model: Any,
-    facts: Any,
+    model: ModelLike,
+    facts: FactsLike,
     *,
-    layers: Sequence[int] | None = None,
-    betas: Sequence[float] = BETAS,
-    ranks: Sequence[int] | None = None,
-    causality: bool = True,
-    n_train: int = 5,
-    draws: int = 3,
-    most_facts: int = 100,
-    seed: int = 0,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    memory_budget: float | None = None,
-    cache: bool = True,
-    client: Any = None,
+    layers: Sequence[int] | None = MapTrialOptions.layers,
+    betas: Sequence[float] = MapTrialOptions.betas,
+    ranks: Sequence[int] | None = MapTrialOptions.ranks,
+    causality: bool = MapTrialOptions.causality,
+    n_train: int = MapTrialOptions.n_train,
+    draws: int = MapTrialOptions.draws,
+    most_facts: int = MapTrialOptions.most_facts,
+    seed: int = MapTrialOptions.seed,
+    bos: Bos | NotGiven = FramingOptions.bos,
+    chat: Chat | NotGiven = FramingOptions.chat,
+    memory_budget: float | None = MemoryOptions.memory_budget,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
 ) -> LREScores:
     """Fit and test a linear map for each relation. Half of a draw's other known facts choose its settings.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. Each relation's first template is used.
-        layers: The layers to choose from. By default all but the last; of a deep model, 12 spread evenly.
-        betas: The values of beta to choose from.
-        ranks: The ranks of an edit to choose from. By default six, from d_model / 96 to d_model / 3.
-        causality: If false, only faithfulness is measured, which is several times quicker.
-        n_train: The training facts of each draw.
-        draws: How many times to draw them.
-        most_facts: Ask at most this many facts of a relation.
-        seed: The seed of the draws.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: As in `trace`.
-        memory_budget: The most bytes of activations to hold. Each layer's map takes 8 d_model² bytes more.
-        cache: Keep each finished relation, and reuse what was kept.
-        client: A Dask client, to spread the relations over its workers.
     """
     facts, runner = with_one_object(as_facts(facts)), load_runner(model)
     framing = Framing.of(runner, bos, chat, default_bos=True)

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.datasets.fact_sources import as_facts, load_facts
+from relrecall.datasets.fact_sources import FactsLike, as_facts, load_facts
 from relrecall.datasets.facts import Fact, Facts, with_one_object
 from relrecall.datasets.readers.rows import tidy
 from relrecall.errors import RelrecallError, require_count, require_text
@@ -24,14 +24,19 @@ from relrecall.linear_maps.estimation import (
     require_numbers,
 )
 from relrecall.linear_maps.prompts import NOT_APART, Demonstrated, States, objects_of, states_of, template_of
+from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import Steer
 from relrecall.models.engine.batches import read_states
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven
-from relrecall.models.load import load_model
+from relrecall.models.framing import Chat, Framing
+from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
 from relrecall.models.running.passes import Path
+from relrecall.models.running.precision import in_full_precision
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import FramingOptions, MemoryOptions
+from relrecall.options.recall import MapOptions
 from relrecall.probing.explaining.witness import (
     WITNESS,
     ModelLink,
@@ -45,7 +50,6 @@ from relrecall.results.phrases import counted, describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
 
-BETA = 2.25  # the authors' choice for GPT-2 XL
 RANK_SHARE = 1 / 12  # of d_model, for an edit
 SHOWN_VALUES = 100
 
@@ -82,6 +86,7 @@ class LRE(Result):
         """The factor on `weight @ s`, which the Jacobian alone makes too small."""
         return float(self.settings["beta"])
 
+    @in_full_precision()
     def predict(self, subjects: Any, *, top: int = 1) -> pd.DataFrame:
         """The object that the map gives each subject: rows of `subject`, `rank`, `prediction` and `probability`.
 
@@ -106,6 +111,7 @@ class LRE(Result):
         ]
         return pd.DataFrame(rows, columns=["subject", "rank", "prediction", "probability"])
 
+    @in_full_precision()
     def lens(self, text: str, *, target: str | None = None) -> AttributeLens:
         """The attribute lens: apply the map at every layer and token of a text.
 
@@ -134,6 +140,7 @@ class LRE(Result):
             settings=runner.settings | own | {"target": target}, text=question.text, cells=pd.DataFrame(cells)
         )
 
+    @in_full_precision()
     def steer(self, subject: str, to: str, *, rank: int | None = None) -> Steer:
         """An edit that gives one subject another's object, wherever that subject stands in a prompt.
 
@@ -248,28 +255,27 @@ class LRE(Result):
         return of_tops.exp(), tokens, of_token.exp()
 
 
+@analysis(MapOptions, FramingOptions, MemoryOptions)
 def fit_lre(
-    model: Any,
-    facts: Any,
+    model: ModelLike,
+    facts: FactsLike,
     *,
     layer: int,
-    beta: float = BETA,
+    beta: float = MapOptions.beta,
     template: str | None = None,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    memory_budget: float | None = None,
+    bos: Bos | NotGiven = FramingOptions.bos,
+    chat: Chat | NotGiven = FramingOptions.chat,
+    memory_budget: float | None = MemoryOptions.memory_budget,
 ) -> LRE:
     """Estimate a relation's map from all the facts given. Five to eight that the model knows are usual.
+
+    A map takes 8 d_model² bytes besides `memory_budget`.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: Two or more facts of one relation, as `Facts` or anything that `load_facts` takes.
         layer: The block whose output at the subject's last token is mapped. `evaluate_lre` chooses one.
-        beta: The factor on `weight @ s` in a prediction.
         template: The prompt, as "The capital of [X] is". By default the relation's first template.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: As in `trace`.
-        memory_budget: The most bytes of activations to hold. The map takes 8 d_model² bytes more.
     """
     facts = _training_facts(facts, template)
     require_numbers(beta=beta)

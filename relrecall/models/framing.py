@@ -1,9 +1,7 @@
 """How a prompt is put to the model: with or without a BOS, as it is or as a chat, and which mentions count."""
 
-import enum
 import re
 import unicodedata
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,24 +11,14 @@ import regex
 
 from relrecall.datasets.facts import Fact, Facts, all_prompts, has_ambiguous_subject
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
-from relrecall.errors import RelrecallError, require_bos, require_count, require_text
+from relrecall.errors import RelrecallError, require_bos, require_count, require_text, warn
 from relrecall.extents import Extent, overlap
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
 from relrecall.models.running.tokenizer import OWN_BOS, Bos, Tokenizer
+from relrecall.options import NOT_GIVEN, NotGiven
 
-
-class NotGiven(enum.Enum):
-    """The default of `bos` and `chat`. None cannot be, as it means "follow the tokenizer"."""
-
-    NOT_GIVEN = enum.auto()
-
-    def __repr__(self) -> str:
-        return "<the model's>"
-
-
-NOT_GIVEN = NotGiven.NOT_GIVEN
 Prompt = str | Sequence[Mapping[str, str]]  # a text, or a chat's messages
 Chat = bool | str
 Occurrence = int | Literal["all"] | None
@@ -132,11 +120,10 @@ class Framing:
     def warn_of_repeated_subjects(self, facts: Facts) -> None:
         repeating = [fact for fact in facts if has_ambiguous_subject(fact)]
         if repeating and self.occurrence is None:
-            warnings.warn(
+            warn(
                 f"{len(repeating)} of {len(facts)} prompts name their subject more than once, such as "
                 f"{repeating[0].prompt!r:.80}. The first mention is taken. To choose, pass occurrence= (a number from "
-                "1, or 'all'), or give the facts a subject_offset.",
-                stacklevel=4,
+                "1, or 'all'), or give the facts a subject_offset."
             )
 
     def settings(self, runner: Runner, question: Question) -> dict[str, Any]:
@@ -156,11 +143,10 @@ class Framing:
             return
         openings.add(opening)
         if len(openings) == 2:
-            warnings.warn(
+            warn(
                 f"{runner.name} has now been run both with and without a BOS, as the defaults of traces, probes and "
                 "verbs differ from the others'. So one prompt can get two probabilities. Choose one framing for all: "
-                "load_model(..., bos=True), or model.with_framing(bos=True).",
-                stacklevel=2,
+                "load_model(..., bos=True), or model.with_framing(bos=True)."
             )
 
     def _chosen(self, mentions: list[Extent], subject: str, framed: _Framed) -> list[Extent]:
@@ -219,9 +205,7 @@ def clean_prompt(prompt: object) -> str:
     text = unicodedata.normalize("NFC", prompt)
     trimmed = regex.sub(r"(?r)[\p{Zs}\t]+\Z", "", text)
     if trimmed != text:
-        warnings.warn(
-            "The prompt's trailing space was removed: it belongs to the next word's token.", stacklevel=4
-        )
+        warn("The prompt's trailing space was removed: it belongs to the next word's token.")
     return trimmed
 
 

@@ -1,7 +1,6 @@
 """From a name, a folder or a loaded model to a `Model`."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from relrecall.errors import RelrecallError, require_choice, require_text
+from relrecall.errors import RelrecallError, require_choice, require_text, warn
 from relrecall.models.editing.edits import edits_from_settings
+from relrecall.models.framing import Chat, given
 from relrecall.models.loading import shadow_copies
 from relrecall.models.loading.bridges import quietly
 from relrecall.models.loading.hub import DECODERS_ONLY, Checkpoint, require_decoder
@@ -18,36 +18,36 @@ from relrecall.models.loading.tracking import Provenance, Tracker, shortened
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
 from relrecall.models.running.precision import ROUNDING, dtype_name, restore_embedding_scale
-from relrecall.models.running.tokenizer import MAX_PROMPT_TOKENS, Tokenizer
+from relrecall.models.running.tokenizer import MAX_PROMPT_TOKENS, Bos, Tokenizer
+from relrecall.options import NotGiven, documented
+from relrecall.options.general import FramingOptions, LoadingOptions
 from relrecall.runs.resources import is_out_of_memory
 
 ModelLike = str | os.PathLike[str] | torch.nn.Module | Model
 
 
 @torch.inference_mode(False)  # GxA needs gradients through these weights
+@documented(LoadingOptions, FramingOptions)
 def load_model(
     model: ModelLike,
     *,
-    device: str | torch.device = "auto",
-    dtype: str | torch.dtype | None = None,
+    device: str | torch.device = LoadingOptions.device,
+    dtype: str | torch.dtype | None = LoadingOptions.dtype,
     tokenizer: PreTrainedTokenizerBase | None = None,
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-    compute_dtype: str | torch.dtype | None = None,
+    trust_remote_code: bool = LoadingOptions.trust_remote_code,
+    revision: str | None = LoadingOptions.revision,
+    compute_dtype: str | torch.dtype | None = LoadingOptions.compute_dtype,
+    bos: Bos | NotGiven = FramingOptions.bos,
+    chat: Chat | NotGiven = FramingOptions.chat,
 ) -> Model:
     """Load a causal language model, or adopt a loaded one. It is refused unless its own forward pass is reproduced.
+
+    `bos` and `chat` bind one framing to every verb and analysis, as `Model.with_framing` does.
 
     Args:
         model: A hub name or a folder, of a model or an adapter; or a Hugging Face, PEFT or TransformerLens
             model. A loaded one is not changed, and the `Model` follows later changes to its weights and adapters.
-        device: "auto" (CUDA, else MPS, else the CPU), a torch device, or "split" to spread the layers over
-            all GPUs. With "auto", a loaded model stays where it is.
-        dtype: The weights' type: "float32", "bfloat16" or "float16". By default float32, or a loaded model's own.
         tokenizer: A Hugging Face tokenizer. By default the one stored with the model.
-        trust_remote_code: Let the model's repository run its own code.
-        revision: A branch, tag or commit on the hub, such as Pythia's "step1000". Results record the commit.
-            With a loaded model, it only says which one that was, as transformers does not keep it.
-        compute_dtype: "float32" computes in full precision on half-precision weights.
     """
     provenance = Provenance(revision=revision, trust_remote_code=trust_remote_code)
     if dtype is not None:
@@ -59,17 +59,17 @@ def load_model(
     if isinstance(model, Model):
         if (device, dtype, tokenizer, revision, compute_dtype) != ("auto", None, None, None, None):
             raise RelrecallError("This model is already loaded. Load it again by name to change its options.")
-        return model
+        return model.with_framing(bos=bos, chat=chat) if given(bos=bos, chat=chat) else model
     if revision is not None:
         require_text(revision=revision)
 
     try:
         with quietly():
             if isinstance(model, str | os.PathLike):
-                given, tokenizer = _from_files(_name_or_folder(model), device, tokenizer, provenance)
+                module, tokenizer = _from_files(_name_or_folder(model), device, tokenizer, provenance)
             else:
-                given, tokenizer = _from_memory(model, device, tokenizer, provenance)
-            tracker = Tracker(given, Tokenizer(tokenizer, MAX_PROMPT_TOKENS), provenance)
+                module, tokenizer = _from_memory(model, device, tokenizer, provenance)
+            tracker = Tracker(module, Tokenizer(tokenizer, MAX_PROMPT_TOKENS), provenance)
             ready = Model(tracker, tracker.tokenizer, provenance.name)
             is_causal = runner_of(ready).holds("causal")
     except Exception as error:  # its class depends on the device and the file format
@@ -83,12 +83,11 @@ def load_model(
         raise RelrecallError(f"{ready.name} lets later tokens change earlier ones. {DECODERS_ONLY}")
     has_folded_norms = str(ready.lens.cfg.normalization_type).endswith("Pre")
     if has_folded_norms or getattr(ready.lens, "compatibility_mode", False):
-        warnings.warn(
+        warn(
             "This model's weights were processed by TransformerLens, which changes per-head contributions. "
-            "For numbers that match the original model, load it by name or without processing.",
-            stacklevel=3,
+            "For numbers that match the original model, load it by name or without processing."
         )
-    return ready
+    return ready.with_framing(bos=bos, chat=chat) if given(bos=bos, chat=chat) else ready
 
 
 def load_runner(model: ModelLike) -> Runner:
@@ -122,10 +121,9 @@ def require_saved_adapters(model: Model, settings: Mapping[str, Any]) -> None:
             "itself, as in rr.load(path, model=...)."
         )
     if found != settings["weights"]:
-        warnings.warn(
+        warn(
             f"The stored {model.name} has your weights, but other buffers. Another machine may round them otherwise. "
-            "If you changed or cast them in memory, give the model itself, as in rr.load(path, model=...).",
-            stacklevel=2,
+            "If you changed or cast them in memory, give the model itself, as in rr.load(path, model=...)."
         )
 
 

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from relrecall.models import verbs
 from relrecall.models.editing.edits import Edit
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, given
+from relrecall.models.framing import Chat, Framing, given
 from relrecall.models.loading.tracking import Provenance, Tracker
 from relrecall.models.preparing import prepared
 from relrecall.models.runner import Runner
 from relrecall.models.running.invariants import SAMPLE_TEXT
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos, Tokenizer
+from relrecall.options import NOT_GIVEN, NotGiven, documented
+from relrecall.options.general import FramingOptions
 
 
 class Model:
@@ -120,32 +122,32 @@ class Model:
             edited._edits += (prepared(runner, Framing.of(runner, default_bos=None), edit),)
         return edited
 
+    @documented(FramingOptions)
     def logits(
         self,
         text: Any,
         *,
         last: bool = False,
-        bos: Bos | NotGiven = NOT_GIVEN,
-        chat: Chat | NotGiven = NOT_GIVEN,
+        bos: Bos | NotGiven = FramingOptions.bos,
+        chat: Chat | NotGiven = FramingOptions.chat,
     ) -> Any:
         """The next-token logits after each token: [token, vocab].
 
         Args:
             text: One text, or many.
             last: Give only the last token's: [vocab].
-            bos: As in `with_framing`. By default the model's, or else None.
-            chat: As in `with_framing`. By default the model's, or else False.
         """
         return _like(text, verbs.logits(*self._paths(text, bos, chat), last))
 
+    @documented(FramingOptions)
     def activations(
         self,
         text: Any,
         site: str,
         *,
         layer: int | None = None,
-        bos: Bos | NotGiven = NOT_GIVEN,
-        chat: Chat | NotGiven = NOT_GIVEN,
+        bos: Bos | NotGiven = FramingOptions.bos,
+        chat: Chat | NotGiven = FramingOptions.chat,
     ) -> Any:
         """A state in every layer, after any edit there: [layer, token, ...].
 
@@ -156,8 +158,6 @@ class Model:
                 or "scores" or "pattern", which are [layer, head, query, key]. A hook point's full name,
                 such as "blocks.3.hook_resid_post", gives that one state.
             layer: Give this layer alone, without the layer axis.
-            bos: As in `with_framing`. By default the model's, or else None.
-            chat: As in `with_framing`. By default the model's, or else False.
         """
         return _like(text, verbs.activations(*self._paths(text, bos, chat), site, layer))
 
@@ -172,21 +172,20 @@ class Model:
             return [verbs.unembed(runner, states) for states in residual]
         return verbs.unembed(runner, residual)
 
+    @documented(FramingOptions)
     def generate(
         self,
         text: Any,
         max_new_tokens: int = 20,
         *,
-        bos: Bos | NotGiven = NOT_GIVEN,
-        chat: Chat | NotGiven = NOT_GIVEN,
+        bos: Bos | NotGiven = FramingOptions.bos,
+        chat: Chat | NotGiven = FramingOptions.chat,
     ) -> Any:
         """The greedy continuation, without the prompt.
 
         Args:
             text: One text, or many.
             max_new_tokens: Where to stop, unless an end-of-text token comes first.
-            bos: As in `with_framing`. By default the model's, or else None.
-            chat: As in `with_framing`. By default the model's, or else False.
         """
         return _like(text, verbs.generate(*self._paths(text, bos, chat), max_new_tokens))
 

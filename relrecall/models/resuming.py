@@ -13,6 +13,7 @@ from relrecall.models.engine.budget import CPU_BUDGET, DEVICE_BUDGET
 from relrecall.models.runner import Runner
 from relrecall.models.workers import run_on_model
 from relrecall.runs.cache import cache_folder, content_key
+from relrecall.runs.jobs import Client
 from relrecall.runs.resources import announce
 from relrecall.runs.resumable import Fields, TensorCache, cached_map
 
@@ -59,7 +60,7 @@ class Run(NamedTuple):
 
     runner: Runner
     cache: bool = False
-    client: Any = None
+    client: Client | None = None
 
     def map(
         self,

@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.models.editing.edits import Ablate, Edit, Hook, Span, Token, live_heads, token_of
 from relrecall.models.editing.patches import patches_of
 from relrecall.models.editing.positions import positions_of
@@ -131,19 +130,17 @@ class Runner:
     def warn_of_idle_edits(self, paths: Sequence[Path]) -> None:
         for token in self.named_tokens:
             if not any(self._positions(token, path) for path in paths):
-                warnings.warn(
+                warn(
                     f"The edit with token={token!r} changes nothing here, as no prompt has that. A text must stand "
-                    "in the prompt as whole words, with the same spelling and case.",
-                    stacklevel=4,
+                    "in the prompt as whole words, with the same spelling and case."
                 )
 
     def warn_of_rounding(self, what: str) -> None:
         if self.compute_dtype != "float32":
-            warnings.warn(
+            warn(
                 f"In {self.compute_dtype}, rounding can move this model's log-probabilities by about "
                 f"{self.invariants.logit_rounding:.2g}, so these {what} may be far from float32's. Before you publish "
-                "them, load it with compute_dtype='float32' (--compute-dtype), which keeps the weights' size.",
-                stacklevel=3,
+                "them, load it with compute_dtype='float32' (--compute-dtype), which keeps the weights' size."
             )
 
     def run(self, step: Pass) -> Output:

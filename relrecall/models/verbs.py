@@ -176,7 +176,7 @@ def _items(source: Any) -> Any:
     source = getattr(source, "examples", source)  # a Recall's
     items = list(source) if hasattr(source, "__iter__") else [source]
     if items and all(isinstance(item, Fact) for item in items):
-        return as_facts(source if isinstance(source, Facts) else items)
+        return source if isinstance(source, Facts) else as_facts(items)
     return [item.text if isinstance(item, Example) else item for item in items]
 
 

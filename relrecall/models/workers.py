@@ -15,6 +15,7 @@ from relrecall.models.load import model_from_settings
 from relrecall.models.loading.fingerprint import buffer_samples
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
+from relrecall.models.running.precision import in_full_precision
 from relrecall.runs.jobs import run_jobs
 
 Job = TypeVar("Job")
@@ -72,6 +73,7 @@ def run_on_model(
     )
 
 
+@in_full_precision()
 def _on_worker(
     work: Callable[[Runner, Job], Output], recipe: Recipe, settings: dict[str, Any], job: Job
 ) -> Output:

@@ -1,24 +1,25 @@
 """From one prompt, a list of prompts or some facts to questions, under one framing."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.fact_sources import FactsLike, as_facts
 from relrecall.datasets.facts import Facts, with_one_object
 from relrecall.datasets.named_facts import NAMED_FACTS
 from relrecall.datasets.readers.sources import DATA_SUFFIXES
-from relrecall.errors import RelrecallError
-from relrecall.models.framing import Framing, is_chat
+from relrecall.datasets.templates import warn_of_unfilled_slots
+from relrecall.errors import RelrecallError, warn
+from relrecall.models.framing import Framing, Prompt, is_chat
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.questions.predictions import with_top_predictions
 from relrecall.questions.targets import Target, with_target
 
+PromptsOrFacts = Prompt | Sequence[Prompt] | FactsLike
 Subjects = str | Sequence[str] | None  # one for all prompts, or one for each
 Targets = Target | Sequence[Target | None] | None
 
@@ -94,6 +95,7 @@ def ask_prompts(
     whole: bool = False,
 ) -> Asked:
     """Typed prompts. One that has no target follows the model's top prediction."""
+    warn_of_unfilled_slots(prompt for prompt in prompts if isinstance(prompt, str))
     subjects, targets = for_each(prompts, "subject", subject), for_each(prompts, "target", target)
     questions = [
         framing.question(runner, prompt, name) for prompt, name in zip(prompts, subjects, strict=True)
@@ -136,9 +138,7 @@ def prompts_in(source: Any, *, is_asked_about: bool) -> list[Any] | None:
     if any(map(_names_facts, texts)):
         return None
     if doubtful := [text for text in texts if text.lower().endswith(DATA_SUFFIXES)]:
-        warnings.warn(
-            f"There is no file {doubtful[0]!r:.80}, so that text is taken as a prompt.", stacklevel=4
-        )
+        warn(f"There is no file {doubtful[0]!r:.80}, so that text is taken as a prompt.")
     return list(listed)
 
 

@@ -1,10 +1,9 @@
 """One figure or table of a result, as a file for a paper."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
-from relrecall.errors import RelrecallError, require_choice, require_count
+from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.results.reports import inputs_of
 from relrecall.runs.files import replacing, require_no_overwrite
 from relrecall.views.charts import is_figure
@@ -60,9 +59,8 @@ def _picture(result: Any, figure: int, format_name: str, width: str | float | No
         )
     (content,), missing = pictures(blocks[figure], [format_name], width)
     if missing and format_name != "svg":
-        warnings.warn(
+        warn(
             f"No installed font has {missing[:10]!r}, which will show as boxes. Export SVG, which leaves text to the "
-            "viewer, or install Noto Sans CJK.",
-            stacklevel=4,
+            "viewer, or install Noto Sans CJK."
         )
     return content

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +13,7 @@ from plotly.graph_objects import Figure
 
 from relrecall.datasets.examples import Example
 from relrecall.datasets.facts import Fact, Facts, LeftOut
-from relrecall.errors import RelrecallError, require_choice
+from relrecall.errors import RelrecallError, require_choice, warn
 from relrecall.models.editing.edits import Edit, edits_from_settings
 from relrecall.results.archive import archive_path, register, write_archive
 from relrecall.results.exports import PAPER_SUFFIXES, export
@@ -148,7 +147,7 @@ class Result:
         if target.suffix.lower() in PAPER_SUFFIXES:
             return self.export(target)
         if target.suffix.lower() == ".json":
-            warnings.warn(f"{target.name} is a zip file, not JSON. End its name in .zip.", stacklevel=2)
+            warn(f"{target.name} is a zip file, not JSON. End its name in .zip.")
         require_no_overwrite([target], inputs_of(self.settings))
         write_archive(target, self)
         return target

@@ -1,7 +1,7 @@
 """Running jobs in this process or on a Dask cluster, through the same function."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from relrecall.runs.progress import progress
 
@@ -9,13 +9,25 @@ Job = TypeVar("Job")
 Output = TypeVar("Output")
 
 
-def run_jobs(work: Callable[[Job], Output], jobs: Sequence[Job], label: str, client: Any) -> Iterator[Output]:
+class Client(Protocol):
+    """A Dask client, which is not imported unless one is used."""
+
+    def submit(self, *args: Any, **options: Any) -> Any: ...
+
+    def cancel(self, *args: Any, **options: Any) -> Any: ...
+
+    def nthreads(self) -> Any: ...
+
+
+def run_jobs(
+    work: Callable[[Job], Output], jobs: Sequence[Job], label: str, client: Client | None
+) -> Iterator[Output]:
     """Yield `work(job)` for each job, in order."""
     outputs = map(work, jobs) if client is None else _on_cluster(work, jobs, client)
     return iter(progress(outputs, label, len(jobs)))
 
 
-def _on_cluster(work: Callable[[Job], Output], jobs: Sequence[Job], client: Any) -> Iterator[Output]:
+def _on_cluster(work: Callable[[Job], Output], jobs: Sequence[Job], client: Client) -> Iterator[Output]:
     # Earlier jobs first, so that results are stored, and freed, as they come.
     pending = [client.submit(work, job, pure=False, priority=-place) for place, job in enumerate(jobs)]
     pending.reverse()

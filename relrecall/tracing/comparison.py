@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError
+from relrecall.options import documented
+from relrecall.options.tracing import SimilarityOptions
 from relrecall.results.intervals import if_defined
 from relrecall.results.phrases import describe_model, label_models
 from relrecall.results.result import Page, Result
@@ -96,15 +98,17 @@ class Comparison(Result):
             yield Note(text, warning=True)
 
 
+@documented(SimilarityOptions)
 def compare(
-    traces: Sequence[Trace], *, metric: MetricName = "cosine", values: Values = "indirect_effect"
+    traces: Sequence[Trace],
+    *,
+    metric: MetricName = SimilarityOptions.metric,
+    values: Values = SimilarityOptions.values,
 ) -> Comparison:
     """Show kinds, paraphrases, targets or edits next to each other, with their similarity matrix.
 
     Args:
         traces: Two or more traces.
-        metric: As in `similarity`.
-        values: The maps to compare: "indirect_effect" or "p_restored".
     """
     require_metric(metric, values)
     if (

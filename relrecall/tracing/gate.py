@@ -1,16 +1,14 @@
 """The gate: a map is evidence of recall only if the total effect reaches a threshold."""
 
-import warnings
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.models.runner import Runner
 
-THRESHOLD = 0.1
 # The predictions that the consistency paper's Table 5 drops, with its "tradgedy" in both spellings.
 _TABLE_5 = """a the collaboration response public " order partnership honor AD open H age creating disgrace
 her his in left not providing tradgedy tragedy which whom"""
@@ -41,9 +39,8 @@ def warn_of_rounding(runner: Runner, p_clean: Any, p_corrupted: Any, threshold: 
             if uncertain.size == 1
             else f"{uncertain.sum()} of {uncertain.size} total effects are"
         )
-        warnings.warn(
+        warn(
             f"In {runner.compute_dtype}, {which} so near the threshold {threshold} that rounding can decide the "
             "gate. Load the model with compute_dtype='float32' (--compute-dtype), which keeps the weights' size, "
-            "or with dtype='float32'.",
-            stacklevel=3,
+            "or with dtype='float32'."
         )

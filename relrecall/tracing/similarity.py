@@ -8,6 +8,8 @@ from scipy import stats
 from skimage import metrics
 
 from relrecall.errors import RelrecallError, require_choice
+from relrecall.options import documented
+from relrecall.options.tracing import SimilarityOptions
 
 MetricName = Literal["cosine", "wasserstein", "kl", "ssim", "nrmse", "nmi"]
 Values = Literal["indirect_effect", "p_restored"]
@@ -17,17 +19,19 @@ _DIRECTIONS = 64
 _SSIM_WINDOW = 7
 
 
+@documented(SimilarityOptions)
 def similarity(
-    first: Any, second: Any, *, metric: MetricName = "cosine", values: Values = "indirect_effect"
+    first: Any,
+    second: Any,
+    *,
+    metric: MetricName = SimilarityOptions.metric,
+    values: Values = SimilarityOptions.values,
 ) -> float:
     """Compare two traces over their subjects' tokens. NaN where undefined, as the cosine of a zero map is.
 
     Args:
         first: A `Trace`, or a [token, layer] array.
         second: Another, of the same size.
-        metric: "cosine", "ssim" or "nmi", for which higher is more alike; or "wasserstein", "kl" or
-            "nrmse", for which lower is.
-        values: The traces' maps to compare: "indirect_effect" or "p_restored".
     """
     require_metric(metric, values)
     a, b = subject_map(first, values), subject_map(second, values)

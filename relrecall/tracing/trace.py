@@ -7,80 +7,64 @@ from typing import Any
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError, require_choice
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence, Prompt, is_chat
-from relrecall.models.load import load_runner
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing, Occurrence, Prompt, is_chat
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions
+from relrecall.options.recall import AnswerOptions
+from relrecall.options.tracing import MeasuringOptions, NoiseOptions, TraceOptions
 from relrecall.questions.asking import Subjects, Targets, ask_prompts, for_each, prompts_in
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped, where_they_differ
 from relrecall.questions.predictions import with_top_rivals
 from relrecall.questions.targets import Target, with_rival
 from relrecall.tracing.engine.dispatch import trace_cases
 from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever, Token
-from relrecall.tracing.gate import THRESHOLD, require_threshold, warn_of_rounding
+from relrecall.tracing.gate import require_threshold, warn_of_rounding
 from relrecall.tracing.result import MEASURE_WORDS, Measure, Trace, make_trace
 from relrecall.tracing.similarity import similarity
 
 
+@analysis(
+    AnswerOptions, TraceOptions, NoiseOptions, MeasuringOptions, MentionOptions, MemoryOptions, PathOptions
+)
 def trace(
-    model: Any,
+    model: ModelLike,
     prompt: Prompt | Sequence[Prompt],
     *,
-    subject: Subjects = None,
-    kind: Kind = "resid",
-    target: Targets = None,
-    window: int | None = None,
-    noise_std: float | None = None,
-    samples: int = 10,
-    seed: int = 1,
-    occurrence: Occurrence = None,
-    subject_only: bool = False,
-    swap: str | Sequence[str] | Facts | None = None,
-    threshold: float = THRESHOLD,
-    memory_budget: float | None = None,
-    fast: bool = True,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    sever: Sever | None = None,
-    token: Token | None = None,
-    measure: Measure = "probability",
-    rival: Targets = None,
-    corrupted_prompt: Prompt | Sequence[Prompt] | None = None,
+    subject: Subjects = AnswerOptions.subject,
+    kind: Kind = TraceOptions.kind,
+    target: Targets = AnswerOptions.target,
+    window: int | None = MeasuringOptions.window,
+    noise_std: float | None = NoiseOptions.noise_std,
+    samples: int = NoiseOptions.samples,
+    seed: int = NoiseOptions.seed,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    subject_only: bool = TraceOptions.subject_only,
+    swap: str | Sequence[str] | Facts | None = TraceOptions.swap,
+    threshold: float = NoiseOptions.threshold,
+    memory_budget: float | None = MemoryOptions.memory_budget,
+    fast: bool = PathOptions.fast,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    sever: Sever | None = MeasuringOptions.sever,
+    token: Token | None = MeasuringOptions.token,
+    measure: Measure = MeasuringOptions.measure,
+    rival: Targets = MeasuringOptions.rival,
+    corrupted_prompt: Prompt | Sequence[Prompt] | None = TraceOptions.corrupted_prompt,
 ) -> Any:
     """Trace where the subject's effect on a target passes through the model.
+
+    `subject` is what is corrupted.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
         prompt: The text up to the answer, such as "The Eiffel Tower is in"; or a chat, as a list of messages. A list
             of prompts gives a list of traces. `subject`, `target`, `rival` and `corrupted_prompt` may then be lists.
-        subject: The words to corrupt, as they stand in the prompt.
-        kind: What to restore: a block's output ("resid"), its MLP's ("mlp"), its attention's ("attn"), or one
-            head's at a time ("head"), which gives a [layer, head] map.
-        target: The answer, as text or token ids. By default the model's top prediction.
-        window: How many layers of "mlp" or "attn" to restore at once. By default 10 of 48, in proportion.
-        noise_std: The noise's standard deviation. By default three times that of the vocabulary's embeddings.
-        samples: How many draws of noise to average over.
-        seed: The seed of the noise.
-        occurrence: Which mention of a repeated subject is meant, from 1; or "all", to corrupt them at once.
-        subject_only: Restore the subject's tokens only.
-        swap: Corrupt with other subjects instead of noise: the ones given, or up to `samples` drawn from facts.
-        threshold: The total effect, a difference of probabilities, that counts as recall.
-        memory_budget: The most bytes of activations to hold.
-        fast: If false, run one plain pass per cell.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: True makes the prompt a user's turn, in the model's chat template. A text is the user's turn, and
-            the prompt then opens the assistant's.
-        sever: While a token's residual is restored, hold its "mlp" or "attn" outputs at their corrupted values.
-            As in ROME's code, the run around them then has the next draw of noise.
-        token: Restore at this one token: a position, or "subject" for its last. For "head", by default the last.
-        measure: What effects are differences of: "probability"; "log_prob", which shows them where probabilities
-            are tiny; or "logit_diff", the target's logit less a rival's. The gate always takes probabilities.
-        rival: For "logit_diff", as text or token ids. By default the likeliest token but the target's first, on
-            `corrupted_prompt` if there is one.
-        corrupted_prompt: A second prompt of as many tokens, as the corrupted run. The tokens that differ then
-            count as the subject's.
     """
     runner = load_runner(model)
     framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)

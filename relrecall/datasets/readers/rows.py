@@ -4,7 +4,6 @@ import ast
 import contextlib
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 import numpy as np
 import pandas as pd
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 
 Item = TypeVar("Item")
 LISTED_PROBLEMS = 5
@@ -125,7 +124,7 @@ def convert_rows(
             listed += f"\n... and {len(problems) - LISTED_PROBLEMS} more."
         if not skip_bad_rows:
             raise RelrecallError(f"{listed}\nFix this, or pass skip_bad_rows=True (--skip-bad-rows).")
-        warnings.warn(f"Skipped {len(problems)} bad row(s):\n{listed}", stacklevel=3)
+        warn(f"Skipped {len(problems)} bad row(s):\n{listed}")
     if not items:
         raise RelrecallError("The data has no usable rows. Check that it is the file you meant.")
     return items, tuple(problems)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from relrecall.datasets.readers.schema import Schema, UnknownLayout, record_rows
 from relrecall.datasets.readers.semeval import is_semeval, semeval_rows
 from relrecall.datasets.readers.text import read_text, require_size
 from relrecall.datasets.readers.workbooks import workbook_rows
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.runs.files import remember_input
 
 DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -57,9 +56,8 @@ def pass_over(source: Any, files: Mapping[Path, UnknownLayout]) -> None:
             raise error
     if files:
         names = ", ".join(path.name for path in list(files)[:10])
-        warnings.warn(
-            f"{len(files)} file(s) are in no known layout, and were passed over: {names}. Load one alone to see why.",
-            stacklevel=4,
+        warn(
+            f"{len(files)} file(s) are in no known layout, and were passed over: {names}. Load one alone to see why."
         )
 
 

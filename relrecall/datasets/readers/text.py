@@ -2,12 +2,11 @@
 
 import codecs
 import re
-import warnings
 from pathlib import Path
 
 import chardet
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 
 MAX_FILE_BYTES = 512 * 2**20
 # Among all encodings, a short file's would too often be guessed wrongly.
@@ -54,7 +53,4 @@ def _detect(data: bytes) -> str:
 def _warn_of_windows_1252(path: Path, text: str) -> None:
     if word := re.search(r"\b\w*[^\x00-\x7f]\w*|[^\x00-\x7f]\w*", text):
         line = text.count("\n", 0, word.start()) + 1
-        warnings.warn(
-            f"{path} was read as Windows-1252. If {word[0]!r} on line {line} is wrong, {OTHER_ENCODING}.",
-            stacklevel=2,
-        )
+        warn(f"{path} was read as Windows-1252. If {word[0]!r} on line {line} is wrong, {OTHER_ENCODING}.")

@@ -1,6 +1,5 @@
 """Keeping a TransformerLens model equal to the model given, which its owner may change at any time."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
 from relrecall.models.loading import fidelity, fingerprint, shadow_copies
 from relrecall.models.loading.bridges import make_bridge
 from relrecall.models.loading.fused import SplitWeights
@@ -132,10 +131,9 @@ class Tracker:
 
     def _follow_source(self) -> None:
         if HookWatch(self._source.modules()).has_foreign_hooks():
-            warnings.warn(
+            warn(
                 "Hooks that were added to the Hugging Face model after load_model do not act in relrecall. "
-                "Give them as edits: model.with_edits(rr.Hook(name, fn)).",
-                stacklevel=2,
+                "Give them as edits: model.with_edits(rr.Hook(name, fn))."
             )
         if self._unshared_state(self._source) == self._source_state:
             return

@@ -96,16 +96,6 @@ def fast_forwards(root: nn.Module) -> Forwards:
     }
 
 
-def only_at(kept: Tensor, shape: torch.Size, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Return a token-wise `forward` of the `kept` tokens of a [batch, token] `shape`, with zeros for the rest."""
-    if x.shape[:-1] != shape:
-        return forward(x)
-    at_kept = forward(x[:, kept])
-    output = at_kept.new_zeros(*shape, at_kept.shape[-1])
-    output[:, kept] = at_kept
-    return output
-
-
 def replace_forwards(forwards: Forwards, undo: Undo) -> None:
     """Give modules other `forward` functions until `undo` is applied."""
     undo.later(_restore_forwards, {module: vars(module).get("forward") for module in forwards})

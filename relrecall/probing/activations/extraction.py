@@ -3,28 +3,32 @@
 import contextlib
 import math
 import tempfile
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from relrecall.datasets.examples import as_examples
-from relrecall.errors import RelrecallError
-from relrecall.models.framing import NOT_GIVEN, Framing, NotGiven
-from relrecall.models.load import load_model
+from relrecall.datasets.examples import ExamplesLike, as_examples
+from relrecall.errors import RelrecallError, warn
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Framing
+from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.models.workers import run_on_model
+from relrecall.options import NotGiven
+from relrecall.options.general import BosOptions, RunningOptions
+from relrecall.options.probing import WordingOptions
 from relrecall.probing.activations.capture import capture, factor_shapes
 from relrecall.probing.activations.features import FEATURES, FeatureName, needed_factors
 from relrecall.probing.activations.prompts import FILL_IN, Position, Prompt, Prompter, Wording
 from relrecall.probing.activations.recall import Extraction, Recall
 from relrecall.probing.activations.store import Store
 from relrecall.runs.cache import cache_folder, content_key
+from relrecall.runs.jobs import Client
 from relrecall.runs.resources import announce, batches
 from relrecall.runs.resumable import cached_map
 from relrecall.runs.shards import Location, is_intact, list_shard, write_shard
@@ -44,20 +48,23 @@ class _Job(NamedTuple):
     factors: Sequence[str]
 
 
+@analysis(WordingOptions, BosOptions, RunningOptions)
 def extract(
-    model: Any,
-    examples: Any,
+    model: ModelLike,
+    examples: ExamplesLike,
     *,
     features: Sequence[FeatureName] | None = None,
-    cache: bool = True,
-    client: Any = None,
-    layout: str = FILL_IN,
-    position: Position = "before-object",
-    bos: Bos | NotGiven = NOT_GIVEN,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
+    layout: str = WordingOptions.layout,
+    position: Position = WordingOptions.position,
+    bos: Bos | NotGiven = BosOptions.bos,
 ) -> Recall:
     """Run the model up to the position that is read in each example, and keep what the features are made from.
 
-    A prompt that is already in the cache is not run again, whichever set of examples it came in.
+    A prompt that is already in the cache is not run again, whichever set of examples it came in. Without the cache,
+    or under a `Hook`, a temporary folder is used, which lasts as long as the result. A cluster's workers must share
+    the cache's folder.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
@@ -65,14 +72,6 @@ def extract(
             takes.
         features: The features that will be asked for. By default all that are exact on the model; fewer take
             less disk.
-        cache: If false, or under a `Hook`, a temporary folder is used, which lasts as long as the result.
-        client: A Dask client. Its workers must share the cache's folder.
-        layout: "fill-in-the-blanks" (the paper's chat prompt), "plain" (the sentence alone, for base models), or
-            your own text with the slots `{text}`, `{masked}` (the sentence with blanks) and `{subject}`. Without
-            `{text}`, the object is taken to follow the layout.
-        position: Where to read: "before-object", "subject" (its last token), or "last" (the text's last token,
-            at which the model has seen the object).
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
     """
     model, examples = load_model(model), as_examples(examples)
     runner = runner_of(model)
@@ -108,10 +107,9 @@ def extract(
 def _warn_of_unseen_subjects(wording: Wording, prompts: Sequence[Prompt]) -> None:
     unseen = sum(prompt.subject_position is None for prompt in prompts)
     if wording.layout == "plain" and unseen:
-        warnings.warn(
+        warn(
             f"In {unseen} of {len(prompts)} plain prompts the subject comes after the object, so the model never "
-            "sees it. Load the examples with order='subject-first'.",
-            stacklevel=3,
+            "sees it. Load the examples with order='subject-first'."
         )
 
 

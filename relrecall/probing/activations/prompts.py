@@ -14,12 +14,13 @@ from relrecall.models.framing import Framing, bos_token
 from relrecall.models.question import Question
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos, Encoding, Tokenizer
+from relrecall.options.probing import WordingOptions
 from relrecall.questions.targets import read_tokens
 from relrecall.runs.cache import content_key
 
 Position = Literal["before-object", "subject", "last"]
 POSITIONS = ("before-object", "subject", "last")
-FILL_IN = "fill-in-the-blanks"
+FILL_IN = WordingOptions.layout
 SYSTEM = "You are a helpful assistant."
 USER = "Fill in the blanks in the following text:\n\n{}\n\nProvide only the completed text as your answer."
 WITHOUT_CHAT_TEMPLATE = "System: {system}\n\nUser: {user}\n\nAssistant: {assistant}"

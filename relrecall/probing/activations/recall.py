@@ -13,6 +13,7 @@ from relrecall.errors import RelrecallError
 from relrecall.models.model import Model, runner_of
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
+from relrecall.models.running.precision import in_full_precision
 from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.prompts import THE_PAPERS, Prompt, Prompter, Wording
 from relrecall.probing.activations.store import ExampleFactors, Store
@@ -79,6 +80,7 @@ class Recall:
     def __repr__(self) -> str:
         return f"Recall({len(self)} examples of {self.examples.settings.get('data')}, {self.model.name})"
 
+    @in_full_precision()
     def features(self, feature: FeatureName = "att_h") -> Tensor:
         """A feature's values: [example, layer, head, unit] for a per-head feature, else [example, layer, unit].
 

@@ -1,8 +1,7 @@
 """Does the model use what the probe reads? Mean-ablate the probe's favourite heads and watch the object."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,12 +10,15 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError, require_count
+from relrecall.errors import RelrecallError, require_count, warn
+from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import head_pairs
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.verbs import require_heads
+from relrecall.options.general import RunningOptions
+from relrecall.options.probing import AblationOptions
 from relrecall.probing.activations.recall import (
     FeatureSource,
     Recall,
@@ -36,6 +38,7 @@ from relrecall.probing.explaining.probe import (
 from relrecall.probing.explaining.witness import fitted_on
 from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import mean_intervals
+from relrecall.runs.jobs import Client
 from relrecall.runs.resources import batches
 from relrecall.runs.transfers import upload
 
@@ -56,15 +59,16 @@ class _Scores(NamedTuple):
     log_probabilities: Float[Tensor, " variant"]
 
 
+@analysis(AblationOptions, RunningOptions)
 def ablate_heads(
     probe: Probe | None,
     recall: Recall,
     *,
-    heads: Heads | Mapping[str, Heads] | None = None,
-    counts: Sequence[int] | None = None,
-    random_sets: int = 4,
-    seed: int = 0,
-    client: Any = None,
+    heads: Heads | Mapping[str, Heads] | None = AblationOptions.heads,
+    counts: Sequence[int] | None = AblationOptions.counts,
+    random_sets: int = AblationOptions.random_sets,
+    seed: int = AblationOptions.seed,
+    client: Client | None = RunningOptions.client,
 ) -> Ablation:
     """Replace some heads' `z` at the recall position with its mean over `recall`, and watch the object.
 
@@ -72,13 +76,6 @@ def ablate_heads(
         probe: It ranks heads by their mean HeadScore on the other facts of an example's relation. With
             `heads`, it may be None.
         recall: The examples to test on, which the probe should not have seen.
-        heads: Your own (layer, head) pairs instead, in order; or a dict with a list for each relation.
-        counts: How many of the first heads to ablate at each step. By default 1, 2, 4 and so on up to 32, or up
-            to all of `heads`.
-        random_sets: How many sets of as many heads from the same layers to compare with. They are drawn afresh
-            for each example, and may include top ones.
-        seed: The seed of those draws.
-        client: A Dask client to spread the examples over.
     """
     require_count(0, seed=seed)
     require_count(random_sets=random_sets)
@@ -140,10 +137,9 @@ def _of_other_facts(
             alone.add(relation)
         yield scores[others if others.any() else labels == relation].mean(0)
     if alone:
-        warnings.warn(
+        warn(
             f"{sorted(alone)[:10]} have one fact each, so their heads are chosen on the fact that tests them. That "
-            "favours the top heads. Add facts.",
-            stacklevel=3,
+            "favours the top heads. Add facts."
         )
 
 

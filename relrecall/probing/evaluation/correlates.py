@@ -11,8 +11,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from relrecall.datasets.examples import Example
 from relrecall.datasets.records import choose_relations
-from relrecall.datasets.wikidata import ENDPOINT, Endpoint, is_property, property_figures
+from relrecall.datasets.wikidata import Endpoint, is_property, property_figures
 from relrecall.errors import RelrecallError
+from relrecall.options import documented
+from relrecall.options.probing import WikidataOptions
 from relrecall.probing.evaluation.relations import RelationScores
 from relrecall.results.intervals import spearman_interval, with_interval
 from relrecall.results.phrases import counted, describe_model
@@ -89,12 +91,13 @@ class Correlates(Result):
         return f"Correlates of precision\n{self.correlations.to_string(index=False, float_format='%.3g')}"
 
 
+@documented(WikidataOptions)
 def correlates(
     scores: RelationScores,
     *,
     properties: Mapping[str, str] | None = None,
-    endpoint: str | None = ENDPOINT,
-    contact: str | None = None,
+    endpoint: str | None = WikidataOptions.endpoint,
+    contact: str | None = WikidataOptions.contact,
 ) -> Correlates:
     """Correlate each relation's precision with the four correlates.
 
@@ -103,9 +106,6 @@ def correlates(
     Args:
         scores: What `score_relations` returns.
         properties: The property id of each relation that is not itself named like "P26".
-        endpoint: A SPARQL service that holds Wikidata. With None, the network is never used.
-        contact: Your e-mail or web address, which Wikidata asks for in the User-Agent. By default the
-            variable RELRECALL_CONTACT. It is not saved.
     """
     if not isinstance(scores, RelationScores):
         raise RelrecallError("correlates takes what score_relations(recall) returns. Call that first.")

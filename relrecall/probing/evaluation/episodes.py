@@ -1,7 +1,6 @@
 """Drawing few-shot episodes."""
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from relrecall.datasets.examples import Example, require_labels
-from relrecall.errors import RelrecallError, require_choice, require_count
+from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.probing.activations.recall import Recall, distinct_rows, require_recall
 from relrecall.probing.evaluation.uncertainty import Draws
 
@@ -82,9 +81,7 @@ class EpisodeSampler:
         rows = distinct_rows(recall)
         self.duplicates = len(recall) - len(rows)
         if self.duplicates:
-            warnings.warn(
-                f"{self.duplicates} example(s) repeat an earlier prompt and are not drawn.", stacklevel=3
-            )
+            warn(f"{self.duplicates} example(s) repeat an earlier prompt and are not drawn.")
         pools: dict[str, list[int]] = {relation: [] for relation in self.relations}
         for row in rows:
             pools[recall.examples[row].relation].append(row)

@@ -14,6 +14,7 @@ from torch import Tensor
 from relrecall.datasets.examples import Example, Examples
 from relrecall.errors import RelrecallError
 from relrecall.models.load import load_model
+from relrecall.models.running.precision import in_full_precision
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.prompts import THE_PAPERS, Wording
 from relrecall.probing.activations.recall import Recall, settings_of
@@ -111,6 +112,7 @@ class Episodic(Result):
         gains = self._is_correct.astype(float) - other._is_correct
         return Difference(float(gains.mean()), *self._draws.mean_interval(gains))
 
+    @in_full_precision()
     def explain(self, query: int) -> Explanation:
         """Refit the probe of a query's episode, and explain its answer.
 

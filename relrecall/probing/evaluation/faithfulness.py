@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from relrecall.datasets.examples import as_examples
+from relrecall.datasets.examples import ExamplesLike, as_examples
 from relrecall.errors import require_count
+from relrecall.models.analysis import analysis
 from relrecall.models.model import runner_of
+from relrecall.options.probing import BlockingOptions
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.prompts import Prompt, Prompter, Wording
@@ -82,8 +84,13 @@ class Faithfulness(Result):
         return f"Faithfulness(margin {before:.2f}; with {most} tokens blocked: {margins})"
 
 
+@analysis(BlockingOptions)
 def faithfulness(
-    probe: Probe, examples: Any, *, counts: Sequence[int] = (1, 2, 4, 8), seed: int = 0
+    probe: Probe,
+    examples: Recall | ExamplesLike,
+    *,
+    counts: Sequence[int] = BlockingOptions.counts,
+    seed: int = BlockingOptions.seed,
 ) -> Faithfulness:
     """Compare TokenScore, GxA, attention and chance by how fast the probe's margin falls.
 
@@ -93,8 +100,6 @@ def faithfulness(
     Args:
         probe: The probe whose predictions are explained.
         examples: A `Recall`, whose model and edits are then used; or anything that `load_examples` takes.
-        counts: How many tokens to block at each step. A sentence with fewer loses them all.
-        seed: The seed of the random order.
     """
     require_probe(probe)
     counts = np.unique(counts).tolist()

@@ -3,7 +3,6 @@
 import functools
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,9 @@ from jaxtyping import Float
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
+from relrecall.models.analysis import analysis
+from relrecall.options.general import RunningOptions
+from relrecall.options.probing import ControlOptions, FewWayOptions, ProbeOptions
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.recall import Recall, open_feature
 from relrecall.probing.evaluation.controls import shuffled_labels, tfidf_predictions
@@ -22,48 +24,33 @@ from relrecall.probing.evaluation.running import MAIN, main_task, run_episodes
 from relrecall.probing.evaluation.uncertainty import accuracy_row
 from relrecall.probing.fitting.method import Method, ProbeName, Task
 from relrecall.probing.fitting.ranking import Ties
+from relrecall.runs.jobs import Client
 
 
+@analysis(FewWayOptions, ProbeOptions, ControlOptions, RunningOptions)
 def few_shot(
     recall: Recall,
     *,
-    n_way: int = 5,
-    k_shot: int = 5,
-    n_query: int = 15,
-    feature: FeatureName = "att_h",
-    probe: ProbeName = "adam",
-    n_features: int = 3000,
-    ties: Ties = "effect",
-    keep_duplicates: bool = False,
-    episodes: int = 100,
-    seed: Seeds = 42,
-    controls: bool = False,
-    per_layer: bool = False,
-    held_out: bool = False,
-    split_by: SplitBy | None = None,
-    client: Any = None,
+    n_way: int = FewWayOptions.n_way,
+    k_shot: int = FewWayOptions.k_shot,
+    n_query: int = FewWayOptions.n_query,
+    feature: FeatureName = ProbeOptions.feature,
+    probe: ProbeName = ProbeOptions.probe,
+    n_features: int = ProbeOptions.n_features,
+    ties: Ties = ProbeOptions.ties,
+    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    episodes: int = FewWayOptions.episodes,
+    seed: Seeds = FewWayOptions.seed,
+    controls: bool = ControlOptions.controls,
+    per_layer: bool = ControlOptions.per_layer,
+    held_out: bool = ControlOptions.held_out,
+    split_by: SplitBy | None = FewWayOptions.split_by,
+    client: Client | None = RunningOptions.client,
 ) -> FewShot:
     """Measure how well a probe tells relations apart from a few examples of each.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
-        n_way: The relations in an episode.
-        k_shot: The support examples of each relation, on which features are selected and the probe is fitted.
-        n_query: The examples of each relation that it is tested on.
-        feature: What the probe reads; see `Recall.features`.
-        probe: "adam" (the paper's), "adam-scaled" (the same on rescaled features, which large activations
-            need), "ridge", "focus" (ridge with each head weighted by its usefulness), "dense" (ridge on the
-            whole feature, so that `n_features` and `ties` play no part), or "dense-focus" (both of those).
-        n_features: How many features each relation selects, by average precision.
-        ties: How equal average precisions are ordered: by "effect" size, or by "index".
-        keep_duplicates: Whether a feature that several relations select enters once for each of them.
-        episodes: How many to run for each seed.
-        seed: One seed or several. A seed gives the same episodes whatever the feature or probe.
-        controls: Add the accuracy with shuffled labels, and that of TF-IDF.
-        per_layer: Add a probe on each layer alone.
-        held_out: Add the AUROC for rejecting queries of relations outside the episode.
-        split_by: With "template" or "subject", an episode's queries share none with its support set.
-        client: A Dask client to spread the episodes over.
     """
     method = Method(probe, n_features, ties, keep_duplicates)
     sampler = EpisodeSampler(

@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError, require_count
+from relrecall.models.analysis import analysis
+from relrecall.options.general import RunningOptions
+from relrecall.options.probing import FewWayOptions, ProbeOptions
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.recall import Recall, open_feature, settings_of
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
@@ -19,43 +22,35 @@ from relrecall.probing.evaluation.uncertainty import Draws, accuracy_row
 from relrecall.probing.fitting.method import Method, ProbeName, Task
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import SupportSet
+from relrecall.runs.jobs import Client
 
 
+@analysis(FewWayOptions, ProbeOptions, RunningOptions)
 def few_shot_grid(
     recall: Recall,
     *,
-    n_way: int | Sequence[int] = 5,
-    k_shot: int | Sequence[int] = 5,
-    n_query: int = 15,
-    feature: FeatureName | Sequence[FeatureName] = "att_h",
-    probe: ProbeName | Sequence[ProbeName] = "adam",
-    n_features: int | Sequence[int] = 3000,
-    ties: Ties | Sequence[Ties] = "effect",
-    keep_duplicates: bool = False,
-    episodes: int = 100,
-    seed: Seeds = 42,
-    split_by: SplitBy | None = None,
-    client: Any = None,
+    n_way: int | Sequence[int] = FewWayOptions.n_way,
+    k_shot: int | Sequence[int] = FewWayOptions.k_shot,
+    n_query: int = FewWayOptions.n_query,
+    feature: FeatureName | Sequence[FeatureName] = ProbeOptions.feature,
+    probe: ProbeName | Sequence[ProbeName] = ProbeOptions.probe,
+    n_features: int | Sequence[int] = ProbeOptions.n_features,
+    ties: Ties | Sequence[Ties] = ProbeOptions.ties,
+    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    episodes: int = FewWayOptions.episodes,
+    seed: Seeds = FewWayOptions.seed,
+    split_by: SplitBy | None = FewWayOptions.split_by,
+    client: Client | None = RunningOptions.client,
 ) -> Grid:
     """`few_shot` for every combination of the listed values, with the same result in each cell.
+
+    `n_way`, `k_shot`, `feature`, `probe`, `n_features` and `ties` each take one value or a list.
 
     An episode's features are computed once for all sizes, and ranked once for all probes and counts. On a GPU,
     the activations are read once for all features.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
-        n_way: The relations in an episode: one number or a list. So may `k_shot` be, and all from `feature` to `ties`.
-        k_shot: The support examples of each relation.
-        n_query: The test examples of each relation: one number.
-        feature: What the probe reads; see `Recall.features`.
-        probe: "adam", "adam-scaled", "ridge", "focus", "dense" or "dense-focus", as in `few_shot`.
-        n_features: How many features each relation selects.
-        ties: How equal average precisions are ordered: by "effect" size, or by "index".
-        keep_duplicates: Whether a feature that several relations select enters once for each of them.
-        episodes: How many to run for each seed.
-        seed: One seed or several.
-        split_by: With "template" or "subject", an episode's queries share none with its support set.
-        client: A Dask client to spread the episodes over.
     """
     axes = _axes(feature=feature, n_way=n_way, k_shot=k_shot, probe=probe, n_features=n_features, ties=ties)
     sizes = list(itertools.product(axes["n_way"], axes["k_shot"]))

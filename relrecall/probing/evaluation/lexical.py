@@ -18,7 +18,10 @@ from jaxtyping import Float
 from scipy import stats
 from torch import Tensor
 
+from relrecall.models.analysis import analysis
 from relrecall.models.runner import Runner
+from relrecall.options.general import RunningOptions
+from relrecall.options.probing import AllWayOptions, MethodOptions
 from relrecall.probing.activations.capture import Factors, capture_each
 from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
@@ -29,6 +32,7 @@ from relrecall.probing.explaining import attribution
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.method import Method, ProbeName
 from relrecall.probing.fitting.ranking import Ties
+from relrecall.runs.jobs import Client
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import announce
 from relrecall.runs.shards import read_arrays, write_shard
@@ -36,36 +40,26 @@ from relrecall.runs.shards import read_arrays, write_shard
 GROUP_BYTES = 2**30  # of patterns and values
 
 
+@analysis(AllWayOptions, MethodOptions, RunningOptions)
 def lexical_cues(
     recall: Recall,
     *,
-    n_way: int | None = None,
-    k_shot: int = 5,
-    n_query: int = 15,
-    probe: ProbeName = "adam",
-    n_features: int = 3000,
-    ties: Ties = "effect",
-    keep_duplicates: bool = False,
-    episodes: int = 100,
-    seed: Seeds = 42,
-    split_by: SplitBy | None = None,
-    client: Any = None,
+    n_way: int | None = AllWayOptions.n_way,
+    k_shot: int = AllWayOptions.k_shot,
+    n_query: int = AllWayOptions.n_query,
+    probe: ProbeName = MethodOptions.probe,
+    n_features: int = MethodOptions.n_features,
+    ties: Ties = MethodOptions.ties,
+    keep_duplicates: bool = MethodOptions.keep_duplicates,
+    episodes: int = AllWayOptions.episodes,
+    seed: Seeds = AllWayOptions.seed,
+    split_by: SplitBy | None = AllWayOptions.split_by,
+    client: Client | None = RunningOptions.client,
 ) -> LexicalCues:
     """Compare `att_h`'s TokenScore with each episode's TF-IDF profile of the predicted relation.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
-        n_way: The relations in an episode. By default all of them.
-        k_shot: The support examples of each relation.
-        n_query: The test examples of each relation.
-        probe: "adam", "adam-scaled", "ridge", "focus", "dense" or "dense-focus", as in `few_shot`.
-        n_features: How many features each relation selects.
-        ties: How equal average precisions are ordered: by "effect" size, or by "index".
-        keep_duplicates: Whether a feature that several relations select enters once for each of them.
-        episodes: How many to run for each seed.
-        seed: One seed or several.
-        split_by: With "template" or "subject", an episode's queries share none with its support set.
-        client: A Dask client to spread the episodes over.
     """
     method = Method(probe, n_features, ties, keep_duplicates)
     sampler = EpisodeSampler(recall, n_way, k_shot, n_query, episodes, seed, split_by=split_by)

@@ -11,6 +11,9 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from torch import Tensor
 
 from relrecall.datasets.relation_names import name_of
+from relrecall.models.analysis import analysis
+from relrecall.options.general import RunningOptions
+from relrecall.options.probing import AllWayOptions, ProbeOptions
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.recall import FeatureSource, Recall, open_feature
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
@@ -21,40 +24,30 @@ from relrecall.probing.explaining import attribution
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.method import Method, ProbeName
 from relrecall.probing.fitting.ranking import Ties
+from relrecall.runs.jobs import Client
 
 
+@analysis(AllWayOptions, ProbeOptions, RunningOptions)
 def score_relations(
     recall: Recall,
     *,
-    n_way: int | None = None,
-    k_shot: int = 5,
-    n_query: int = 15,
-    feature: FeatureName = "att_h",
-    probe: ProbeName = "adam",
-    n_features: int = 3000,
-    ties: Ties = "effect",
-    keep_duplicates: bool = False,
-    episodes: int = 100,
-    seed: Seeds = 42,
-    split_by: SplitBy | None = None,
-    client: Any = None,
+    n_way: int | None = AllWayOptions.n_way,
+    k_shot: int = AllWayOptions.k_shot,
+    n_query: int = AllWayOptions.n_query,
+    feature: FeatureName = ProbeOptions.feature,
+    probe: ProbeName = ProbeOptions.probe,
+    n_features: int = ProbeOptions.n_features,
+    ties: Ties = ProbeOptions.ties,
+    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    episodes: int = AllWayOptions.episodes,
+    seed: Seeds = AllWayOptions.seed,
+    split_by: SplitBy | None = AllWayOptions.split_by,
+    client: Client | None = RunningOptions.client,
 ) -> RelationScores:
     """Run few-shot episodes, and score each relation.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
-        n_way: The relations in an episode. By default all of them.
-        k_shot: The support examples of each relation.
-        n_query: The test examples of each relation.
-        feature: What the probe reads; see `Recall.features`.
-        probe: "adam", "adam-scaled", "ridge", "focus", "dense" or "dense-focus", as in `few_shot`.
-        n_features: How many features each relation selects.
-        ties: How equal average precisions are ordered: by "effect" size, or by "index".
-        keep_duplicates: Whether a feature that several relations select enters once for each of them.
-        episodes: How many to run for each seed.
-        seed: One seed or several.
-        split_by: With "template" or "subject", an episode's queries share none with its support set.
-        client: A Dask client to spread the episodes over.
     """
     method = Method(probe, n_features, ties, keep_duplicates)
     sampler = EpisodeSampler(recall, n_way, k_shot, n_query, episodes, seed, split_by=split_by)

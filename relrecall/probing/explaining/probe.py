@@ -1,6 +1,5 @@
 """A probe fitted on all of a `Recall`, to predict and explain new sentences."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -11,14 +10,18 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from relrecall.datasets.examples import Example, make_example, require_labels
+from relrecall.datasets.examples import Example, ExamplesLike, make_example, require_labels
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.relation_names import name_of
-from relrecall.errors import RelrecallError, require_count, require_probability
+from relrecall.errors import RelrecallError, require_count, require_probability, warn
+from relrecall.models.analysis import analysis
 from relrecall.models.load import load_model
 from relrecall.models.model import runner_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
+from relrecall.models.running.precision import in_full_precision
 from relrecall.models.verbs import texts_of
+from relrecall.options.general import RunningOptions
+from relrecall.options.probing import FittingOptions, PredictionOptions, ProbeOptions, ScanOptions
 from relrecall.probing.activations.capture import capture_each
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.features import FeatureName, Projection
@@ -54,6 +57,7 @@ from relrecall.probing.fitting.selection import select_features
 from relrecall.probing.fitting.training import fit_alone
 from relrecall.results.phrases import counted, describe_model
 from relrecall.results.result import Page, Result
+from relrecall.runs.jobs import Client
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import announce, batches
 from relrecall.views.blocks import HeatMaps, Lead, Map
@@ -94,6 +98,7 @@ class Probe(Result):
     detector: Detector | None = None
     _link: ModelLink = field(default_factory=ModelLink)
 
+    @in_full_precision()
     def explain(
         self,
         text: str | Example,
@@ -118,32 +123,27 @@ class Probe(Result):
         why = next(explanations(self, runner_for(self), [example], gxa=gxa, by_class=True))
         return why if relation is None and rival is None else why.contrasting(relation, rival)
 
+    @analysis(PredictionOptions, RunningOptions)
     def predict(
         self,
-        examples: Any,
+        examples: Recall | ExamplesLike,
         *,
-        abstain: float | None = None,
+        abstain: float | None = PredictionOptions.abstain,
         explain: bool = False,
-        cache: bool = True,
-        client: Any = None,
+        cache: bool = RunningOptions.cache,
+        client: Client | None = RunningOptions.client,
     ) -> Predictions:
         """Classify many sentences.
 
         Args:
             examples: A `Recall`, whose model and edits are then used; or anything that `load_examples` takes.
-            abstain: Below this probability, the answer is "none of these".
             explain: Add each sentence's explanation, without GxA.
-            cache: As in `extract`.
-            client: A Dask client, for the extraction.
         """
         if abstain is not None:
             require_probability(abstain=abstain)
         recall = examples if isinstance(examples, Recall) else self._extract(examples, cache, client)
         if unknown := sorted({example.relation for example in recall.examples} - {"", *self.relations}):
-            warnings.warn(
-                f"The probe was not fitted on {unknown[:10]}: only abstaining is right for those.",
-                stacklevel=2,
-            )
+            warn(f"The probe was not fitted on {unknown[:10]}: only abstaining is right for those.")
 
         warn_of_other_wording(self, recall)
         source = open_feature(recall, self.settings["feature"])
@@ -173,15 +173,19 @@ class Probe(Result):
             relation_names=self.relation_names,
         )
 
-    def scan(self, text: Any, *, generate: int = 0, threshold: float = 0.5, look_ahead: bool = True) -> Any:
+    @analysis(ScanOptions)
+    def scan(
+        self,
+        text: Any,
+        *,
+        generate: int = ScanOptions.generate,
+        threshold: float = ScanOptions.threshold,
+        look_ahead: bool = ScanOptions.look_ahead,
+    ) -> Any:
         """Read the probe at every token, in one pass: where is a relation being recalled, and which?
 
         Args:
             text: Any text, for one `Scan`; or a list of texts or `Examples`, for a list of them.
-            generate: Let the model first add up to this many tokens, greedily.
-            threshold: Below this probability that an object comes next, the reading is "none here".
-            look_ahead: Let the next token's state help to judge that. If false, a reading rests only on what the
-                model has seen so far. The relation is always read from the token's own state.
         """
         require_count(0, generate=generate)
         require_probability(threshold=threshold)
@@ -274,29 +278,22 @@ class Probe(Result):
         )
 
 
+@analysis(ProbeOptions, FittingOptions)
 def fit_probe(
     recall: Recall,
     *,
-    feature: FeatureName = "att_h",
-    probe: ProbeName = "adam",
-    n_features: int = 3000,
-    ties: Ties = "effect",
-    keep_duplicates: bool = False,
-    seed: int = 42,
+    feature: FeatureName = ProbeOptions.feature,
+    probe: ProbeName = ProbeOptions.probe,
+    n_features: int = ProbeOptions.n_features,
+    ties: Ties = ProbeOptions.ties,
+    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    seed: int = FittingOptions.seed,
     scannable: bool = True,
 ) -> Probe:
     """Select features and fit a linear probe, with all of `recall` as the support set.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
-        feature: What the probe reads; see `Recall.features`.
-        probe: "adam" (the paper's), "adam-scaled" (the same on rescaled features, which large activations
-            need), "ridge", "focus" (ridge with each head weighted by its usefulness), "dense" (ridge on the
-            whole feature, so that `n_features` and `ties` play no part), or "dense-focus" (both of those).
-        n_features: How many features each relation selects, by average precision.
-        ties: How equal average precisions are ordered: by "effect" size, or by "index".
-        keep_duplicates: Whether a feature that several relations select enters once for each of them.
-        seed: The seed of Adam's initial weights.
         scannable: On plain prompts, also fit what `Probe.scan` needs. That reads up to 320 sentences once more.
     """
     require_count(0, seed=seed)
@@ -353,7 +350,7 @@ def warn_of_other_wording(probe: Probe, recall: Recall) -> None:
     tokenizer = runner_of(recall.model).tokenizer
     opens_alike = Prompter(tokenizer, own).scaffold_ids == Prompter(tokenizer, other).scaffold_ids
     if (own.layout, own.position) != (other.layout, other.position) or not opens_alike:
-        warnings.warn(f"The probe was fitted on {own}, and is applied to {other}.", stacklevel=3)
+        warn(f"The probe was fitted on {own}, and is applied to {other}.")
 
 
 def runner_for(probe: Probe) -> Runner:

@@ -12,6 +12,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
+from relrecall.models.running.precision import in_full_precision
+from relrecall.options.probing import MethodOptions
 from relrecall.probing.activations.sweep import Chunk
 from relrecall.probing.fitting.devices import CPU_CHUNK_VALUES
 from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoots
@@ -29,9 +31,10 @@ class FeatureSelector(SelectorMixin, BaseEstimator):
         ties: How equal average precisions are ordered: by "effect" size, or by "index".
     """
 
-    def __init__(self, n_features: int = 3000, ties: Ties = "effect") -> None:
+    def __init__(self, n_features: int = MethodOptions.n_features, ties: Ties = MethodOptions.ties) -> None:
         self.n_features, self.ties = n_features, ties
 
+    @in_full_precision()
     def fit(self, X: Any, y: Any) -> Self:
         """Choose the features, whose flat places are then in `index_`.
 
@@ -72,10 +75,15 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
     """
 
     def __init__(
-        self, probe: ProbeName = "ridge", n_features: int | None = None, ties: Ties = "effect", seed: int = 42
+        self,
+        probe: ProbeName = "ridge",
+        n_features: int | None = None,
+        ties: Ties = MethodOptions.ties,
+        seed: int = 42,
     ) -> None:
         self.probe, self.n_features, self.ties, self.seed = probe, n_features, ties, seed
 
+    @in_full_precision()
     def fit(self, X: Any, y: Any) -> Self:
         """Train the probe.
 
@@ -130,6 +138,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         places = self._logits(X).argmax(1)
         return np.asarray(self.classes_[places])
 
+    @in_full_precision()
     def _logits(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         x = validate_data(self, _as_matrix(X), reset=False)

@@ -1,6 +1,5 @@
 """The choice of a probe, and its training on selected features."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
@@ -9,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relrecall.errors import require_choice, require_count
+from relrecall.errors import require_choice, require_count, warn
+from relrecall.options.probing import PROBES, TIES
 from relrecall.probing.activations.sweep import padded
 from relrecall.probing.fitting.adam import Features, Labels, fit_adam, fit_scaled_adam, overshoots
-from relrecall.probing.fitting.ranking import TIES, Ties
+from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.ridge import Weights, fit_dense, fit_dense_focus, fit_ridge
 from relrecall.probing.fitting.selection import SupportSet
 
 ProbeName = Literal["adam", "adam-scaled", "ridge", "focus", "dense", "dense-focus"]
-PROBES = ("adam", "adam-scaled", "ridge", "focus", "dense", "dense-focus")
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,8 @@ def warn_of_overshoots(overshot: list[bool], feature: str) -> None:
     """`overshot` has an entry for each fit of `adam`."""
     if any(overshot):
         share = "" if len(overshot) == 1 else f" in {sum(overshot)} of {len(overshot)} fits"
-        warnings.warn(
+        warn(
             f"Adam overshot on {feature}{share}: these activations are too large for the paper's learning rate, so "
             "the accuracy may be lower than the feature allows. Use probe='adam-scaled' (--probe adam-scaled), the "
-            "same recipe on rescaled features.",
-            stacklevel=3,
+            "same recipe on rescaled features."
         )

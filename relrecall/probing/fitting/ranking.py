@@ -15,7 +15,6 @@ from relrecall.probing.activations.sweep import Chunk
 from relrecall.probing.fitting.devices import widest
 
 Ties = Literal["effect", "index"]
-TIES = ("effect", "index")
 Values = Float[Tensor, "*batch example feature"]  # the examples stand class by class
 Scores = Float[Tensor, "*batch class feature"]
 NO_KEY = -1  # below every feature's

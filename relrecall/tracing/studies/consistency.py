@@ -1,7 +1,6 @@
 """The factual-consistency study: total effects first, then traces of the pairs that pass."""
 
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,20 +9,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.fact_sources import FactsLike, as_facts
 from relrecall.datasets.facts import Facts, with_omissions, with_one_object
 from relrecall.datasets.templates import fill, spaced_in
-from relrecall.errors import RelrecallError, require_choice
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.errors import RelrecallError, require_choice, warn
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
+from relrecall.options.tracing import ConsistencyOptions, NoiseOptions, PairOptions, RestoringOptions
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.questions.targets import spaced_answer
+from relrecall.runs.jobs import Client
 from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration
-from relrecall.tracing.gate import NON_FACTUAL, THRESHOLD, require_threshold, warn_of_rounding
+from relrecall.tracing.gate import NON_FACTUAL, require_threshold, warn_of_rounding
 from relrecall.tracing.result import Trace, make_trace
 from relrecall.tracing.similarity import MetricName, Scorer, Values, require_metric
 from relrecall.tracing.studies import findings
@@ -32,25 +36,34 @@ from relrecall.tracing.studies.findings import TraceKey
 from relrecall.tracing.studies.study import NO_TOKEN, Effects, Paraphrases, Study, warn_of_unused_window
 
 
+@analysis(
+    ConsistencyOptions,
+    PairOptions,
+    NoiseOptions,
+    RestoringOptions,
+    MentionOptions,
+    MemoryOptions,
+    RunningOptions,
+)
 def consistency(
-    model: Any,
-    facts: Any,
+    model: ModelLike,
+    facts: FactsLike,
     *,
-    kind: Kind = "mlp",
-    window: int | None = None,
-    threshold: float = THRESHOLD,
-    metric: MetricName = "cosine",
-    values: Values = "indirect_effect",
-    non_factual: Iterable[str] = (),
-    noise_std: float | str | None = None,
-    samples: int = 10,
-    seed: int = 1,
-    memory_budget: float | None = None,
-    cache: bool = True,
-    client: Any = None,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
+    kind: Kind = ConsistencyOptions.kind,
+    window: int | None = RestoringOptions.window,
+    threshold: float = NoiseOptions.threshold,
+    metric: MetricName = ConsistencyOptions.metric,
+    values: Values = ConsistencyOptions.values,
+    non_factual: Iterable[str] = PairOptions.non_factual,
+    noise_std: float | str | None = NoiseOptions.noise_std,
+    samples: int = NoiseOptions.samples,
+    seed: int = NoiseOptions.seed,
+    memory_budget: float | None = MemoryOptions.memory_budget,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
 ) -> Consistency:
     """Pair each fact's base prompt with its paraphrases, and compare their predictions and their traces.
 
@@ -58,22 +71,6 @@ def consistency(
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. Those with several objects are left out, and counted.
             Each relation needs two templates or more.
-        kind: The states to restore: "mlp", "attn" or "resid".
-        window: How many layers of "mlp" or "attn" to restore at once, as in `trace`.
-        threshold: The total effect that both prompts of a pair must reach to be traced.
-        metric: How two maps are compared, as in `similarity`.
-        values: The maps to compare: "indirect_effect" or "p_restored".
-        non_factual: Targets to drop, besides the paper's.
-        noise_std: As in `trace`; or "subjects", for three standard deviations of the subjects' embeddings.
-        samples: How many draws of noise to average over.
-        seed: The seed of the noise, and of the pairs drawn for `fact_similarity`.
-        memory_budget: The most bytes of activations to hold.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the subjects over its workers.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: True makes the prompt a user's turn, in the model's chat template. A text is the user's turn, and
-            the prompt then opens the assistant's.
-        occurrence: As in `trace`.
     """
     runner = load_runner(model)
     framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)
@@ -157,10 +154,7 @@ def _spaced_alike(facts: Facts) -> Facts:
     )
     if not omissions.total():
         return facts
-    warnings.warn(
-        f"{omissions.total()} template(s) are left out, as each {why}. The study compares tokens.",
-        stacklevel=3,
-    )
+    warn(f"{omissions.total()} template(s) are left out, as each {why}. The study compares tokens.")
     return with_omissions(replace(facts, templates=alike), omissions)
 
 

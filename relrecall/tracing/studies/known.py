@@ -6,16 +6,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, Occurrence
-from relrecall.models.load import load_runner
+from relrecall.datasets.fact_sources import FactsLike
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
+from relrecall.options.tracing import FactTraceOptions, MeasuringOptions, NoiseOptions
 from relrecall.questions.asking import Asked, ask_facts
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped
 from relrecall.results.intervals import fact_clusters
+from relrecall.runs.jobs import Client
 from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration, Sever, Token
-from relrecall.tracing.gate import THRESHOLD, require_threshold, warn_of_rounding
+from relrecall.tracing.gate import require_threshold, warn_of_rounding
 from relrecall.tracing.result import Measure, Trace, make_trace
 from relrecall.tracing.similarity import similarity
 from relrecall.tracing.studies.averages import Averages
@@ -24,52 +30,36 @@ from relrecall.tracing.studies.study import Study, warn_of_unused_window
 from relrecall.tracing.trace import require_measure, with_rivals
 
 
+@analysis(FactTraceOptions, NoiseOptions, MeasuringOptions, MentionOptions, MemoryOptions, RunningOptions)
 def trace_facts(
-    model: Any,
-    facts: Any,
+    model: ModelLike,
+    facts: FactsLike,
     *,
-    kinds: Sequence[Kind] | None = None,
-    window: int | None = None,
-    threshold: float = THRESHOLD,
-    swap: bool = False,
-    noise_std: float | str | None = None,
-    samples: int = 10,
-    seed: int = 1,
-    memory_budget: float | None = None,
-    cache: bool = True,
-    client: Any = None,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
-    occurrence: Occurrence = None,
-    sever: Sever | None = None,
-    token: Token | None = None,
-    measure: Measure = "probability",
-    rival: str | None = None,
+    kinds: Sequence[Kind] | None = FactTraceOptions.kinds,
+    window: int | None = MeasuringOptions.window,
+    threshold: float = NoiseOptions.threshold,
+    swap: bool = FactTraceOptions.swap,
+    noise_std: float | str | None = NoiseOptions.noise_std,
+    samples: int = NoiseOptions.samples,
+    seed: int = NoiseOptions.seed,
+    memory_budget: float | None = MemoryOptions.memory_budget,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
+    bos: Bos | NotGiven = MentionOptions.bos,
+    chat: Chat | NotGiven = MentionOptions.chat,
+    occurrence: Occurrence = MentionOptions.occurrence,
+    sever: Sever | None = MeasuringOptions.sever,
+    token: Token | None = MeasuringOptions.token,
+    measure: Measure = MeasuringOptions.measure,
+    rival: str | None = MeasuringOptions.rival,
 ) -> KnownFacts:
     """Measure each fact on its own prompt, or its relation's base template, and trace those that pass.
+
+    The table of facts keeps probabilities, whatever the `measure`. With `kinds=[]`, only it is made.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. Those with several objects are left out, and counted.
-        kinds: The states to restore, one map for each: by default "resid", "mlp" and "attn", or with `sever`, the
-            first. "head" is averaged by layer and head. With an empty list, only total effects are measured.
-        window: How many layers of "mlp" or "attn" to restore at once, as in `trace`.
-        threshold: The total effect that a fact must reach to be traced.
-        swap: Also trace each fact with other subjects of its relation swapped in, and compare the two maps.
-        noise_std: As in `trace`; or "subjects", for three standard deviations of the subjects' embeddings.
-        samples: How many draws of noise, or the most other subjects, to average over.
-        seed: The seed of those draws.
-        memory_budget: The most bytes of activations to hold.
-        cache: Keep finished work, and reuse what was kept.
-        client: A Dask client, to spread the facts over its workers.
-        bos: True puts a BOS first if the tokenizer has one, False leaves it out, and None follows the tokenizer.
-        chat: True makes the prompt a user's turn, in the model's chat template. A text is the user's turn, and
-            the prompt then opens the assistant's.
-        occurrence: As in `trace`.
-        sever: As in `trace`.
-        token: As in `trace`.
-        measure: As in `trace`. The table of facts keeps probabilities.
-        rival: As in `trace`, for every fact.
     """
     runner = load_runner(model)
     framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)

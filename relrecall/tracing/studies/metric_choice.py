@@ -11,6 +11,8 @@ from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
 from relrecall.datasets.readers.schema import Schema
 from relrecall.datasets.readers.sources import read_rows, source_name
 from relrecall.errors import RelrecallError
+from relrecall.options import documented
+from relrecall.options.general import ReadingOptions
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.tracing.similarity import METRICS, MetricName, Scorer
@@ -63,14 +65,16 @@ class MetricChoice(Result):
         return f"MetricChoice\n{self.metrics.to_string(index=False, float_format='%.3f')}"
 
 
-def choose_metric(study: Consistency, judgements: Any = None, *, encoding: str | None = None) -> MetricChoice:
+@documented(ReadingOptions)
+def choose_metric(
+    study: Consistency, judgements: Any = None, *, encoding: str | None = ReadingOptions.encoding
+) -> MetricChoice:
     """Score all six metrics on a study's traces.
 
     Args:
         study: What `consistency` returns.
         judgements: A table whose `first` and `second` are row numbers of `study.pairs`, and whose `more_alike`
             is "first", "second" or "tie". Ties, and pairs without a similarity, are not scored.
-        encoding: That file's encoding. By default Unicode and Windows-1252 are told apart.
     """
     if not isinstance(study, Consistency):
         raise RelrecallError("choose_metric takes what consistency(model, facts) returns. Call that first.")

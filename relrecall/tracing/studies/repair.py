@@ -11,18 +11,23 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
+from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import edits_from_settings
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.scoring import Scorer
-from relrecall.models.framing import NOT_GIVEN, Chat, Framing, NotGiven, given
-from relrecall.models.load import load_runner
+from relrecall.models.framing import Chat, Framing, given
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import FramingOptions, RunningOptions
+from relrecall.options.tracing import RepairOptions
 from relrecall.questions.targets import with_target
 from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import clustered_mean
+from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 from relrecall.tracing.engine.restoration import KINDS
 from relrecall.tracing.studies.consistency_result import Consistency
@@ -54,27 +59,25 @@ class _Variant(NamedTuple):
     head: int = WHOLE
 
 
+@analysis(RepairOptions, FramingOptions, RunningOptions)
 def repair(
-    model: Any,
+    model: ModelLike,
     pairs: Any,
     *,
-    limit: int | None = None,
-    seed: int = 0,
-    client: Any = None,
-    bos: Bos | NotGiven = NOT_GIVEN,
-    chat: Chat | NotGiven = NOT_GIVEN,
+    limit: int | None = RepairOptions.limit,
+    seed: int = RepairOptions.seed,
+    client: Client | None = RunningOptions.client,
+    bos: Bos | NotGiven = FramingOptions.bos,
+    chat: Chat | NotGiven = FramingOptions.chat,
 ) -> Repair:
     """Patch each layer's states and each head, one at a time, from base prompts into their paraphrases.
+
+    A study's pairs are run as the study ran them, so `bos` and `chat` are for listed pairs.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
         pairs: A list of (base prompt, paraphrase, target). Or a `Consistency` study, of which those pairs are
             taken whose base prompt recalls a fact and whose paraphrase predicts something else.
-        limit: Draw at most this many pairs.
-        seed: The seed of that draw.
-        client: A Dask client, to spread the pairs over its workers.
-        bos: For listed pairs, as in `trace`. A study's pairs are run as the study ran them.
-        chat: Likewise.
     """
     runner = load_runner(model)
     if isinstance(pairs, Consistency):

@@ -1,0 +1,75 @@
+"""The commands that follow a fact through the model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import relrecall as rr
+from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results
+from relrecall.errors import RelrecallError
+from relrecall.options import option
+from relrecall.options.general import MentionOptions
+from relrecall.options.recall import AnswerOptions, DirectOptions, KnockoutOptions, LensOptions, WindowOptions
+from relrecall.options.tracing import SamplingOptions
+
+
+@dataclass(kw_only=True)
+class Following(DataAnalysis):
+    takes = (AnswerOptions, MentionOptions)
+    default_model = TRACING_MODEL
+
+    prompt: str | None = option(None, "One prompt, instead of the facts of --data.", heading="The question")
+
+    def follow(self, analysis: Callable[..., Any], **options: Any) -> Any:
+        if self.prompt is not None and self.data:
+            raise RelrecallError("Give --prompt or --data, not both.")
+        asked = self.load_facts() if self.prompt is None else self.prompt
+        options = self.given(*Following.takes, *self.takes) | self.running_options() | options
+        return analysis(self.load_model(), asked, **options)
+
+
+@dataclass(kw_only=True)
+class Knockout(Following, name="knockout"):
+    """Block the last token's attention to the subject, the relation or itself."""
+
+    takes = (KnockoutOptions,)
+
+    def run(self) -> Results:
+        own_groups = {"groups": dict(self.flags["groups"])} if "groups" in self.flags else {}
+        return {"Knockout": self.follow(rr.knockout, **own_groups)}
+
+
+@dataclass(kw_only=True)
+class Lens(Following, name="lens"):
+    """The logit lens, with extraction events."""
+
+    takes = (LensOptions,)
+
+    def run(self) -> Results:
+        return {"Logit lens": self.follow(rr.logit_lens)}
+
+    def printed_table(self, result: "rr.LogitLens") -> object:
+        return result.cells.drop(columns="fact") if len(result.facts) == 1 else result.layers
+
+
+@dataclass(kw_only=True)
+class DirectEffects(Following, name="direct-effects"):
+    """Split the answer's logit by head, source token and MLP."""
+
+    takes = (DirectOptions,)
+
+    def run(self) -> Results:
+        return {"Direct effects": self.follow(rr.direct_effects)}
+
+    def printed_table(self, result: "rr.DirectEffects") -> object:
+        return result.top_heads().dropna(axis=1, how="all")
+
+
+@dataclass(kw_only=True)
+class Dissect(Following, name="dissect"):
+    """Every way of following a fact, as one story."""
+
+    takes = (WindowOptions, SamplingOptions)
+
+    def run(self) -> Results:
+        return {"Dissection": self.follow(rr.dissect)}

@@ -1,0 +1,124 @@
+"""The options of the analyses that ask what a model knows, and follow a fact through it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relrecall.options import option
+
+
+def name_and_tokens(text: str) -> tuple[str, str | list[int]]:
+    name, tokens = text.split("=", 1)
+    places = tokens.split(",")
+    return name, list(map(int, places)) if all(place.lstrip("-").isdigit() for place in places) else tokens
+
+
+@dataclass(frozen=True)
+class KnowledgeOptions:
+    """Asking"""
+
+    pronoun: str = option(
+        "it", "What stands for the subject, to see whether the answer can be guessed without it."
+    )
+
+
+@dataclass(frozen=True)
+class DiagnosisOptions:
+    """Diagnosing"""
+
+    subjects: str | Sequence[str] | None = option(None, "Diagnose only these subjects' facts.")
+    seed: int = option(0, "The seed of the choice of known facts.")
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    """The question"""
+
+    subject: Any = option(None, "A prompt's subject, as it stands there. A list of prompts may have a list.")
+    target: Any = option(
+        None,
+        "A prompt's answer. In Python it may be token ids, and a list of prompts may have a list. By default it is "
+        "the model's top prediction.",
+    )
+
+
+@dataclass(frozen=True)
+class WholeOptions:
+    """The question"""
+
+    whole: bool = option(
+        False,
+        "Read every token of the target, each after those before it. By default only a number is read whole.",
+    )
+
+
+@dataclass(frozen=True)
+class WindowOptions:
+    """Knocking out"""
+
+    window: int | None = option(None, "How many layers to block at once. By default 10 of 48, in proportion.")
+
+
+@dataclass(frozen=True)
+class KnockoutOptions(WindowOptions):
+    """Knocking out"""
+
+    groups: Any = option(
+        ("subject", "relation", "last"),
+        'Any of "subject", "relation" (all others but a BOS and the last) and "last" (itself). Or your own, by '
+        "name: each is words of the prompt, or positions, which count any BOS. As flags: verb=capital first=0,1.",
+        nargs="+",
+        type=name_and_tokens,
+        metavar="NAME=TOKENS",
+    )
+
+
+@dataclass(frozen=True)
+class LensOptions(WholeOptions):
+    """The lens"""
+
+    top: int = option(5, "How many of each reading's top tokens to keep.")
+
+
+@dataclass(frozen=True)
+class DirectOptions(WholeOptions):
+    """Splitting the logit"""
+
+    rival: Any = option(
+        None,
+        "Subtract this answer's logit instead of the mean logit, at the first token where the two differ.",
+    )
+    by_source: bool = option(
+        True,
+        "Also split each head by the tokens that it reads. A mean-ablated head cannot be.",
+        flag="no-sources",
+    )
+
+
+@dataclass(frozen=True)
+class MapOptions:
+    """The map"""
+
+    beta: float = option(2.25, "The factor on the map. The default is its authors' choice for GPT-2 XL.")
+
+
+@dataclass(frozen=True)
+class MapTrialOptions:
+    """Choosing and testing maps"""
+
+    layers: Sequence[int] | None = option(
+        None, "The layers to choose from. By default all but the last; of a deep model, 12 spread evenly."
+    )
+    betas: Sequence[float] = option(
+        (0.5, 1.0, 1.5, 2.25, 3.0, 4.0, 5.0), "The values of beta to choose from."
+    )
+    ranks: Sequence[int] | None = option(
+        None, "The ranks of an edit to choose from. By default six, from d_model / 96 to d_model / 3."
+    )
+    causality: bool = option(
+        True, "Measure causality besides faithfulness, which takes several times as long."
+    )
+    n_train: int = option(5, "The training facts of each draw.")
+    draws: int = option(3, "How many times to draw them.")
+    most_facts: int = option(100, "Ask at most this many facts of a relation.")
+    seed: int = option(0, "The seed of the draws.")
