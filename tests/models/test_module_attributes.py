@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from conftest import HOOKED
 from tiny import GROUPED, adopt, assert_far, assert_near, hf_logits, make_hf, make_tokenizer
 
 import relrecall as rr
@@ -14,12 +15,14 @@ TEXT = "Lisbon is the capital of"
 YARN = dict(rope_type="yarn", factor=2.0, original_max_position_embeddings=128, rope_theta=1e4)
 DYNAMIC = dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)
 LONGROPE = dict(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[3.0] * 4, rope_theta=1e4)
+needs_cohere = pytest.mark.skipif(HOOKED, reason="TransformerLens 3.9 does not reproduce Cohere")
 
 
 def fingerprint(model):
     return runner_of(model).fingerprint
 
 
+@needs_cohere
 def test_coheres_logit_scale_reaches_the_cache(cache):
     def probability(model):
         return rr.logit_lens(model, facts).layers["probability"].to_numpy(copy=True)
@@ -43,8 +46,8 @@ def test_coheres_logit_scale_reaches_the_cache(cache):
 @pytest.mark.parametrize(
     ("architecture", "options", "module", "name", "values"),
     [
-        ("cohere", GROUPED, "", "logit_scale", [torch.tensor(0.5), torch.tensor(2.0)]),
-        ("cohere", GROUPED, "", "logit_scale", [np.float32(0.5), np.float32(2.0)]),
+        ("llama", {}, "model.norm", "variance_epsilon", [torch.tensor(0.5), torch.tensor(20.0)]),
+        ("llama", {}, "model.norm", "variance_epsilon", [np.float32(0.5), np.float32(20.0)]),
         ("gemma2", {}, "model.layers.0.mlp.act_fn", "act", [torch.tanh, torch.relu]),
         ("llama", {"rope_parameters": YARN}, "model.rotary_emb", "attention_scaling", [1.0, 2.0]),
         (
@@ -67,6 +70,7 @@ def test_an_attribute_is_followed_and_hashed(architecture, options, module, name
     assert fingerprint(adopt(hf)) == fingerprint(model) != before
 
 
+@needs_cohere
 def test_an_attribute_changed_through_the_bridge_is_hashed_and_never_lost():
     hf = make_hf("cohere", **GROUPED)
     model = adopt(hf)

@@ -53,6 +53,7 @@ class Tracker:
         self._guard = Guard()
         self._source: Any = None if hasattr(given, "hook_dict") else given
         self._adapters: list[str] = []
+        self._checked_length = 0
         self._digests: dict[str, str] = {}  # by mark, which spares a GPU the copy of an unchanged weight
         if self._source is None:
             self._adopt(Network(given))
