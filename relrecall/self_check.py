@@ -8,11 +8,12 @@ import pandas as pd
 import torch
 
 from relrecall.datasets.examples import make_example
-from relrecall.models.load import load_model
+from relrecall.models.load import ModelLike, load_model
 from relrecall.models.loading.fidelity import own_forward_error
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
 from relrecall.models.running.invariants import TOLERANCE, relative_error
+from relrecall.models.running.precision import in_full_precision
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.prompts import Prompter
 from relrecall.results.phrases import describe_model
@@ -90,7 +91,8 @@ class Check(Result):
         return "\n".join(lines)
 
 
-def check(model: Any) -> Check:
+@in_full_precision()
+def check(model: ModelLike) -> Check:
     """Compare a model with its own forward pass, measure every invariant, and test each fast path.
 
     Args:

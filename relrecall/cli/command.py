@@ -64,7 +64,7 @@ class Command:
 class Analysis(Command):
     """A command that runs a model, and gives results."""
 
-    takes = (LoadingOptions,)
+    takes: ClassVar[tuple[type, ...]] = (LoadingOptions,)
     default_model: ClassVar[str] = PROBING_MODEL
 
     model: str | None = option(
@@ -107,12 +107,12 @@ class Analysis(Command):
 
     def model_of(self, saved: rr.Result) -> rr.Model:
         """The model that a saved result names, with its edits; or that of --model."""
-        from relrecall.models.load import require_saved_adapters
+        from relrecall.models.load import require_saved_weights
 
         names = ["model", "dtype", "compute_dtype", *([] if self.model else ["revision"])]
         model = self.load_model(**{name: saved.settings.get(name) for name in names}).with_edits(*saved.edits)
         if not self.model:
-            require_saved_adapters(model, saved.settings)
+            require_saved_weights(model, saved.settings)
         return model
 
     def inputs(self) -> list[Path]:
@@ -139,7 +139,7 @@ class Analysis(Command):
 class DataAnalysis(Analysis):
     """An analysis of a set of examples or facts."""
 
-    takes = (ChoosingOptions, ReadingOptions, FactOptions, RunningOptions)
+    takes: ClassVar[tuple[type, ...]] = (ChoosingOptions, ReadingOptions, FactOptions, RunningOptions)
 
     data: str | None = option(
         None,

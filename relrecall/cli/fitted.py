@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import relrecall as rr
 from relrecall.cli.command import Results
@@ -23,7 +23,7 @@ from relrecall.runs.files import require_no_overwrite, require_writable
 
 @dataclass(kw_only=True)
 class Fitting(ExamplesAnalysis):
-    takes = (ProbeOptions, FittingOptions)
+    takes: ClassVar[tuple[type, ...]] = (ProbeOptions, FittingOptions)
 
     def method(self) -> dict[str, Any]:
         return self.given(ProbeOptions)

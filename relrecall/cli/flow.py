@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import relrecall as rr
 from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results
@@ -15,7 +15,7 @@ from relrecall.options.tracing import SamplingOptions
 
 @dataclass(kw_only=True)
 class Following(DataAnalysis):
-    takes = (AnswerOptions, MentionOptions)
+    takes: ClassVar[tuple[type, ...]] = (AnswerOptions, MentionOptions)
     default_model = TRACING_MODEL
 
     prompt: str | None = option(None, "One prompt, instead of the facts of --data.", heading="The question")

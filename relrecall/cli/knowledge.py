@@ -29,7 +29,7 @@ class Knowledge(DataAnalysis, name="knowledge"):
             return {"Knowledge": results[0]}
         for other in self.against:
             name, _, revision = other.partition("@")
-            loading = self.given(LoadingOptions) | {"revision": revision or None}
+            loading: dict[str, Any] = self.given(LoadingOptions) | {"revision": revision or None}
             results.append(rr.knowledge(rr.load_model(name, **loading), facts, **options))
         return {"Knowledge of several models": rr.compare_knowledge(results)}
 

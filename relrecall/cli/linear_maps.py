@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import relrecall as rr
 from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results
@@ -15,7 +16,7 @@ FITTING = (MapOptions, FramingOptions, MemoryOptions)
 
 @dataclass(kw_only=True)
 class OneMap(DataAnalysis):
-    takes = FITTING
+    takes: ClassVar[tuple[type, ...]] = FITTING
     default_model = TRACING_MODEL
 
     load: str | None = option(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import relrecall as rr
 from relrecall.cli.command import DataAnalysis, Results
@@ -22,7 +22,7 @@ from relrecall.options.probing import (
 
 @dataclass(kw_only=True)
 class ExamplesAnalysis(DataAnalysis):
-    takes = (WordingOptions, BosOptions, ExampleOptions)
+    takes: ClassVar[tuple[type, ...]] = (WordingOptions, BosOptions, ExampleOptions)
 
     facts: bool = option(
         False, "Read --data as facts, and make a sentence of each fact and template.", heading="Reading facts"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import relrecall as rr
 from relrecall.cli.command import TRACING_MODEL, Analysis, DataAnalysis, Results
@@ -58,7 +58,7 @@ class Trace(Analysis, name="trace"):
 
 @dataclass(kw_only=True)
 class Study(DataAnalysis):
-    takes = NOISING
+    takes: ClassVar[tuple[type, ...]] = NOISING
     default_model = TRACING_MODEL
 
     def study_options(self, *groups: type) -> dict[str, Any]:
@@ -103,7 +103,9 @@ class TraceFacts(Study, name="trace-facts"):
 
     def run(self) -> Results:
         facts = self.load_facts()
-        options = self.study_options(*self.takes) | ({"kinds": []} if self.effects_only else {})
+        options = self.study_options(*self.takes)
+        if self.effects_only:
+            options["kinds"] = []
         return {"Known facts": rr.trace_facts(self.load_model(), facts, **options)}
 
 

@@ -99,11 +99,11 @@ def model_from_settings(settings: Mapping[str, Any], *, trust_remote_code: bool 
     edits = edits_from_settings(settings)
     options: dict[str, Any] = {name: settings.get(name) for name in ("dtype", "revision", "compute_dtype")}
     model = load_model(settings["model"], trust_remote_code=trust_remote_code, **options)
-    require_saved_adapters(model, settings)
+    require_saved_weights(model, settings)
     return model.with_edits(*edits)
 
 
-def require_saved_adapters(model: Model, settings: Mapping[str, Any]) -> None:
+def require_saved_weights(model: Model, settings: Mapping[str, Any]) -> None:
     """Refuse a model that was loaded by a result's name, but lacks the adapters or weights it had in memory."""
     runner = runner_of(model)
     if settings.get("adapters") and "adapters" not in runner.settings:

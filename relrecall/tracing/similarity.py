@@ -8,7 +8,7 @@ from scipy import stats
 from skimage import metrics
 
 from relrecall.errors import RelrecallError, require_choice
-from relrecall.options import documented
+from relrecall.models.analysis import analysis
 from relrecall.options.tracing import SimilarityOptions
 
 MetricName = Literal["cosine", "wasserstein", "kl", "ssim", "nrmse", "nmi"]
@@ -19,7 +19,7 @@ _DIRECTIONS = 64
 _SSIM_WINDOW = 7
 
 
-@documented(SimilarityOptions)
+@analysis(SimilarityOptions)
 def similarity(
     first: Any,
     second: Any,

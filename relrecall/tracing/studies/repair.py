@@ -27,6 +27,7 @@ from relrecall.options.tracing import RepairOptions
 from relrecall.questions.targets import with_target
 from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import clustered_mean
+from relrecall.results.phrases import describe_model
 from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 from relrecall.tracing.engine.restoration import KINDS
@@ -130,9 +131,11 @@ def repair(
 
 
 def _failing(runner: Runner, study: Consistency, framing: Framing) -> pd.DataFrame:
-    if study.settings["model"] != runner.name:
+    weights = runner.settings.get("weights")
+    if study.settings["model"] != runner.name or study.settings.get("weights", weights) != weights:
         raise RelrecallError(
-            f"The study was run on {study.settings['model']}, not {runner.name}. Use that model."
+            f"The study was run on {describe_model(study.settings)}, not {describe_model(runner.settings)}. "
+            "Use that model."
         )
     if _edits_in(study.settings) != _edits_in(runner.settings):
         raise RelrecallError(
