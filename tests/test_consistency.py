@@ -1,6 +1,8 @@
+import dataclasses
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from conftest import needs_data
@@ -215,3 +217,11 @@ def test_repair_takes_a_studys_inconsistent_pairs(model, study):
     assert len(result.pairs) == 5 and list(result.pairs["p_paraphrase"]) == pytest.approx(
         list(failing["p_clean"][result.pairs.index]), rel=1e-3
     )
+
+
+def test_a_pair_that_is_traced_for_both_types_of_target_survives_once(study):
+    top = study.pairs.query("target_type == 'top' and traced")
+    twice = dataclasses.replace(
+        study, pairs=pd.concat([top, top.assign(target_type="candidate")], ignore_index=True)
+    )
+    assert twice.tables()["surviving_targets"]["pairs"].sum() == len(top) > 0

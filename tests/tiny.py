@@ -126,3 +126,9 @@ def hf_part(block, *names):
     """The first of these dotted submodules that the block has."""
     modules = dict(block.named_modules())
     return next(modules[name] for name in names if name in modules)
+
+
+def next_log_probabilities(hf, ids):
+    """[token, vocab], from the bare model."""
+    with torch.no_grad():
+        return hf(torch.tensor([ids])).logits[0].float().log_softmax(-1)

@@ -1,0 +1,119 @@
+"""Intervals whose observations come in clusters: by identities, and by how often they cover a known mean."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+import relrecall as rr
+from relrecall.probing.evaluation import ablation
+from relrecall.results.intervals import clustered_mean
+
+TRIALS = 400
+ENOUGH = 0.92  # 95% less three standard errors of that many trials
+
+
+def coverage(intervals, mean):
+    low, high = np.array(list(intervals), dtype=float).T
+    return np.mean((low <= mean) & (mean <= high))
+
+
+def test_equal_clusters_give_the_t_interval_of_their_means():
+    values = np.random.default_rng(0).normal(size=(7, 3))
+    found = clustered_mean(values.ravel(), [np.repeat(range(7), 3)])
+    assert (found.low, found.high) == pytest.approx(
+        stats.ttest_1samp(values.mean(1), 0).confidence_interval()
+    )
+
+
+@pytest.mark.parametrize("sizes", [[6] * 8, [1, 1, 2, 2, 3, 5, 8, 20], [1] * 3])
+def test_a_mean_over_clusters_of_any_sizes_is_covered(sizes):
+    generator, labels = np.random.default_rng(0), np.repeat(range(len(sizes)), sizes)
+    values = generator.normal(size=(len(sizes), TRIALS))[labels] + 0.5 * generator.normal(
+        size=(len(labels), TRIALS)
+    )
+    weights = generator.integers(1, 4, len(labels))
+    for mean in (clustered_mean(values, [labels]), clustered_mean(values, [labels], weights)):
+        assert 0.995 > coverage(zip(mean.low, mean.high, strict=True), 0) > ENOUGH
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3])
+def test_extraction_events_are_covered_even_where_none_occurs(share):
+    generator, subjects = np.random.default_rng(0), np.repeat(range(15), 2)
+    facts = pd.DataFrame({"relation": "r", "subject": subjects.astype(str), "prompt": ""})
+    events = pd.DataFrame(generator.random((15, TRIALS))[subjects] < share).rename_axis("fact")
+    events = (
+        events.melt(var_name="layer", value_name="event", ignore_index=False)
+        .reset_index()
+        .assign(sublayer="mlp")
+    )
+    table = rr.LogitLens(facts=facts, cells=pd.DataFrame(), events=events).extraction
+    assert (
+        coverage(table[["low", "high"]].to_numpy(), share) > ENOUGH and (table["high"] > table["low"]).all()
+    )
+
+
+@pytest.mark.parametrize("draws", [2, 3])
+def test_a_linear_maps_faithfulness_is_covered_when_draws_differ(draws):
+    generator, rows = np.random.default_rng(0), []
+    for relation in range(TRIALS):
+        ease = generator.normal(size=40)
+        for draw, quality in enumerate(generator.normal(size=draws)):
+            tested = generator.permutation(40)[:20]
+            rows += [
+                (relation, draw, subject, float(ease[subject] + quality + generator.normal() > 0))
+                for subject in tested
+            ]
+    facts = pd.DataFrame(rows, columns=["relation", "draw", "subject", "faithfulness"])
+    table = rr.LREScores(relations=None, trials=None, facts=facts, layers=None).intervals[:TRIALS]
+    assert coverage(table[["low", "high"]].to_numpy(), 0.5) > ENOUGH
+
+
+def test_trivial_variants_of_a_fact_narrow_no_interval(model):
+    facts = rr.load_facts("sample", per_relation=2)
+    once = rr.load_facts(facts, templates={name: forms[:1] for name, forms in facts.templates.items()})
+    copies = [
+        replace(fact, prompt=prompt, candidates=(str(number),))
+        for fact, prompt in zip(once, once.prompts(), strict=True)
+        for number in range(4)
+    ]
+    for table in (
+        lambda facts: rr.knockout(model, facts).layers,
+        lambda facts: rr.logit_lens(model, facts).layers,
+        lambda facts: rr.direct_effects(model, facts).heads,
+        lambda facts: rr.trace_facts(model, facts, kinds=["mlp"], threshold=-1, samples=1).maps,
+    ):
+        pd.testing.assert_frame_equal(
+            *(table(each)[["low", "high"]] for each in (copies, once)), atol=1e-6, rtol=1e-3
+        )
+
+    examples = rr.load_examples(once)
+    variants = [
+        replace(example, text=example.text + " ." * number) for example in examples for number in range(4)
+    ]
+    recalls = [rr.extract(model, each, layout="plain") for each in (examples, variants)]
+    probe = rr.fit_probe(recalls[0], probe="ridge", scannable=False)
+    tops = [rr.ablate_heads(probe, recall, counts=[2]).curves.query("ablated == 'top'") for recall in recalls]
+    pd.testing.assert_frame_equal(*(top[["drop", "low", "high"]] for top in tops), rtol=1e-3)
+
+
+def test_heads_are_not_ranked_on_the_fact_that_tests_them(model, monkeypatch):
+    recall = rr.extract(model, rr.load_examples("sample", per_relation=2, relations=["sport"]))
+    scores = torch.zeros(2, 3, 4)
+    scores[0, 1, 2], scores[1, 2, 0] = 9, 1
+    monkeypatch.setattr(ablation, "require_probe", lambda probe: probe)
+    monkeypatch.setattr(ablation, "true_head_scores", lambda probe, recall: scores[: len(recall)])
+
+    def drops(**options):
+        return (
+            rr.ablate_heads(None, recall, counts=[1], **options)
+            .examples.query("ablated == 'top'")["drop"]
+            .tolist()
+        )
+
+    assert drops() == pytest.approx([drops(heads=[(2, 0)])[0], drops(heads=[(1, 2)])[1]], abs=1e-5)
+    with pytest.warns(UserWarning, match="one fact each"):
+        rr.ablate_heads(None, recall[:1], counts=[1])
