@@ -71,7 +71,9 @@ def ask(
         if subject is not None or target is not None:
             raise RelrecallError("Facts bring their own subjects and objects. Leave subject and target out.")
         return ask_facts(runner, framing, source, whole=whole)
-    return ask_prompts(runner, framing, prompts, subject, target, whole=whole)
+    asked = ask_prompts(runner, framing, prompts, subject, target, whole=whole)
+    runner.warn_of_idle_edits([question.path() for question in asked.questions])
+    return asked
 
 
 def ask_facts(runner: Runner, framing: Framing, source: Any, *, whole: bool = False) -> Asked:
@@ -82,6 +84,7 @@ def ask_facts(runner: Runner, framing: Framing, source: Any, *, whole: bool = Fa
         with_target(runner, framing.of_fact(runner, facts, fact, 1)[0], fact.object, whole=whole)
         for fact in facts
     ]
+    runner.warn_of_idle_edits([question.path() for question in questions])
     return _asked(runner, framing, questions, facts, whole=whole)
 
 
@@ -150,7 +153,6 @@ def _names_facts(text: str) -> bool:
 def _asked(
     runner: Runner, framing: Framing, questions: list[Question], facts: Facts | None = None, *, whole: bool
 ) -> Asked:
-    runner.warn_of_idle_edits([question.path() for question in questions])
     of_data = {} if facts is None else facts.settings
     of_reading = {"whole": True} if whole else {}
     return Asked(

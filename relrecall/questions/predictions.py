@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import regex
 import torch
 
 from relrecall.datasets.mentions import is_inside_word
@@ -24,6 +25,7 @@ from relrecall.questions.searches import (
 from relrecall.questions.targets import NUMBER, read_tokens, with_rival, with_target
 
 LONGEST_PREDICTION = 12  # tokens
+SPACES = regex.compile(r"[\p{Zs}\t]+")  # they belong to what follows; a line break is a prediction of its own
 SEPARATORS = ".,"  # within a number
 
 
@@ -50,7 +52,7 @@ def after(
 
 
 def prediction(runner: Runner, question: Question, first: Continued | None = None) -> Search[Prediction]:
-    """Find the top prediction: greedily, up to the first token that is not blank, and to the end of a number."""
+    """Find the top prediction: greedily, past any spaces, and to the end of a number."""
     tokenizer = runner.tokenizer
     steps = [first] if first is not None else (yield [after(tokenizer, question)])
     most_steps = min(LONGEST_PREDICTION, tokenizer.max_tokens + 1 - len(question.ids))
@@ -129,7 +131,7 @@ def with_top_rivals(
 
 def _is_unfinished(text: str) -> bool:
     without_separator = text[:-1] if text[-1:] in SEPARATORS else text
-    return not text.strip() or NUMBER.fullmatch(without_separator) is not None
+    return SPACES.fullmatch(text) is not None or NUMBER.fullmatch(without_separator) is not None
 
 
 def _separators(tokenizer: Tokenizer) -> list[int]:

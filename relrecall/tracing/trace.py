@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
@@ -86,57 +86,43 @@ def trace(
             f"A prompt is a text or a chat's messages, not a {type(prompt).__name__}. For facts, use trace_facts."
         )
     asked = ask_prompts(runner, framing, prompts, subject, target)
-    questions, settings = asked.questions, asked.settings | restoration.settings | {"threshold": threshold}
-    seconds = []
+    settings = asked.settings | restoration.settings | {"threshold": threshold}
+    settings |= {} if measure == "probability" else {"measure": measure}
+    noise = Noise(noise_level(runner, noise_std if corrupted_prompt is None else 0), samples, seed)
     if corrupted_prompt is not None:
-        listed = for_each(
-            prompts,
-            "corrupted_prompt",
-            [corrupted_prompt] * len(prompts) if is_chat(corrupted_prompt) else corrupted_prompt,
-        )
-        seconds = [framing.question(runner, second) for second in listed]
-        questions = [where_they_differ(runner, *pair) for pair in zip(questions, seconds, strict=True)]
-    if measure != "probability":
-        settings["measure"] = measure
+        plans = _with_second_prompts(runner, framing, asked.questions, corrupted_prompt)
+    elif swap is not None:
+        plans = [_with_swap(runner, question, swap, noise) for question in asked.questions]
+    else:
+        plans = [_Plan(Case(question), vars(noise)) for question in asked.questions]
+    cases = [plan.case for plan in plans]
     if measure == "logit_diff":
-        questions = with_rivals(runner, questions, rival, [second.ids for second in seconds])
-    noise = Noise(0.0 if seconds else noise_level(runner, noise_std), samples, seed)
+        seconds = [] if corrupted_prompt is None else [case.others[0] for case in cases]
+        rivalled = with_rivals(runner, [case.question for case in cases], rival, seconds)
+        cases = [case._replace(question=question) for case, question in zip(cases, rivalled, strict=True)]
+    runner.warn_of_idle_edits(
+        [case.paths(draw)[0] for case in cases for draw in (None, *range(len(case.others)))]
+    )
 
-    def run(cases: Sequence[Case], of_corruptions: Sequence[dict[str, Any]]) -> list[Trace]:
+    def run(cases: Sequence[Case]) -> list[Trace]:
         by_case = runner.without_waiting(
             lambda deferring: trace_cases(deferring, cases, noise, [restoration], memory_budget, fast=fast)
         )
         traces = []
-        for (question, *_), (runs,), own in zip(cases, by_case, of_corruptions, strict=True):
+        for (question, *_), (runs,), plan in zip(cases, by_case, plans, strict=True):
             of_rival = {"rival": runner.tokenizer.decode(question.rival)} if question.rival else {}
-            traces.append(make_trace(runner, question, restoration, runs, settings | of_rival | own, measure))
+            traces.append(
+                make_trace(runner, question, restoration, runs, settings | of_rival | plan.settings, measure)
+            )
         return traces
 
-    if seconds:
-        # To an edit, a subject that was given stays the subject, whatever else differs.
-        spans = [given.path().spans if given.mentions else None for given in asked.questions]
-        cases = [
-            Case(question, (second.ids,), own)
-            for question, second, own in zip(questions, seconds, spans, strict=True)
+    traces = run(cases)
+    if swap is not None:
+        with_noise = run([Case(case.question) for case in cases])
+        traces = [
+            replace(own, noise_agreement=similarity(own, other))
+            for own, other in zip(traces, with_noise, strict=True)
         ]
-        traces = run(cases, [{"corrupted_prompt": second.text, "samples": 1} for second in seconds])
-    else:
-        swaps = (
-            [] if swap is None else [_other_subjects(runner, question, swap, noise) for question in questions]
-        )
-        cases = [
-            Case(question, swapped(runner, question, others))
-            for question, others in zip(questions, swaps, strict=False)
-        ]
-        traces = run(list(map(Case, questions)), [vars(noise)] * len(questions))
-        if swaps:
-            with_swaps = run(
-                cases, [vars(noise) | {"swap": others, "samples": len(others)} for others in swaps]
-            )
-            traces = [
-                replace(with_swap, noise_agreement=similarity(with_swap, with_noise))
-                for with_swap, with_noise in zip(with_swaps, traces, strict=True)
-            ]
     warn_of_rounding(
         runner, [each.p_clean for each in traces], [each.p_corrupted for each in traces], threshold
     )
@@ -159,7 +145,26 @@ def require_measure(measure: Measure, rival: object) -> None:
         raise RelrecallError("A rival is for measure='logit_diff'. Pass that, or leave rival out.")
 
 
-def _other_subjects(runner: Runner, question: Question, swap: Any, noise: Noise) -> list[str]:
+class _Plan(NamedTuple):
+    case: Case
+    settings: dict[str, Any]  # of its corruption
+
+
+def _with_second_prompts(
+    runner: Runner, framing: Framing, questions: Sequence[Question], given: Any
+) -> list[_Plan]:
+    prompts = [given] * len(questions) if is_chat(given) else for_each(questions, "corrupted_prompt", given)
+    plans = []
+    for question, prompt in zip(questions, prompts, strict=True):
+        second = framing.question(runner, prompt)
+        # To an edit, a subject that was given stays the subject, whatever else differs.
+        spans = question.path().spans if question.mentions else None
+        case = Case(where_they_differ(runner, question, second), (second.ids,), spans)
+        plans.append(_Plan(case, {"corrupted_prompt": second.text, "samples": 1}))
+    return plans
+
+
+def _with_swap(runner: Runner, question: Question, swap: Any, noise: Noise) -> _Plan:
     others = [swap] if isinstance(swap, str) else list(swap)
     if others and isinstance(others[0], Fact | dict):
         facts = as_facts(swap if isinstance(swap, Facts) else others)
@@ -168,4 +173,5 @@ def _other_subjects(runner: Runner, question: Question, swap: Any, noise: Noise)
         raise RelrecallError(
             f"There is no other subject of {len(question.subject_tokens)} token(s) to swap in. Add one."
         )
-    return others
+    case = Case(question, swapped(runner, question, others))
+    return _Plan(case, vars(noise) | {"swap": others, "samples": len(others)})

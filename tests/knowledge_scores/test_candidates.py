@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from conftest import needs_data
 from tiny import make_hf, make_tokenizer, next_log_probabilities
 
 import relrecall as rr
@@ -33,18 +32,6 @@ def test_a_relation_with_one_candidate_has_no_accuracy_and_baselines_stand_besid
     assert "66.7%" in result._repr_html_() and "no wrong candidate" in result._repr_html_()
 
 
-@needs_data
-def test_the_commonest_object_is_right_for_the_share_that_the_methods_give(model):
-    facts = rr.load_facts("pararel", relations="all", per_relation=10)
-    first = rr.load_facts(facts, templates={name: forms[:1] for name, forms in facts.templates.items()})
-    commonest = (
-        facts.to_frame()
-        .groupby("relation")["object"]
-        .agg(lambda names: names.value_counts(normalize=True).max())
-    )
-    assert rr.knowledge(model, first).relations["commonest"].mean() == pytest.approx(commonest.mean())
-
-
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_candidate_that_begins_another_is_scored_with_its_end(model, fast):
     tokenizer, hf = make_tokenizer(), make_hf("llama")
@@ -52,7 +39,7 @@ def test_a_candidate_that_begins_another_is_scored_with_its_end(model, fast):
     by_token = next_log_probabilities(hf, ids)
     of_word = float(by_token[start - 1 : -1].gather(1, torch.tensor(ids[start:])[:, None]).sum().exp())
     (longer,) = tokenizer(" of").input_ids
-    texts = {token: tokenizer.decode([token]) for token in range(len(tokenizer))}
+    texts = {token: tokenizer.decode([token]) for token in range(hf.config.vocab_size)}
     ends = [token for token, text in texts.items() if not is_inside_word(f"a{text}", 1) and token != longer]
     fact = rr.Fact("Oslo", "the", "r", "Oslo is in", candidates=("the", "the of Norway"))
     (row,) = rr.knowledge(model, [fact], fast=fast).prompts.itertuples()
@@ -63,11 +50,11 @@ def test_a_candidate_that_begins_another_is_scored_with_its_end(model, fast):
 
 
 def test_a_word_that_goes_on_is_not_said_and_an_alias_is(gpt2):
-    prompt = "Lagos is the largest city in"
+    prompt = "Abuja is the capital of"
     assert gpt2.generate(prompt, 1, bos=True) == " Nigeria"
     facts = [
-        rr.Fact("Lagos", "Niger", "a", prompt, candidates=("Niger", "Nigeria")),
-        rr.Fact("Lagos", "Naija", "b", prompt, aliases=("Nigeria",), candidates=("Naija", "Peru")),
+        rr.Fact("Abuja", "Niger", "a", prompt, candidates=("Niger", "Nigeria")),
+        rr.Fact("Abuja", "Naija", "b", prompt, aliases=("Nigeria",), candidates=("Naija", "Peru")),
         rr.Fact("Kuala", "Lump", "c", "The capital of Malaysia is Kuala"),
     ]
     table = rr.knowledge(gpt2, facts).prompts

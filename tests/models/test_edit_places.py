@@ -17,7 +17,7 @@ import relrecall as rr
 
 PROMPT = dict(prompt="The city of Oslo is in", subject="Oslo")
 VECTOR = torch.linspace(-1, 1, 32)
-NUDGE = torch.linspace(-2, 2, 48).sin()
+NUDGE = torch.linspace(-2, 20, 128).sin()
 
 
 def nudged(state):

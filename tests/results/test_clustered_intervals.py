@@ -10,7 +10,7 @@ from scipy import stats
 
 import relrecall as rr
 from relrecall.probing.evaluation import ablation
-from relrecall.results.intervals import clustered_mean
+from relrecall.results.intervals import clustered_mean, mean_intervals
 
 TRIALS = 400
 ENOUGH = 0.92  # 95% less three standard errors of that many trials
@@ -117,3 +117,10 @@ def test_heads_are_not_ranked_on_the_fact_that_tests_them(model, monkeypatch):
     assert drops() == pytest.approx([drops(heads=[(2, 0)])[0], drops(heads=[(1, 2)])[1]], abs=1e-5)
     with pytest.warns(UserWarning, match="one fact each"):
         rr.ablate_heads(None, recall[:1], counts=[1])
+
+
+def test_intervals():
+    (row,) = mean_intervals(pd.DataFrame({"g": "a", "x": [1.0, 2, 3]}), ["g"], "x").itertuples()
+    assert (row.low, row.x, row.high) == pytest.approx(
+        (2 - 4.30265 / 3**0.5, 2, 2 + 4.30265 / 3**0.5), abs=1e-4
+    )

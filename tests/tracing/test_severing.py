@@ -1,9 +1,10 @@
 """A severed trace is measured against a run in which nothing is restored."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
 from tiny import assert_near, hf_blocks, make_hf, make_tokenizer
 
 import relrecall as rr
@@ -36,6 +37,8 @@ def test_the_baseline_is_the_next_draw_with_the_tokens_mlps_held(model):
     assert_near(found.indirect_effect[0], found.p_restored[0] - baseline.mean(), 1e-3)
 
 
-def test_a_severed_trace_of_format_1_keeps_its_numbers():
-    saved = rr.load(ROOT / "tests/formats/1/Dissection.zip").traces["mlp severed"]
-    assert_near(saved.indirect_effect, saved.p_restored - saved.p_corrupted)
+def test_a_severed_trace_that_was_saved_without_that_run_keeps_its_numbers(model, tmp_path):
+    found = rr.trace(model, **PROMPT, sever="mlp", token="subject", samples=2)
+    older = rr.load(replace(found, unrestored_samples=None).save(tmp_path / "older.zip"))
+    assert_near(older.indirect_effect, found.p_restored - found.p_corrupted)
+    assert_near(rr.load(found.save(tmp_path)).indirect_effect, found.indirect_effect)

@@ -98,7 +98,8 @@ def consistency(
         for row in _pairs_of_fact(runner, facts, number, paraphrases[number].questions, effects)
     ]
     pairs = pd.DataFrame(rows).rename_axis("pair")
-    pairs["factual"] = ~pairs["target"].str.strip().isin({"", *NON_FACTUAL, *dropped_words})
+    is_dropped = pairs["target"].str.strip().isin({*NON_FACTUAL, *dropped_words})
+    pairs["factual"] = ~is_dropped & ~pairs["target"].str.isspace()
     pairs["traced"] = pairs["factual"] & (
         pairs[["base_total_effect", "total_effect"]].min(axis=1) >= threshold
     )

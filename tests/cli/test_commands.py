@@ -11,6 +11,8 @@ import sys
 
 import pytest
 from conftest import ROOT
+from planted import copying_weights
+from tiny import make_tokenizer
 
 import relrecall as rr
 from relrecall.cli import main
@@ -172,17 +174,12 @@ CASES = {
     ),
     "fit-lre": ([*ONE_RELATION, "--subjects", "Oslo"], small_map, []),
     "attribute-lens": ([*ONE_RELATION, "--text=Oslo is"], lambda model: small_map(model).lens("Oslo is"), []),
-    "evaluate-lre": (
-        ["--per-relation=2"],
-        lambda model: rr.evaluate_lre(model, rr.load_facts("sample", per_relation=2)),
-        [],
-    ),
     "check": ([], rr.check, []),
 }
 
 
 @pytest.mark.filterwarnings("ignore:The probe was not fitted on")
-@pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"cache", "export"}))
+@pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"cache", "export", "evaluate-lre"}))
 def test_each_command_prints_and_saves_what_the_library_gives(command, folder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags, in_python, further = CASES[command]
@@ -193,6 +190,21 @@ def test_each_command_prints_and_saves_what_the_library_gives(command, folder, t
     assert printed == jsonable(expected.summary() | {"settings": expected.settings})
     assert jsonable(saved.tables()) == jsonable(expected.tables())
     assert (tmp_path / "out/report.html").exists() and list(tmp_path.glob("out/*.csv"))
+
+
+def test_evaluate_lre_prints_the_scores_of_a_model_that_has_a_linear_map(copying, tmp_path, capsys):
+    copying_weights().save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    data = tmp_path / "data/facts.csv"
+    data.parent.mkdir()
+    copying[1].to_frame().assign(template="a [X] is").to_csv(data, index=False)
+    flags = ["--n-train=3", "--draws=2", "--ranks", "2", "48", "--json"]
+    assert main(["evaluate-lre", "--model", str(tmp_path), "--data", str(data), *flags]) == 0
+    expected, printed = (
+        rr.evaluate_lre(*copying, n_train=3, draws=2, ranks=[2, 48]),
+        json.loads(capsys.readouterr().out),
+    )
+    assert printed["relations"] == jsonable(expected.relations) and printed["relations"][0]["causality"] > 0.9
 
 
 def test_help_groups_every_command_and_its_flags(capsys):

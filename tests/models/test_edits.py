@@ -262,7 +262,8 @@ def test_ablate_heads_takes_heads_of_the_users_choice(model):
     recall = rr.extract(model, few())
     ranked = rr.ablate_heads(rr.fit_probe(recall), recall, counts=[1, 3])
     by_relation = {name: rows[["layer", "head"]] for name, rows in ranked.heads.groupby("relation")}
-    assert_frame_equal(rr.ablate_heads(None, recall, heads=by_relation, counts=[1, 3]).curves, ranked.curves)
+    listed = rr.ablate_heads(None, recall, heads=by_relation, counts=[1, 3]).heads
+    assert_frame_equal(listed.drop(columns="head_score"), ranked.heads.drop(columns="head_score"))
     given = rr.ablate_heads(None, recall, heads=[(2, 3), (0, 0), (1, 1)])
     assert given.settings["counts"] == [1, 2, 3]
     assert set(map(tuple, given.heads.query("rank == 1")[["layer", "head"]].to_numpy())) == {(2, 3)}

@@ -87,16 +87,29 @@ def test_edits_hooks_and_half_precision_give_the_same_map(model):
 
 
 @pytest.fixture(scope="module")
-def authors(gpt2):
-    (case,) = json.loads((DATA.parent / "expected/lre_gpt2.json").read_text())["cases"]
-    return case, rr.fit_lre(
-        gpt2, facts_of(case["train"], case["template"]), layer=case["layer"], beta=case["beta"]
+def capitals(gpt2):
+    pairs = [
+        ("France", "Paris"),
+        ("Japan", "Tokyo"),
+        ("Egypt", "Cairo"),
+        ("Russia", "Moscow"),
+        ("South Korea", "Seoul"),
+    ]
+    return rr.fit_lre(gpt2, facts_of(pairs, "The capital of {} is"), layer=5, beta=2.25)
+
+
+def test_gpt2s_map_has_the_figures_of_the_authors_code(capitals):
+    weight, (germany, italy) = capitals.weight, capitals.predict(["Germany", "Italy"]).itertuples()
+    assert torch.stack([weight.norm(), weight.trace(), capitals.bias.norm()]).tolist() == pytest.approx(
+        [25.789, 85.822, 417.15], rel=1e-3
     )
+    assert (germany.prediction, italy.prediction) == (" Berlin", " Naples")
+    assert (germany.probability, italy.probability) == pytest.approx((0.4547, 0.6662), abs=1e-3)
 
 
 @needs_data
-def test_gpt2s_map_equals_the_authors(authors):
-    case, lre = authors
+def test_gpt2s_map_equals_the_authors(capitals):
+    lre, (case,) = capitals, json.loads((DATA.parent / "expected/lre_gpt2.json").read_text())["cases"]
     assert (float(lre.weight.norm()), float(lre.weight.trace()), float(lre.bias.norm())) == pytest.approx(
         (case["weight_norm"], case["weight_trace"], case["bias_norm"]), rel=1e-3
     )
@@ -113,9 +126,8 @@ def test_gpt2s_map_equals_the_authors(authors):
     )
 
 
-@needs_data
-def test_a_maps_edit_changes_one_subjects_object_in_other_analyses(authors, gpt2):
-    edited = gpt2.with_edits(authors[1].steer("Spain", to="Tokyo"))
+def test_a_maps_edit_changes_one_subjects_object_in_other_analyses(capitals, gpt2):
+    edited = gpt2.with_edits(capitals.steer("Spain", to="Tokyo"))
     opening = "The capital of Greece is Athens\nThe capital of"
     assert rr.logit_lens(edited, f"{opening} Spain is").facts["prediction"][0] == " Tokyo"
     assert rr.logit_lens(edited, f"{opening} Germany is").facts["prediction"][0] == " Berlin"

@@ -19,30 +19,59 @@ PROMPT = dict(prompt="In May Lisbon is the", subject="Lisbon")
 CLOSE = dict(atol=0, rtol=1e-4)  # relative, as a random model's probabilities are tiny
 
 
-@needs_data
-@pytest.mark.parametrize(
-    ("case", "is_fast"),
-    # A HookedTransformer always takes the plain path, so one case stands for the rest.
-    [(case, True) for case in ([5] if HOOKED else range(7))]
-    + [pytest.param(case, False, marks=pytest.mark.slow) for case in (4, 5, 6)],  # one of each kind
-)
-def test_both_paths_match_romes_own_code(gpt2, case, is_fast):
+# From ROME's own code on GPT-2, by kind and window: layers 0, 4 and 8 at the subject's last token and at the prompt's.
+ROMES = {
+    ("resid", 1): [[0.17033, 0.11986, 0.05364], [0.00059, 0.00105, 0.02572]],
+    ("mlp", 10): [[0.10581, 0.08318, 0.00053], [0.00024, 0.00096, 0.00076]],
+    ("attn", 3): [[0.00145, 0.00052, 0.00059], [0.00070, 0.00146, 0.08953]],
+}
+
+
+def assert_is_romes(found):
+    """In every cell, if the whole of its output is at hand."""
     cases = json.loads((DATA.parent / "expected/rome_gpt2.json").read_text())["cases"]
-    assert len(cases) == 7
-    rome = cases[case]
-    found = rr.trace(
-        gpt2,
-        **{key: rome[key] for key in ("prompt", "subject", "kind", "window")},
-        noise_std=0.4,
-        fast=is_fast,
+    (rome,) = (
+        case
+        for case in cases
+        if (case["prompt"], case["kind"], case["window"]) == (found.prompt, found.kind, found.window)
     )
     assert [list(found.tokens), list(found.subject_range), found.target] == [
-        rome[k] for k in ("tokens", "subject_range", "target")
+        rome[key] for key in ("tokens", "subject_range", "target")
     ]
     assert (found.p_clean, found.p_corrupted) == pytest.approx(
         (rome["p_clean"], rome["p_corrupted"]), abs=1e-4
     )
     assert_close(found.p_restored, torch.tensor(rome["p_restored"]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_fast", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "window"), [("mlp", 10)] if HOOKED else ROMES
+)  # it always takes the plain path
+def test_both_paths_match_romes_own_code(gpt2, kind, window, is_fast):
+    found = rr.trace(
+        gpt2,
+        "Honolulu is the capital of",
+        subject="Honolulu",
+        kind=kind,
+        window=window,
+        noise_std=0.4,
+        fast=is_fast,
+    )
+    assert (found.p_clean, found.p_corrupted) == pytest.approx((0.39329, 0.00053), abs=1e-4)
+    assert_close(found.p_restored[[1, -1], ::4], torch.tensor(ROMES[kind, window]), atol=1e-4, rtol=0)
+    if DATA:
+        assert_is_romes(found)
+
+
+@needs_data
+@pytest.mark.skipif(HOOKED, reason="it always takes the plain path, so one case stands for the rest")
+@pytest.mark.parametrize(("kind", "window"), [("resid", 1), ("mlp", 10), ("attn", 10), ("mlp", 3)])
+def test_a_longer_subject_matches_romes_own_code(gpt2, kind, window):
+    prompt = "The Space Needle is in the city of"
+    assert_is_romes(
+        rr.trace(gpt2, prompt, subject="The Space Needle", kind=kind, window=window, noise_std=0.4)
+    )
 
 
 def test_gpt2s_defaults(gpt2):

@@ -1,0 +1,69 @@
+"""Knockout, against masks on the bare model."""
+
+import pytest
+import torch
+from scipy import stats
+from tiny import ARCHITECTURES, assert_near, hf_blocks, make_hf, make_tokenizer, tiny_model
+
+import relrecall as rr
+
+PROMPT = dict(prompt="The city of Oslo is in", subject="Oslo")
+IDS = torch.tensor([make_tokenizer()(f"<s>{PROMPT['prompt']}").input_ids])
+FACTS = rr.load_facts("sample", per_relation=1)
+EDITS = [
+    rr.Ablate(heads=[(1, 2)], mlps=[0]),
+    rr.Steer(1, torch.linspace(-1, 1, 32)),
+    rr.Steer(0, torch.ones(32).cumsum(0) / 9, token="Oslo"),
+]
+
+
+def chance(hf, token, ids=IDS):
+    return float(hf(ids).logits[0, -1].detach().softmax(0)[token])
+
+
+def test_knockout_equals_masking_the_bare_models_attention(model):
+    result = rr.knockout(model, **PROMPT, target=[7], window=2)
+    groups, length = result.settings["groups"], IDS.shape[1]
+    assert sorted([0, *groups["subject"], *groups["relation"], *groups["last"]]) == list(range(length))
+    assert make_tokenizer().decode(IDS[0, groups["subject"]]) == " Oslo"
+    for group, tokens in groups.items():
+        expected = []
+        for layers in ([0], [0, 1], [1, 2]):
+            hf, mask = make_hf("llama"), torch.full((length, length), -torch.inf).triu(1)
+            mask[-1, tokens] = -torch.inf
+            for layer in layers:
+                hf_blocks(hf)[layer].self_attn.register_forward_pre_hook(
+                    lambda module, args, kwargs, mask=mask: (
+                        args,
+                        kwargs | {"attention_mask": mask[None, None]},
+                    ),
+                    with_kwargs=True,
+                )
+            expected.append(chance(hf, 7) / chance(make_hf("llama"), 7) - 1)
+        assert_near(result.change[group], expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "edits"), [*((name, []) for name in ARCHITECTURES), ("llama", EDITS[:2])]
+)
+def test_packed_knockout_equals_one_pass_per_cell(architecture, edits, passes):
+    model = tiny_model(architecture).with_edits(*edits)
+    plain = rr.knockout(model, FACTS, fast=False, cache=False)
+    assert len(passes) == len(FACTS) * (1 + 3 * model.n_layers)
+    passes.clear()
+    packed = rr.knockout(model, FACTS, cache=False)
+    assert len(passes) < len(FACTS)
+    for group, values in packed.changes.items():
+        assert_near(values, plain.changes[group], 1e-3)
+
+
+def test_knockout_takes_words_or_positions_and_gives_intervals_over_facts(model):
+    own = rr.knockout(model, PROMPT["prompt"], groups={"name": "Oslo", "end": [-1]}).change
+    standard = rr.knockout(model, **PROMPT).change
+    assert_near(torch.stack([own["name"], own["end"]]), torch.stack([standard["subject"], standard["last"]]))
+    result = rr.knockout(model, FACTS)
+    values, row = result.changes["subject"][:, 0].numpy(), result.layers.iloc[0]
+    assert (row["low"], row["high"]) == pytest.approx(
+        stats.ttest_1samp(values, 0).confidence_interval(), rel=1e-4
+    )
+    assert rr.knockout(model, "Oslo is", subject="Oslo").change["relation"].isnan().all()
