@@ -19,7 +19,7 @@ from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.budget import budget_of, token_bytes
 from relrecall.models.framing import Framing, is_chat
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Pass, Past, Path, Resume, Shortcuts
+from relrecall.models.running.passes import Packing, Pass, Past, Path, Resume, Shortcuts
 from relrecall.models.running.places import LENS_SPELLINGS, SITES, Place, every_layer
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import batches, shrinking
@@ -105,13 +105,16 @@ def unembedded(
     at_once = max(1, budget_of(runner, token_bytes(runner)).tokens)
     if final.has_hooks:
         at_once = int(min(runner.tokenizer.max_tokens, runner.window))
+    # Given no mask, transformers waits for the device to learn whether the rows are packed.
+    gives_mask = runner.device.type != "cpu" and final.can_pack(1, 1)
 
     def run(numbers: Sequence[int]) -> Value:
         rows = slice(numbers[0], numbers[-1] + 1)
         # A Hook sees a prompt's tokens together. Otherwise, rows of one token need no attention mask.
         states = residuals[None, rows] if final.has_hooks else residuals[rows, None]
         ids = torch.zeros(states.shape[:2], dtype=torch.long)
-        shortcuts = Shortcuts(resume=Resume(runner.n_layers, states.clone()))
+        packing = Packing(ids, torch.ones(len(ids), 1, 1, dtype=torch.bool)) if gives_mask else None
+        shortcuts = Shortcuts(packing=packing, resume=Resume(runner.n_layers, states.clone()))
         return read(
             final.run(Pass(ids, logits_at=range(ids.shape[1]), shortcuts=shortcuts)).logits.flatten(0, 1),
             rows,
