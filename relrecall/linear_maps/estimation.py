@@ -44,6 +44,7 @@ class Training:
             weight += jacobians
             bias += final - einsum(jacobians, subject[list(layers)], "layer z s, layer s -> layer z")
             del jacobians  # or they would be held beside the next fact's
+        self._runner.require_finite(weight)  # once, as it waits for the device
         return Maps(weight.div_(len(self._questions)), bias / len(self._questions))
 
     def applied(
@@ -60,7 +61,7 @@ class Training:
         for tail, own in zip(itertools.chain([first], tails), self.states.subject, strict=True):
             for place, layer in enumerate(layers):
                 total[place] += tail.products(layer, torch.cat([subjects[:, layer], own[None, layer]]))
-        mean = total / len(self._questions)
+        mean = self._runner.require_finite(total) / len(self._questions)
         return mean[:, :-1], self.states.final.mean(0) - mean[:, -1]
 
 

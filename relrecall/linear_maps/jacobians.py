@@ -65,7 +65,7 @@ class Tail:
                 for rows in shrinking(rows_of, units):
                     result[:, done : done + len(rows)] = rows.transpose(0, 1)
                     done += len(rows)
-        return runner.require_finite(result)
+        return result
 
     @property
     def has_forward_derivatives(self) -> bool:
@@ -95,7 +95,7 @@ class Tail:
             for rows in batches(range(len(vectors)), self._rows_at_once(0))
             for part in shrinking(run, rows)
         ]
-        return self._runner.require_finite(torch.cat(parts))
+        return torch.cat(parts)
 
     @functools.cached_property
     def _residuals(self) -> list[Float[Tensor, "1 token d_model"]]:
