@@ -4,11 +4,11 @@ It refuses mixed devices and `.numpy()`, counts the times that the host would wa
 run out of memory. Importing this registers it for the whole process, so `test_devices.py` runs its users in another.
 """
 
+import functools
 from collections import Counter
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 NAME = "fake"
@@ -97,25 +97,22 @@ def _run(operation, *args, **kwargs):
     device, kind = _device_of(operation, args, kwargs), operation.overloadpacket
     if kind in WAITING or (kind in INDEXING and any(_is_mask_on_device(index) for index in args[1])):
         transfers["waits"] += 1
-    on_cpu, options = tree_map(_to_cpu, (args, kwargs))
-    result = operation(*on_cpu, **options)
+    result = operation(*_mapped(_to_cpu, args), **{name: _to_cpu(value) for name, value in kwargs.items()})
     if kind is aten.copy_:
         return args[0]
     if device.type == "cpu":
         return result
-    is_new = not any(returned.alias_info for returned in operation._schema.returns)
-    if is_new and any(
-        torch.is_tensor(part) and part.nbytes > backend.largest_tensor for part in tree_leaves(result)
-    ):
+    is_new = _makes_new_tensors(operation)
+    if is_new and any(part.nbytes > backend.largest_tensor for part in _tensors_in([result])):
         raise torch.OutOfMemoryError("The fake device is out of memory.")
-    wrapped = tree_map_only(torch.Tensor, lambda values: OnDevice(values, device), result)
+    wrapped = _mapped(lambda part: OnDevice(part, device) if torch.is_tensor(part) else part, result)
     return wrapped if is_new else return_and_correct_aliasing(operation, args, kwargs, wrapped)
 
 
 def _device_of(operation, args, kwargs):
     """Where the result goes."""
     kind = operation.overloadpacket
-    tensors = [value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)]
+    tensors = list(_tensors_in([*args, *kwargs.values()]))
     if kind is aten.copy_ or kwargs.get("device") is not None:
         target = args[0].device if kind is aten.copy_ else kwargs["device"]
         source = args[1] if kind is aten.copy_ else args[0] if kind is aten._to_copy else None
@@ -130,6 +127,26 @@ def _device_of(operation, args, kwargs):
     if len(devices) > 1:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {operation} got {devices}.")
     return devices.pop()
+
+
+@functools.cache
+def _makes_new_tensors(operation):
+    return not any(returned.alias_info for returned in operation._schema.returns)
+
+
+# torch's pytree functions would take most of the time.
+def _mapped(change, value):
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(_mapped(change, part) for part in value)
+    return change(value)
+
+
+def _tensors_in(values):
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from _tensors_in(value)
 
 
 def _is_mask_on_device(index):
