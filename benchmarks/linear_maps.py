@@ -8,10 +8,10 @@ from workloads import sized, tracing_model
 
 import relrecall as rr
 from relrecall.linear_maps.estimation import Training
-from relrecall.linear_maps.prompts import Demonstrated, read_states
+from relrecall.linear_maps.prompts import Demonstrated, states_of
+from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
-from relrecall.questions.framing import Framing
-from relrecall.questions.query import Query
+from relrecall.models.question import Question
 
 TEMPLATE, BUDGET = "[X] is the capital of", 2**30
 model = tracing_model()
@@ -21,8 +21,8 @@ training, tested, layers = facts[:2], facts[2:], list(range(model.n_layers - 1))
 prompts = Demonstrated(runner_of(model), Framing(True, False), TEMPLATE)
 
 
-def jacobian(query: Query, layer: int) -> Tensor:
-    ids, position = torch.tensor([query.ids]), query.subject[1] - 1
+def jacobian(question: Question, layer: int) -> Tensor:
+    ids, position = torch.tensor([question.ids]), question.subject_tokens[-1]
     past = hf.transformer(ids[:, :position], use_cache=True).past_key_values
 
     def final_state(change: Tensor) -> Tensor:
@@ -39,10 +39,12 @@ def jacobian(query: Query, layer: int) -> Tensor:
 
 
 def plain_map(layer: int) -> Tensor:
-    return torch.stack([jacobian(prompts.query(fact.subject, training), layer) for fact in training]).mean(0)
+    return torch.stack([jacobian(prompts.question(fact.subject, training), layer) for fact in training]).mean(
+        0
+    )
 
 
-subjects = read_states(prompts.runner, [prompts.query(fact.subject, training) for fact in tested]).subject
+subjects = states_of(prompts.runner, [prompts.question(fact.subject, training) for fact in tested]).subject
 Training(prompts, training, BUDGET).applied(layers[-1:], subjects)
 times, weights = zip(*(timed(lambda layer=layer: plain_map(layer)) for layer in layers), strict=True)
 weights, middle = torch.stack(weights), len(layers) // 2

@@ -8,9 +8,8 @@ from measuring import agree, compare, products, timed
 from workloads import THRESHOLD, study_facts, tracing_model
 
 import relrecall as rr
-from relrecall.datasets.templates import fill
+from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
-from relrecall.questions.query import make_query
 from relrecall.tracing.gate import NON_FACTUAL
 
 model, facts = tracing_model(), study_facts()
@@ -27,10 +26,8 @@ candidates = {
 def plain() -> dict[tuple[str, int], torch.Tensor]:
     maps = {}
     for fact in facts:
-        queries = [
-            make_query(runner, *fill(template, fact.subject)) for template in facts.templates[fact.relation]
-        ]
-        runs = [loops.run(list(query.ids), query.n_subject) for query in queries]
+        questions = Framing(None, False).of_fact(runner, facts, fact)
+        runs = [loops.run(list(question.ids), len(question.subject_tokens)) for question in questions]
         ranked = runs[0][0].topk(10).indices.tolist()
         needed = defaultdict(list)
         for target in {ranked[0], *[token for token in ranked if token in candidates[fact.relation]][:1]}:
@@ -45,10 +42,12 @@ def plain() -> dict[tuple[str, int], torch.Tensor]:
                 and model.tokenizer.decode([target]).strip() not in NON_FACTUAL
             ):
                 for number in passing:
-                    needed[queries[number]].append(target)
-        for query, targets in needed.items():
-            found = loops.trace(list(query.ids), query.n_subject, "mlp", query.n_subject, targets)
-            maps |= {(query.text, target): found[..., place] for place, target in enumerate(targets)}
+                    needed[questions[number]].append(target)
+        for question, targets in needed.items():
+            found = loops.trace(
+                list(question.ids), len(question.subject_tokens), "mlp", len(question.subject_tokens), targets
+            )
+            maps |= {(question.text, target): found[..., place] for place, target in enumerate(targets)}
     return maps
 
 
