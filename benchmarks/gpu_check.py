@@ -1,128 +1,123 @@
-"""Compare every analysis on a GPU with the CPU's result, and time the GPU. Nothing is downloaded."""
+"""Compare every kind of result on a GPU with the CPU's, and time the GPU beside batched loops. Nothing is downloaded."""
 
 import argparse
 import functools
+import gc
+import math
+import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import random_models
 import torch
+from gpu_agreement import compare_trials_with_cpu, compare_with_cpu, load, relative_difference, report
+from gpu_workloads import WORKLOADS, made_up_facts
 from measuring import timed
 from synthetic import synthetic_recall
 
 import relrecall as rr
+from relrecall.runs.resources import available_memory, readable_size
 
-EXACT = 1e-3
-AFTER_SELECTION = 5e-2  # rounding may swap a few of the selected features
-PROMPT = {"prompt": "In May Lisbon is the capital of", "subject": "Lisbon"}
-HALF = {"dtype": "bfloat16", "compute_dtype": "float32"}
-
-
-def load(hf: Any, device: str, **options: Any) -> rr.Model:
-    return rr.load_model(hf, tokenizer=random_models.make_tokenizer(), device=device, **options)
+# By type, the share of each workload that is run. A GPU's float32 products are about ten times slower.
+SHARES = {torch.bfloat16: 1, torch.float32: 1 / 16}
+FEWEST_FACTS = 2
 
 
-def few_examples() -> rr.Examples:
-    return rr.load_examples(
-        "sample", order="subject-first", per_relation=4, relations=["sport", "author", "mother"]
-    )
+def check_loops(hf: Any, device: str) -> bool:
+    """Whether the loops give our numbers. It takes float32, as half precision's rounding would hide a mistake."""
+    print("The batched loops, against the analyses:")
+    model, agreements = load(hf, device), []
+    for make in WORKLOADS:
+        analysis, numbers, loop = make(model, hf, made_up_facts(FEWEST_FACTS))
+        if numbers and loop:
+            result = analysis()
+            agreements.append(report(make.__name__, loop(result), numbers(result)))
+    return all(agreements)
 
 
-def every_analysis(model: rr.Model, probe: rr.Probe) -> dict[str, tuple[Any, float]]:
-    """By analysis: some of its numbers, and how far they may differ. `probe` is the same for both devices."""
-    recall, facts = (
-        rr.extract(model, few_examples(), cache=False),
-        rr.load_facts("sample", per_relation=1)[:2],
-    )
-    episodes = {"k_shot": 2, "n_query": 2, "episodes": 2, "probe": "ridge"}
-    why = probe.with_model(model).explain(recall.examples[0])
-    edited = model.with_edits(
-        rr.Ablate(heads=[(1, 1)]), rr.Steer(0, torch.linspace(-0.1, 0.1, model.d_model))
-    )
-    study = rr.consistency(model, facts, threshold=-1, samples=2, cache=False)
-    pair = (PROMPT["prompt"], "Lisbon is in", [5])
-    exact = {
-        "logits, edited": edited.logits(PROMPT["prompt"]),
-        "extract": recall[:2].features("mlp_e1_h"),
-        "HeadScore": why.head_scores,
-        "TokenScore": why.token_scores,
-        "GxA": why.gxa,
-        "predict": probe.predict(recall).probabilities.to_numpy(),
-        "ablate_heads": rr.ablate_heads(probe, recall[::4], counts=[2]).examples["log_probability"],
-        "faithfulness": rr.faithfulness(probe, recall[:1], counts=[1]).examples["margin"],
-        **{
-            f"{kind} trace": rr.trace(model, **PROMPT, kind=kind, samples=2).p_restored
-            for kind in ("resid", "mlp", "attn")
-        },
-        "consistency": torch.cat([trace.p_restored for trace in study.traces]),
-        "trace_facts": rr.trace_facts(model, facts, kinds=[], samples=2, cache=False).facts["p_clean"],
-        "repair": rr.repair(model, [pair]).layers["gain"],
-    }
-    after_selection = {
-        "fit_probe": rr.fit_probe(recall, feature="mlp_h", probe="focus")
-        .predict(recall)
-        .probabilities.to_numpy(),
-        "few_shot": rr.few_shot(recall, n_way=3, **episodes | {"probe": "adam"}).queries["probability"],
-        "few_shot_grid": rr.few_shot_grid(recall, n_way=[2, 3], **episodes).cells["accuracy"],
-        "score_relations": rr.score_relations(recall, **episodes).queries["k95"],
-        "lexical_cues": rr.lexical_cues(recall, **episodes).queries["mass"],
-    }
-    return {name: (values, EXACT) for name, values in exact.items()} | {
-        name: (values, AFTER_SELECTION) for name, values in after_selection.items()
-    }
-
-
-def compare_with_cpu(title: str, hf: Any, device: str) -> bool:
-    on_cpu, on_device = load(hf, "cpu"), load(hf, device)
-    probe = rr.fit_probe(rr.extract(on_cpu, few_examples(), cache=False), probe="ridge")
-    expected, found = every_analysis(on_cpu, probe), every_analysis(on_device, probe)
-    agrees = rr.check(on_device).passed
-    print(f"{title}: check {'passed' if agrees else 'FAILED'}")
-    for name, (values, tolerance) in expected.items():
-        on_host = [torch.tensor(numbers.tolist()).double() for numbers in (found[name][0], values)]
-        error = float((on_host[0] - on_host[1]).norm() / on_host[1].norm())
-        agrees &= error <= tolerance
-        print(
-            f"  {'ok  ' if error <= tolerance else 'FAIL'} {name}: relative difference {error:.0e}",
-            flush=True,
-        )
-    return agrees
-
-
-def measure(work: str, run: Callable[[], Any], device: str, count: int = 1) -> None:
-    """Each analysis hands its result to the host, so the clock needs no synchronising."""
+def measured(work: Callable[[], Any], device: str) -> tuple[float, str, Any]:
+    """The seconds, the peak memory and the result. That must be on the host, so the clock needs no synchronising."""
     backend = torch.get_device_module(device)
-    has_gauge = hasattr(backend, "max_memory_allocated")
-    if has_gauge:
-        backend.reset_peak_memory_stats(device)
-        before = backend.memory_allocated(device)
-    seconds, _ = timed(run)
-    peak = f"{(backend.max_memory_allocated(device) - before) / 1e9:.2f} GB" if has_gauge else "not measured"
-    print(f"| {work} | {seconds / count:.3g} s | {peak} |", flush=True)
+    if not hasattr(backend, "max_memory_allocated"):
+        seconds, result = timed(work)
+        return seconds, "not measured", result
+    backend.reset_peak_memory_stats(device)
+    before = backend.memory_allocated(device)
+    seconds, result = timed(work)
+    return seconds, readable_size(backend.max_memory_allocated(device) - before), result
 
 
-def time_model(title: str, model: rr.Model, device: str, episodes: int) -> None:
-    sample = rr.load_examples("sample")
-    rr.extract(model, sample[:8], cache=False)  # measures the identities, and warms up
-    measure(
-        f"{title}: extraction, {len(sample)} examples", lambda: rr.extract(model, sample, cache=False), device
-    )
+def time_facts(model: rr.Model, hf: Any, device: str, share: float) -> None:
+    print("| Analysis | Facts | Time | Peak memory | Batched loop | Speed-up | Relative difference |")
+    print("|---|---|---|---|---|---|---|")
+    rr.check(model)  # measures the invariants, which happens once for a model
+    for make, most in WORKLOADS.items():
+        facts = made_up_facts(max(FEWEST_FACTS, math.ceil(most * share)))
+        analysis, numbers, loop = make(model, hf, facts)
+        seconds, peak, result = measured(analysis, device)
+        beside = "none | |"
+        if numbers and loop:
+            slow, _, expected = measured(lambda loop=loop, result=result: loop(result).cpu(), device)
+            difference = relative_difference(numbers(result), expected)
+            beside = f"{slow:.3g} s | {slow / seconds:.1f}x | {difference:.0e}"
+        print(f"| {make.__name__} | {len(facts)} | {seconds:.3g} s | {peak} | {beside} |", flush=True)
+
+
+def time_probing(model: rr.Model, device: str, episodes: int) -> None:
+    def row(work: str, run: Callable[[], Any], count: int = 1) -> None:
+        seconds, peak, _ = measured(run, device)
+        print(f"| {work} | {seconds / count:.3g} s | {peak} |", flush=True)
+
+    print("\n| Probing | Time | Peak memory |\n|---|---|---|")
+    sample = rr.load_examples("sample", order="subject-first")
+    row(f"extraction, {len(sample)} examples", lambda: rr.extract(model, sample, cache=False))
     with tempfile.TemporaryDirectory() as scratch:
         recall = synthetic_recall(model, sample, "mlp_h", Path(scratch))
         for feature, n_way in (("att_h", 5), ("att_h", 8), ("mlp_h", 5)):
             run = functools.partial(rr.few_shot, recall, feature=feature, n_way=n_way, episodes=episodes)
-            measure(f"{title}: {feature} episode, {n_way}-way", run, device, episodes)
-    for kind in ("resid", "mlp"):
-        measure(
-            f"{title}: {kind} trace",
-            functools.partial(rr.trace, model, **PROMPT, kind=kind, noise_std=0.1),
-            device,
-        )
-    facts = rr.load_facts("sample", per_relation=1)
-    study = functools.partial(rr.consistency, model, facts, threshold=-1, noise_std=0.1, cache=False)
-    measure(f"{title}: consistency study, {len(facts)} subjects", study, device)
+            row(f"{feature} episode, {n_way}-way", run, episodes)
+
+
+def built_on(device: str, sizes: dict[str, Any], dtype: torch.dtype = torch.float32) -> Any:
+    with torch.device(device):
+        return random_models.random_model(sizes, dtype).requires_grad_(False)
+
+
+def time_model(title: str, sizes: dict[str, Any], dtype: torch.dtype, device: str, *, is_tiny: bool) -> None:
+    print(f"\n{title} in {str(dtype).removeprefix('torch.')}. Peak memory is beyond the weights.")
+    weights = built_on("meta", sizes, dtype).get_memory_footprint()
+    if 2 * weights > available_memory(torch.device(device)):
+        print(f"It is left out, as it needs {readable_size(2 * weights)} of free memory.")
+        return
+    hf = built_on(device, sizes, dtype)
+    model = load(hf, device)
+    time_facts(model, hf, device, 0 if is_tiny else SHARES[dtype])
+    if dtype == torch.bfloat16:
+        time_probing(model, device, episodes=1 if is_tiny else 40)
+
+
+def run(device: str, *, is_tiny: bool) -> bool:
+    compared = {"GPT-2": random_models.GPT2_SMALL, "Small LLaMA": random_models.SMALL_LLAMA}
+    small, large, title = random_models.SMALL_LLAMA, random_models.LLAMA_8B, "LLaMA-3.1-8B"
+    if is_tiny:
+        small, large, title = random_models.TINY_LLAMA, random_models.TINY_LLAMA, "Tiny LLaMA"
+        compared = {title: small}
+    agreements = [
+        *(
+            compare_with_cpu(name, random_models.random_model(sizes), device)
+            for name, sizes in compared.items()
+        ),
+        compare_trials_with_cpu(device),
+        check_loops(built_on(device, small), device),
+    ]
+    for dtype in SHARES:
+        time_model(title, large, dtype, device, is_tiny=is_tiny)
+        gc.collect()  # a model holds cycles, and the next needs its memory
+    return all(agreements)
 
 
 def main() -> None:
@@ -130,26 +125,18 @@ def main() -> None:
     parser.add_argument("--device", default="mps" if torch.mps.is_available() else "cuda")
     parser.add_argument("--tiny", action="store_true", help="small models, to show that this script works")
     flags = parser.parse_args()
-    if not torch.get_device_module(flags.device).is_available():
+    backend = torch.get_device_module(flags.device)
+    if not backend.is_available():
         raise SystemExit(f"There is no {flags.device} device here. Run this on a machine with a GPU.")
-
-    compared = {"GPT-2": random_models.GPT2_SMALL, "LLaMA-3.2-1B": random_models.LLAMA_1B}
-    large = random_models.LLAMA_8B
-    if flags.tiny:
-        compared, large = {"Tiny LLaMA": random_models.TINY_LLAMA}, random_models.TINY_LLAMA
-    models = {title: random_models.random_model(sizes) for title, sizes in compared.items()}
-    agreements = [compare_with_cpu(title, hf, flags.device) for title, hf in models.items()]
-
-    print("| Work | Time | Peak memory beyond the weights |\n|---|---|---|")
-    episodes = 1 if flags.tiny else 40
-    for title, hf in models.items():
-        time_model(title, load(hf, flags.device), flags.device, episodes)
-    half = load(random_models.llama_of_one_block(large, torch.bfloat16), flags.device, **HALF)
-    time_model(
-        "Tiny LLaMA in bfloat16" if flags.tiny else "LLaMA-3.1-8B in bfloat16", half, flags.device, episodes
-    )
-    if not all(agreements):
-        raise SystemExit("The device's results differ from the CPU's.")
+    name = backend.get_device_name(flags.device) if hasattr(backend, "get_device_name") else flags.device
+    print(f"{name}, torch {torch.__version__}")
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, RELRECALL_CACHE_DIR=cache),
+        warnings.catch_warnings(action="ignore", category=UserWarning),  # of rounding, and of so few facts
+    ):
+        if not run(flags.device, is_tiny=flags.tiny):
+            raise SystemExit("Some results differ: see FAIL above.")
 
 
 if __name__ == "__main__":

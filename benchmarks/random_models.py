@@ -1,10 +1,11 @@
 """Random models of any size, with a tokenizer. Nothing is downloaded."""
 
 import functools
+import json
 from typing import Any
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import relrecall as rr
@@ -20,18 +21,23 @@ TINY_LLAMA = {
     "num_attention_heads": 4,
 } | _TINY
 GPT2_SMALL = {"model_type": "gpt2"}
-LLAMA_1B = _LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+SMALL_LLAMA = _LLAMA_3 | {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4}
 LLAMA_8B = _LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 
 
 @functools.cache
-def make_tokenizer() -> Any:
+def make_tokenizer(size: int = 0) -> Any:
+    """Up to `size`, it is filled with words that no text is split into, so that any prediction can be read."""
     core = ByteLevelBPETokenizer()
     instruction = "System: You are a helpful assistant. User: Fill in the blanks in the following text: [_] "
     instruction += "Provide only the completed text as your answer."
     texts = [example.text for example in rr.load_examples("sample")] + [instruction] * 9
     core.train_from_iterator(texts, 1500, special_tokens=["<s>", "</s>"], show_progress=False)
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    spec = json.loads(core.to_str())
+    vocabulary = spec["model"]["vocab"]
+    vocabulary |= {f"Ġword{token}": token for token in range(len(vocabulary), size)}
+    filled = Tokenizer.from_str(json.dumps(spec))
+    return PreTrainedTokenizerFast(tokenizer_object=filled, bos_token="<s>", eos_token="</s>")
 
 
 def random_model(sizes: dict[str, Any], dtype: torch.dtype = torch.float32) -> Any:

@@ -156,4 +156,5 @@ def test_the_devices_memory_is_checked_before_a_run(monkeypatch):
 def test_the_gpu_check_passes(monkeypatch, capsys):
     run(ROOT / "benchmarks/gpu_check.py", ["--tiny", "--device", NAME], monkeypatch)
     printed = capsys.readouterr().out
-    assert printed.count("  ok ") == 19 and "FAIL" not in printed and "bfloat16: mlp_h episode" in printed
+    assert printed.count("  ok ") == 50 and "FAIL" not in printed
+    assert printed.count("x | ") == 2 * 9 and "| mlp_h episode" in printed

@@ -10,6 +10,7 @@ from tiny import assert_near
 
 import relrecall as rr
 from relrecall.probing.fitting import adam, selection
+from relrecall.runs.resources import shrinking
 
 
 def numbers(model):
@@ -63,13 +64,33 @@ def test_a_model_split_over_two_gpus_equals_the_cpu(folder):
     assert_same(numbers(split), numbers(rr.load_model(folder, device="cpu")))
 
 
-@pytest.mark.slow
-def test_every_analysis_runs_on_a_fake_device():
-    script = Path(__file__).with_name("on_fake_device.py")
+@pytest.mark.parametrize(
+    "name", ["counts_on_fake_device.py", pytest.param("on_fake_device.py", marks=pytest.mark.slow)]
+)
+def test_on_a_fake_device(name):
+    script = Path(__file__).with_name(name)
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", script], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Invalid buffer size: 18.25 GB",
+    ],
+)
+def test_work_is_halved_however_a_device_says_that_memory_ran_out(message):
+    def work(items, message=message):
+        if len(items) > 2:
+            raise RuntimeError(message)
+        return items
+
+    assert list(shrinking(work, [1, 2, 3, 4])) == [[1, 2], [3, 4]]
+    with pytest.raises(RuntimeError, match="INVALID_VALUE"):
+        list(shrinking(lambda items: work(items, "CUDA error: CUBLAS_STATUS_INVALID_VALUE"), [1, 2, 3]))
 
 
 def test_the_plain_torch_paths_equal_the_compiled_ones(folder, monkeypatch):
