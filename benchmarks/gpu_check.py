@@ -1,4 +1,4 @@
-"""Compare every kind of result on a GPU with the CPU's, and time the GPU beside batched loops. Nothing is downloaded."""
+"""Compare every kind of result on a GPU with the CPU's, and time it beside batched loops. Nothing is downloaded."""
 
 import argparse
 import functools
@@ -73,7 +73,7 @@ def time_probing(model: rr.Model, device: str, episodes: int) -> None:
         print(f"| {work} | {seconds / count:.3g} s | {peak} |", flush=True)
 
     print("\n| Probing | Time | Peak memory |\n|---|---|---|")
-    sample = rr.load_examples("sample", order="subject-first")
+    sample = rr.load_examples("sample")
     row(f"extraction, {len(sample)} examples", lambda: rr.extract(model, sample, cache=False))
     with tempfile.TemporaryDirectory() as scratch:
         recall = synthetic_recall(model, sample, "mlp_h", Path(scratch))
