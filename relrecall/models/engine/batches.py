@@ -149,7 +149,8 @@ class Batch:
             for site in wanted
             for layer in range(runner.n_layers)
         ]
-        logits = self.run(patches, logits_at=logits_at).logits
+        # A pass that records nothing runs its last block only for the tokens that it unembeds.
+        logits = self.run(patches, [("resid", runner.n_layers - 1)], logits_at).logits
         return {
             site: runner.require_finite(torch.stack(layers[site], dim=1).float()) for site in wanted
         }, logits
