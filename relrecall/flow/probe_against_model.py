@@ -16,6 +16,7 @@ from relrecall.flow.head_comparison import PAIRINGS, HeadComparison
 from relrecall.flow.splitting import split_logits
 from relrecall.models.analysis import analysis
 from relrecall.models.model import runner_of
+from relrecall.models.recognition import fitted_on
 from relrecall.models.resuming import Run
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import HeadComparisonOptions
@@ -27,7 +28,6 @@ from relrecall.probing.activations.recall import (
     settings_of,
 )
 from relrecall.probing.explaining.probe import Probe, require_probe, true_head_scores
-from relrecall.probing.explaining.witness import fitted_on
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.results.intervals import mean_over_first_axis
 from relrecall.runs.jobs import Client

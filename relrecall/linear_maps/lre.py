@@ -30,6 +30,14 @@ from relrecall.models.engine.batches import read_states
 from relrecall.models.framing import Chat, Framing
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
+from relrecall.models.recognition import (
+    REFERENCE_SENTENCE,
+    ModelLink,
+    ReferenceStates,
+    fitted_on,
+    require_same_states,
+    with_edits_of,
+)
 from relrecall.models.runner import MODEL_SETTINGS, Runner
 from relrecall.models.running.passes import Path
 from relrecall.models.running.precision import in_full_precision
@@ -37,14 +45,6 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, MemoryOptions
 from relrecall.options.recall import MapOptions
-from relrecall.probing.explaining.witness import (
-    WITNESS,
-    ModelLink,
-    Witness,
-    fitted_on,
-    require_same_witness,
-    with_edits_of,
-)
 from relrecall.questions.targets import target_ids
 from relrecall.results.phrases import counted, describe_framing, describe_model
 from relrecall.results.result import Page, Result
@@ -217,8 +217,12 @@ class LRE(Result):
 
     def _runner(self) -> Runner:
         runner = runner_of(self._link.model(self.settings))
-        require_same_witness(
-            runner, _witness(runner), Witness(self.witness, self.witness_ids), self.settings, "map"
+        require_same_states(
+            runner,
+            _reference_states(runner),
+            ReferenceStates(self.witness, self.witness_ids),
+            self.settings,
+            "map",
         )
         return runner
 
@@ -292,7 +296,7 @@ def fit_lre(
             f"A map gives one token, and in this relation {NOT_APART}, such as {indistinct[0]!r}. Choose facts whose "
             "objects differ at their first token, or at the first after those that all share."
         )
-    maps, witness = Training(prompts, facts, memory_budget).maps([layer]), _witness(runner)
+    maps, reference = Training(prompts, facts, memory_budget).maps([layer]), _reference_states(runner)
     choices = {
         "relation": facts[0].relation,
         "template": prompts.template,
@@ -307,8 +311,8 @@ def fit_lre(
         weight=maps.weight[0].cpu(),
         bias=maps.bias[0].cpu(),
         training=facts.items,
-        witness=witness.states,
-        witness_ids=witness.ids,
+        witness=reference.states,
+        witness_ids=reference.ids,
         _link=ModelLink(model),
     )
 
@@ -329,7 +333,7 @@ def _training_facts(source: Any, template: str | None) -> Facts:
     return facts
 
 
-def _witness(runner: Runner) -> Witness:
-    ids = runner.tokenizer.prompt_ids(WITNESS[0])
+def _reference_states(runner: Runner) -> ReferenceStates:
+    ids = runner.tokenizer.prompt_ids(REFERENCE_SENTENCE[0])
     states = read_states(runner.unedited, [Path(ids)], [[-1]], ["resid"])
-    return Witness(torch.nn.functional.normalize(states["resid"][-1], dim=-1).cpu(), ids)
+    return ReferenceStates(torch.nn.functional.normalize(states["resid"][-1], dim=-1).cpu(), ids)

@@ -14,6 +14,7 @@ from relrecall.errors import RelrecallError, require_count, warn
 from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import head_pairs
 from relrecall.models.question import Question
+from relrecall.models.recognition import fitted_on
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.verbs import require_heads
@@ -35,7 +36,6 @@ from relrecall.probing.explaining.probe import (
     require_probe,
     true_head_scores,
 )
-from relrecall.probing.explaining.witness import fitted_on
 from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import mean_intervals
 from relrecall.runs.jobs import Client

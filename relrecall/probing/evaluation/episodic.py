@@ -14,6 +14,7 @@ from torch import Tensor
 from relrecall.datasets.examples import Example, Examples
 from relrecall.errors import RelrecallError
 from relrecall.models.load import load_model
+from relrecall.models.recognition import ModelLink
 from relrecall.models.running.precision import in_full_precision
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.prompts import THE_PAPERS, Wording
@@ -22,7 +23,6 @@ from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, fact_
 from relrecall.probing.evaluation.uncertainty import Draws
 from relrecall.probing.explaining.explanation import Explanation
 from relrecall.probing.explaining.probe import fit_classes
-from relrecall.probing.explaining.witness import ModelLink
 from relrecall.probing.fitting.method import Method
 from relrecall.results.intervals import Interval, standard_error, with_interval
 from relrecall.results.phrases import counted, describe_model, share_of

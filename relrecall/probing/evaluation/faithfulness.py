@@ -12,6 +12,7 @@ from relrecall.datasets.examples import ExamplesLike, as_examples
 from relrecall.errors import require_count
 from relrecall.models.analysis import analysis
 from relrecall.models.model import runner_of
+from relrecall.models.recognition import fitted_on
 from relrecall.options.probing import BlockingOptions
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import Projection
@@ -27,7 +28,6 @@ from relrecall.probing.explaining.probe import (
     runner_for,
     warn_of_other_wording,
 )
-from relrecall.probing.explaining.witness import fitted_on
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.results.intervals import mean_intervals
 from relrecall.results.phrases import counted, describe_model

@@ -17,6 +17,7 @@ from relrecall.errors import RelrecallError, require_count, require_probability,
 from relrecall.models.analysis import analysis
 from relrecall.models.load import load_model
 from relrecall.models.model import runner_of
+from relrecall.models.recognition import ModelLink, ReferenceStates, fitted_on, with_edits_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
 from relrecall.models.running.precision import in_full_precision
 from relrecall.models.verbs import texts_of
@@ -40,15 +41,8 @@ from relrecall.probing.activations.sweep import is_worth_composing
 from relrecall.probing.explaining import attribution
 from relrecall.probing.explaining.explanation import ClassScores, Explanation, evidence
 from relrecall.probing.explaining.predictions import Predictions
+from relrecall.probing.explaining.reference_prompt import reference_states, require_same_model
 from relrecall.probing.explaining.scan import scan_texts
-from relrecall.probing.explaining.witness import (
-    ModelLink,
-    Witness,
-    fitted_on,
-    require_same_model,
-    take_witness,
-    with_edits_of,
-)
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector, fit_detector
 from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoots
@@ -322,7 +316,7 @@ def fit_classes(
     support = source.rows(np.array(task.support.rows))
     classifier, overshot = fit_alone(projection, support, task, rankings)
     warn_of_overshoots([bool(overshot)], feature)
-    witness = take_witness(projection.runner, feature, wording_of(recall))
+    reference = reference_states(projection.runner, feature, wording_of(recall))
     return Probe(
         settings=settings_of(recall) | {"feature": feature, **vars(method), "seed": seed},
         relations=tuple(relations),
@@ -333,8 +327,8 @@ def fit_classes(
         centre=classifier.centre.cpu(),
         head_offsets=classifier.head_offsets(support).cpu(),
         feature_shape=projection.shape,
-        witness=witness.states,
-        witness_ids=witness.ids,
+        witness=reference.states,
+        witness_ids=reference.ids,
         _link=ModelLink(recall.model),
     )
 
@@ -442,7 +436,7 @@ def true_head_scores(probe: Probe, recall: Recall) -> Float[Tensor, "example lay
 
 
 def _require_its_model(probe: Probe, runner: Runner) -> None:
-    require_same_model(runner, Witness(probe.witness, probe.witness_ids), probe.settings)
+    require_same_model(runner, ReferenceStates(probe.witness, probe.witness_ids), probe.settings)
 
 
 def settings_on(probe: Probe, runner: Runner) -> dict[str, Any]:

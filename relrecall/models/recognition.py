@@ -1,4 +1,4 @@
-"""How a probe knows its model: by what one sentence does to it, without any edits.
+"""How a probe or a map knows its model again: by what one reference prompt does to it, without any edits.
 
 Unlike a hash of the weights, this survives other devices, dtypes and TransformerLens versions.
 """
@@ -6,26 +6,24 @@ Unlike a hash of the weights, this survives other devices, dtypes and Transforme
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.datasets.examples import make_example
 from relrecall.errors import RelrecallError
 from relrecall.models.load import model_from_settings
 from relrecall.models.model import Model
 from relrecall.models.runner import Runner
 from relrecall.models.running.invariants import relative_error
 from relrecall.models.running.precision import ROUNDING
-from relrecall.probing.activations.capture import capture
-from relrecall.probing.activations.features import FEATURES, Projection
-from relrecall.probing.activations.prompts import Prompter, Wording
-from relrecall.probing.activations.store import ExampleFactors
 
-WITNESS = ("The Tay Bridge spans the River Tay.", "Tay Bridge", "River Tay")  # part of the saved format
+REFERENCE_SENTENCE = (
+    "The Tay Bridge spans the River Tay.",
+    "Tay Bridge",
+    "River Tay",
+)  # part of the saved format
 
 
-class Witness(NamedTuple):
+class ReferenceStates(NamedTuple):
     states: Float[Tensor, "layer unit"]
     ids: tuple[int, ...]  # empty in a probe that was saved without them
 
@@ -42,24 +40,8 @@ class ModelLink:
         return self._model
 
 
-def take_witness(runner: Runner, feature: str, wording: Wording) -> Witness:
-    prompt = Prompter(runner.tokenizer, wording).prompt(make_example(*WITNESS))
-    summed = Projection(runner.unedited, "mlp" if FEATURES[feature].in_mlp else "attention")
-    factors = next(capture(runner.unedited, [prompt], summed.factors))
-    states = summed.everything(ExampleFactors(factors, summed.factors, runner.device))[0, :, 0]
-    # Each layer counts equally, whatever its scale.
-    return Witness(torch.nn.functional.normalize(states, dim=-1).cpu(), prompt.token_ids)
-
-
-def require_same_model(runner: Runner, saved: Witness, settings: Mapping[str, Any]) -> None:
-    """`settings` are those of the probe that `saved` belongs to."""
-    require_same_witness(
-        runner, take_witness(runner, settings["feature"], Wording.of(settings)), saved, settings, "probe"
-    )
-
-
-def require_same_witness(
-    runner: Runner, found: Witness, saved: Witness, settings: Mapping[str, Any], what: str
+def require_same_states(
+    runner: Runner, found: ReferenceStates, saved: ReferenceStates, settings: Mapping[str, Any], what: str
 ) -> None:
     precisions = [runner.compute_dtype, settings.get("compute_dtype") or settings["dtype"]]
     if runner.network.dtype != settings["dtype"]:  # then the weights' own rounding differs too

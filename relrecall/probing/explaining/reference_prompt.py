@@ -1,0 +1,30 @@
+"""The states by which a probe knows its model again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from relrecall.datasets.examples import make_example
+from relrecall.models.recognition import REFERENCE_SENTENCE, ReferenceStates, require_same_states
+from relrecall.models.runner import Runner
+from relrecall.probing.activations.capture import capture
+from relrecall.probing.activations.features import FEATURES, Projection
+from relrecall.probing.activations.prompts import Prompter, Wording
+from relrecall.probing.activations.store import ExampleFactors
+
+
+def reference_states(runner: Runner, feature: str, wording: Wording) -> ReferenceStates:
+    prompt = Prompter(runner.tokenizer, wording).prompt(make_example(*REFERENCE_SENTENCE))
+    summed = Projection(runner.unedited, "mlp" if FEATURES[feature].in_mlp else "attention")
+    factors = next(capture(runner.unedited, [prompt], summed.factors))
+    states = summed.everything(ExampleFactors(factors, summed.factors, runner.device))[0, :, 0]
+    # Each layer counts equally, whatever its scale.
+    return ReferenceStates(torch.nn.functional.normalize(states, dim=-1).cpu(), prompt.token_ids)
+
+
+def require_same_model(runner: Runner, saved: ReferenceStates, settings: Mapping[str, Any]) -> None:
+    """`settings` are those of the probe that `saved` belongs to."""
+    require_same_states(
+        runner, reference_states(runner, settings["feature"], Wording.of(settings)), saved, settings, "probe"
+    )
