@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError, warn
+from relrecall.errors import RelrecallError
 from relrecall.flow.direct_result import SOURCES, DirectEffects
 from relrecall.flow.splitting import TOTALS, Split, split_logits
 from relrecall.models.analysis import analysis
@@ -15,14 +15,12 @@ from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.models.running.weights import Unembedding
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, DirectOptions
-from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask, for_each
-from relrecall.questions.targets import with_rival, with_target
+from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask, with_rivals
 from relrecall.runs.jobs import Client
 
 
@@ -59,7 +57,12 @@ def direct_effects(
     asked = ask(runner, framing, prompt, subject, target, whole=whole)
     runner.warn_of_rounding("effects")
     if rival is not None:
-        asked = _with_rivals(runner, asked, rival)
+        rivalled = with_rivals(runner, asked.questions, rival)
+        n_left_out = len(asked.questions) - len(rivalled)
+        asked = Asked(
+            list(rivalled.values()),
+            asked.settings | ({"left_out_for_rival": n_left_out} if n_left_out else {}),
+        )
     return effects_of(Run(runner, cache, client), asked, by_source=by_source, fast=fast)
 
 
@@ -108,19 +111,3 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
 def _by_span(question: Question, split: Split) -> Float[Tensor, "layer head source"]:
     spans = question.spans | {"last": tuple(question.read_positions)}
     return torch.stack([split.by_token[..., list(spans[source])].sum(-1) for source in SOURCES], dim=-1)
-
-
-def _with_rivals(runner: Runner, asked: Asked, rival: Targets) -> Asked:
-    """Without the questions whose target and rival have no token at which they differ. Those are counted."""
-    kept = []
-    for question, own in zip(asked.questions, for_each(asked.questions, "rival", rival), strict=True):
-        ids = with_target(runner, question, own).target
-        if any(first != second for first, second in zip(question.target, ids, strict=False)):
-            kept.append(with_rival(runner, question, ids))
-    why = "the target and the rival are the same, or one begins the other"
-    if not kept:
-        raise RelrecallError(f"There is no token to compare, as {why}. Choose another rival.")
-    if not (n_left_out := len(asked.questions) - len(kept)):
-        return asked._replace(questions=kept)
-    warn(f"{n_left_out} prompt(s) are left out, as {why}.")
-    return Asked(kept, asked.settings | {"left_out_for_rival": n_left_out})

@@ -17,7 +17,7 @@ from relrecall.models.framing import Framing, Prompt, is_chat
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.questions.predictions import with_top_predictions
-from relrecall.questions.targets import Target, with_target
+from relrecall.questions.targets import NO_DIFFERENCE, Target, with_rival, with_target
 
 PromptsOrFacts = Prompt | Sequence[Prompt] | FactsLike
 Subjects = str | Sequence[str] | None  # one for all prompts, or one for each
@@ -112,11 +112,30 @@ def ask_prompts(
     return _asked(runner, framing, questions, whole=whole)
 
 
+def with_rivals(runner: Runner, questions: Sequence[Question], rival: Targets) -> dict[int, Question]:
+    """By their places, the questions with their rivals. Those that have no token to compare are left out."""
+    rivals = zip(questions, for_each(questions, "rival", rival), strict=True)
+    rivalled = {place: own for place, each in enumerate(rivals) if (own := with_rival(runner, *each))}
+    if not rivalled:
+        raise RelrecallError(f"There is no token to compare, as {NO_DIFFERENCE}. Choose another rival.")
+    if n_left_out := len(questions) - len(rivalled):
+        warn(f"{n_left_out} prompt(s) are left out, as {NO_DIFFERENCE}.")
+    return rivalled
+
+
 def for_each(prompts: Sequence[Any], name: str, given: Any) -> list[Any]:
     """An argument's value for each prompt. A text, or a list of token ids, serves them all."""
     values = None if isinstance(given, str) or not hasattr(given, "__iter__") else list(given)
-    if not values or isinstance(values[0], Integral) or getattr(values[0], "ndim", None) == 0:
+    if not values:
         return [given if values is None else values] * len(prompts)
+    if not isinstance(values[0], str) and (
+        isinstance(values[0], Integral) or getattr(values[0], "ndim", None) == 0
+    ):
+        if len(values) == len(prompts) > 1:
+            warn(
+                f"{name}={values!r:.60} is taken as the token ids of one answer. For one number each, give texts."
+            )
+        return [values] * len(prompts)
     if len(values) != len(prompts):
         raise RelrecallError(
             f"{name} has {len(values)} values for {len(prompts)} prompt(s). Give one text, or one for each prompt."

@@ -16,7 +16,9 @@ from relrecall.models.running.passes import Ids
 from relrecall.models.running.tokenizer import Tokenizer
 
 Target = str | Sequence[int]  # a text, or token ids
-NUMBER = regex.compile(r"\s*[\p{Sc}+-]?\d+([.,]\d+)*")
+SIGNS = r"[\p{Sc}+\-\N{MINUS SIGN}]{0,2}"  # and currency symbols
+NUMBER = regex.compile(rf"\s*{SIGNS}\.?\d+([.,]\d+)*")
+NO_DIFFERENCE = "the target and the rival are the same, or one begins the other"
 
 
 def with_target(runner: Runner, question: Question, target: Target, *, whole: bool = False) -> Question:
@@ -26,13 +28,12 @@ def with_target(runner: Runner, question: Question, target: Target, *, whole: bo
     return replace(question, target=ids, read=read_tokens(runner.tokenizer, ids, whole=whole))
 
 
-def with_rival(runner: Runner, question: Question, rival: Target) -> Question:
-    """The question, read at the first token at which its target and the rival differ, or else the shorter's last."""
+def with_rival(runner: Runner, question: Question, rival: Target) -> Question | None:
+    """The question, read at the first token at which its target and the rival differ; None if there is none."""
     ids = with_target(runner, question, rival).target
-    if ids == question.target:
-        raise RelrecallError(f"The rival is the target of {question.text[-60:]!r}. Choose another.")
-    place = len(common_start([question.target, ids]))
-    return replace(question, rival=ids, read=range(place, place + 1))
+    pairs = enumerate(zip(question.target, ids, strict=False))
+    place = next((place for place, (own, other) in pairs if own != other), None)
+    return None if place is None else replace(question, rival=ids, read=range(place, place + 1))
 
 
 def read_tokens(tokenizer: Tokenizer, target: Ids, *, whole: bool = False) -> range:

@@ -12,16 +12,14 @@ from relrecall.models.framing import Chat, Framing, Occurrence, Prompt, is_chat
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions
 from relrecall.options.recall import AnswerOptions
 from relrecall.options.tracing import MeasuringOptions, NoiseOptions, TraceOptions
-from relrecall.questions.asking import Subjects, Targets, ask_prompts, for_each, prompts_in
+from relrecall.questions.asking import Subjects, Targets, ask_prompts, for_each, prompts_in, with_rivals
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped, where_they_differ
 from relrecall.questions.predictions import with_top_rivals
-from relrecall.questions.targets import Target, with_rival
 from relrecall.tracing.engine.dispatch import trace_cases
 from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever, Token
 from relrecall.tracing.gate import require_threshold, warn_of_rounding
@@ -98,8 +96,13 @@ def trace(
     cases = [plan.case for plan in plans]
     if measure == "logit_diff":
         seconds = [] if corrupted_prompt is None else [case.others[0] for case in cases]
-        rivalled = with_rivals(runner, [case.question for case in cases], rival, seconds)
-        cases = [case._replace(question=question) for case, question in zip(cases, rivalled, strict=True)]
+        questions = [case.question for case in cases]
+        if rival is None:
+            questions = with_top_rivals(runner, questions, seconds)
+        else:  # each prompt must have a trace, so none may be left out
+            rivals = zip(questions, for_each(questions, "rival", rival), strict=True)
+            questions = [with_rivals(runner, [question], [own])[0] for question, own in rivals]
+        cases = [case._replace(question=question) for case, question in zip(cases, questions, strict=True)]
     runner.warn_of_idle_edits(
         [case.paths(draw)[0] for case in cases for draw in (None, *range(len(case.others)))]
     )
@@ -127,16 +130,6 @@ def trace(
         runner, [each.p_clean for each in traces], [each.p_corrupted for each in traces], threshold
     )
     return traces[0] if isinstance(prompt, str) or is_chat(prompt) else traces
-
-
-def with_rivals(
-    runner: Runner, questions: Sequence[Question], rival: Targets, prompts: Sequence[Ids] = ()
-) -> list[Question]:
-    """The questions with their rivals. By default each is the likeliest other token, if given on one of `prompts`."""
-    if rival is None:
-        return with_top_rivals(runner, questions, prompts) if questions else []
-    rivals: list[Target] = for_each(questions, "rival", rival)
-    return [with_rival(runner, question, own) for question, own in zip(questions, rivals, strict=True)]
 
 
 def require_measure(measure: Measure, rival: object) -> None:

@@ -16,7 +16,7 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
 from relrecall.options.tracing import FactTraceOptions, MeasuringOptions, NoiseOptions
-from relrecall.questions.asking import Asked, ask_facts
+from relrecall.questions.asking import Asked, ask_facts, with_rivals
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped
 from relrecall.results.intervals import fact_clusters
 from relrecall.runs.jobs import Client
@@ -27,7 +27,7 @@ from relrecall.tracing.similarity import similarity
 from relrecall.tracing.studies.averages import Averages
 from relrecall.tracing.studies.known_result import KnownFacts
 from relrecall.tracing.studies.study import Study, warn_of_unused_window
-from relrecall.tracing.trace import require_measure, with_rivals
+from relrecall.tracing.trace import require_measure
 
 
 @analysis(FactTraceOptions, NoiseOptions, MeasuringOptions, MentionOptions, MemoryOptions, RunningOptions)
