@@ -29,6 +29,7 @@ from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, LensOptions
 from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
+from relrecall.questions.predictions import PREDICTIONS, is_unfinished
 from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 
@@ -139,9 +140,9 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
     runner = run.runner
     decode = functools.cache(lambda token: runner.tokenizer.decode([token]))
     cells, events, facts = [], [], []
-    for fact, (question, readings) in enumerate(
-        zip(asked.questions, read_lens(run, asked.questions, top, fast=fast), strict=True)
-    ):
+    by_question = read_lens(run, asked.questions, top, fast=fast)
+    predictions = _predictions(run, asked.questions, by_question)
+    for fact, (question, readings) in enumerate(zip(asked.questions, by_question, strict=True)):
         n_read = len(question.read)
         log_probabilities, ranks, tops, sublayer_tops, whole = (part.numpy() for part in readings)
         at_last = (log_probabilities[:n_read].sum(0), ranks[:n_read].max(0), tops[0])
@@ -155,12 +156,10 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
             (fact, SUBLAYERS[sublayer], layer, decode(int(token)), bool(is_event[sublayer, layer]))
             for (sublayer, layer), token in np.ndenumerate(sublayer_tops)
         ]
-        # Once the model departs from the target, what it would say after the target's token is no prediction.
-        n_followed = int(np.cumprod(ranks[: n_read - 1, -1] == 1).sum())
         behind = np.flatnonzero(at_last[1] > 1)
         facts.append(
             {
-                "prediction": runner.tokenizer.decode(tops[: n_followed + 1, -1, 0].tolist()),
+                "prediction": predictions[fact],
                 "probability": math.exp(at_last[0][-1]),
                 "rank": int(at_last[1][-1]),
                 "first_layer": math.nan if at_last[1][-1] > 1 else behind.max(initial=-1) + 1.0,
@@ -177,3 +176,15 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
         cells=pd.DataFrame(cells, columns=["fact", "position", "layer", "probability", "rank", "top_tokens"]),
         events=pd.DataFrame(events, columns=["fact", "sublayer", "layer", "top_token", "event"]),
     )
+
+
+def _predictions(run: Run, questions: Sequence[Question], by_question: Sequence[Readings]) -> list[str]:
+    """The model's top prediction after each prompt. Most are the one token that the lens has found already."""
+    decode = run.runner.tokenizer.decode
+    texts = [decode([int(readings.top_tokens[0, -1, 0])]) for readings in by_question]
+    longer = [place for place, text in enumerate(texts) if questions[place].read.start or is_unfinished(text)]
+    for place, found in zip(
+        longer, run.map(PREDICTIONS, [questions[place] for place in longer]), strict=True
+    ):
+        texts[place] = decode(found.tokens)
+    return texts

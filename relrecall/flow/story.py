@@ -170,7 +170,7 @@ def _travels(result: Knockout) -> str:
             sentences.append(f"No token before the last belongs to the {group}.")
         elif (change := strongest.loc[group, "change"]) > NOTABLE_FALL:
             sentences.append(
-                f"No window needs the {group} much: blocking it changes the probability by {change:+.0%} at worst."
+                f"No window needs the {group} much: blocking it costs at most {max(0, -change):.0%} of the probability."
             )
         else:
             routes[group] = strongest.loc[group, "layer"]

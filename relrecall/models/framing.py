@@ -153,10 +153,10 @@ class Framing:
         if self.occurrence == "all" or (self.occurrence is None and len(mentions) == 1):
             return mentions
         if self.occurrence is None or self.occurrence > len(mentions):
-            prompt = framed.text[slice(*framed.parts[-1])]
+            prompt = " / ".join(framed.text[slice(*part)] for part in framed.parts)
             raise RelrecallError(
-                f"{subject!r} occurs {len(mentions)} time(s) in {prompt[-60:]!r}. Pass occurrence= from 1 (the first) "
-                f"to {len(mentions)}, or 'all'."
+                f"{subject!r} occurs {len(mentions)} time(s) in {prompt[-100:]!r}. Pass occurrence= from 1 (the "
+                f"first) to {len(mentions)}, or 'all'."
             )
         return [mentions[self.occurrence - 1]]
 

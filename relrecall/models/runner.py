@@ -130,10 +130,12 @@ class Runner:
     def warn_of_idle_edits(self, paths: Sequence[Path]) -> None:
         for token in self.named_tokens:
             if not any(self._positions(token, path) for path in paths):
-                warn(
-                    f"The edit with token={token!r} changes nothing here, as no prompt has that. A text must stand "
-                    "in the prompt as whole words, with the same spelling and case."
+                hint = (
+                    " A text must stand there as whole words, in the same case."
+                    if isinstance(token, str)
+                    else ""
                 )
+                warn(f"The edit with token={token!r} changes nothing here, as no prompt has that.{hint}")
 
     def warn_of_rounding(self, what: str) -> None:
         if self.compute_dtype != "float32":

@@ -11,6 +11,7 @@ import torch
 from relrecall.datasets.mentions import is_inside_word
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.question import Question
+from relrecall.models.resuming import Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
 from relrecall.models.running.tokenizer import Tokenizer
@@ -22,10 +23,11 @@ from relrecall.questions.searches import (
     run_search,
     together,
 )
-from relrecall.questions.targets import NUMBER, read_tokens, with_rival, with_target
+from relrecall.questions.targets import NUMBER, SIGNS, read_tokens, with_target
 
 LONGEST_PREDICTION = 12  # tokens
-SPACES = regex.compile(r"[\p{Zs}\t]+")  # they belong to what follows; a line break is a prediction of its own
+# Spaces and signs belong to what follows them. A line break is a prediction of its own.
+OPENING = regex.compile(rf"[\p{{Zs}}\t]*{SIGNS}")
 SEPARATORS = ".,"  # within a number
 
 
@@ -57,7 +59,7 @@ def prediction(runner: Runner, question: Question, first: Continued | None = Non
     steps = [first] if first is not None else (yield [after(tokenizer, question)])
     most_steps = min(LONGEST_PREDICTION, tokenizer.max_tokens + 1 - len(question.ids))
     tokens: Ids = (steps[0].top,)
-    while len(tokens) < most_steps and _is_unfinished(tokenizer.decode(tokens)):
+    while len(tokens) < most_steps and is_unfinished(tokenizer.decode(tokens)):
         steps += yield [after(tokenizer, question, tokens)]
         tokens += (steps[-1].top,)
     length = read_tokens(tokenizer, tokens).stop
@@ -95,11 +97,20 @@ def ending(runner: Runner, question: Question, answer: Ids, longer: Collection[i
     return Ending(is_said, math.log(p_end) if p_end > 0 else -math.inf)
 
 
+def top_predictions(runner: Runner, questions: Sequence[Question]) -> list[Prediction]:
+    return run_search(runner, together(prediction(runner, question) for question in questions))
+
+
+PREDICTIONS = Task(
+    "predictions", 1, "Predicting", top_predictions, Prediction, lambda question: len(question.ids)
+)
+
+
 def with_top_predictions(
     runner: Runner, questions: Sequence[Question], *, whole: bool = False
 ) -> list[Question]:
     """The questions, each with the model's top prediction as its target."""
-    found = run_search(runner, together(prediction(runner, question) for question in questions))
+    found = top_predictions(runner, questions)
     return [
         with_target(runner, question, top.tokens, whole=whole)
         for question, top in zip(questions, found, strict=True)
@@ -123,15 +134,14 @@ def with_top_rivals(
         questions, torch.cat(list(run_paths(runner, paths, top_two))).tolist(), strict=True
     ):
         shared, own = question.target[: question.read.start], question.target[question.read.start]
-        rivalled.append(
-            with_rival(runner, question, (*shared, next(token for token in tops if token != own)))
-        )
+        rivalled.append(replace(question, rival=(*shared, next(token for token in tops if token != own))))
     return rivalled
 
 
-def _is_unfinished(text: str) -> bool:
+def is_unfinished(text: str) -> bool:
+    """Whether a prediction that begins with this text goes on."""
     without_separator = text[:-1] if text[-1:] in SEPARATORS else text
-    return SPACES.fullmatch(text) is not None or NUMBER.fullmatch(without_separator) is not None
+    return bool(text and (OPENING.fullmatch(text) or NUMBER.fullmatch(without_separator)))
 
 
 def _separators(tokenizer: Tokenizer) -> list[int]:

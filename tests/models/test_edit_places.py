@@ -196,3 +196,15 @@ def test_a_probe_or_a_map_that_was_set_to_read_edits_is_saved_with_them(folder, 
         assert_near(read(loaded), read(fitted.with_model(edited)))
         assert_far(read(loaded), read(fitted))
         assert loaded.with_model(model).settings == fitted.settings
+
+
+@pytest.mark.parametrize(
+    ("span", "position"), [("prefix", 0), ("subject", -3), ("relation", -2), ("last", -1)]
+)
+def test_a_span_finds_its_token_in_a_probes_prompts(model, span, position):
+    facts = [rr.Fact(city, "Peru", "r", f"The city of {city} is in") for city in ("Oslo", "Lima")]
+    edited = model.with_edits(rr.Steer(0, VECTOR, token=rr.Span(span)))
+    recall = rr.extract(edited, facts, layout="plain", bos=True)
+    for z, prompt, fact in zip(recall.features("z"), recall.prompts, facts, strict=True):
+        by_position = model.with_edits(rr.Steer(0, VECTOR, token=position % len(prompt.token_ids)))
+        assert_near(z, by_position.activations(fact.prompt, "z", bos=True)[:, -1])

@@ -43,8 +43,8 @@ def test_the_lens_and_direct_effects_read_every_digit(smol, bare):
         centred = own[1:, 0] - log_probabilities[1:].mean(1)
         assert effects.facts["logit"][row] == pytest.approx(float(centred.sum()), rel=1e-3)
     assert lens.facts["rank"][0] == 1 < lens.facts["rank"][1] and list(lens.facts["prediction"]) == [
-        "1989",
-        "19",
+        " 1989",
+        " 1989",
     ]
     assert_far(*effects.head_effects)
     assert rr.logit_lens(smol, WALL).facts["target"][0] == " 1989"
@@ -115,3 +115,27 @@ def test_a_bos_is_never_a_turn_marker_and_a_saved_probe_keeps_its_token(smol, tm
     assert (
         rr.load(probe.save(tmp_path), model=smol).explain(examples[0], gxa=False).tokens[0] == "<|im_start|>"
     )
+
+
+@pytest.mark.parametrize("number", ["3.5", "1,000", "-5", "\N{MINUS SIGN}5", "$10,000", "-$5", ".5"])
+def test_a_number_is_read_with_its_sign_and_separators(model, number):
+    (fact,) = rr.logit_lens(model, "It is", target=f"{number} or so").facts.itertuples()
+    assert fact.token.strip() == number
+
+
+def test_a_top_prediction_goes_on_after_a_sign_whatever_the_target(gpt2):
+    prompt = "It costs $10,000. It costs $10,000. It costs"
+    facts = rr.logit_lens(gpt2, [prompt] * 3, target=[None, "7", "cat"]).facts
+    assert {facts["target"][0], *facts["prediction"]} == {" $10,000"}
+    with pytest.warns(UserWarning, match="token ids of one answer"):
+        rr.logit_lens(gpt2, [prompt] * 2, target=[1989, 1945])
+
+
+def test_a_trace_has_no_contrast_with_a_rival_that_its_target_begins(model):
+    options = dict(measure="logit_diff", rival="Peru, Lima", samples=1)
+    with pytest.raises(rr.RelrecallError, match="one begins the other"):
+        rr.trace(model, "Lima is in", subject="Lima", target="Peru", **options)
+    facts = [rr.Fact("Lima", name, name, "Lima is in") for name in ("Peru", "Norway")]
+    with pytest.warns(UserWarning, match="1 prompt.* left out"):
+        study = rr.trace_facts(model, facts, kinds=["mlp"], threshold=-1, **options)
+    assert list(study.facts["traced"]) == [False, True] and study.settings["left_out_for_rival"] == 1

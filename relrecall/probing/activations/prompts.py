@@ -90,23 +90,29 @@ class Prompt:
         object_ids: The object's tokens, if they follow. `extract` never runs them.
         subject_position: The subject's last token so far, in the sentence; None if it has not come yet.
         blocked: Tokens that no other may attend to.
+        prefix: The tokens of the layout and of any BOS, before the last.
+        relation: The sentence's tokens before the last, but for the subject's.
     """
 
     token_ids: tuple[int, ...]
     object_ids: tuple[int, ...]
     subject_position: int | None
     blocked: tuple[int, ...] = ()
+    prefix: tuple[int, ...] = ()
+    relation: tuple[int, ...] = ()
 
     @property
     def key(self) -> str:
         """Prompts with one key have the same activations."""
-        return content_key(self.token_ids, self.subject_position, self.blocked)
+        return content_key(
+            self.token_ids, self.subject_position, self.blocked, self.prefix[-1:], self.relation[-1:]
+        )
 
     @property
     def path(self) -> Path:
+        subject = () if self.subject_position is None else (self.subject_position,)
         return Path(
-            self.token_ids,
-            spans={} if self.subject_position is None else {"subject": (self.subject_position,)},
+            self.token_ids, spans={"prefix": self.prefix, "subject": subject, "relation": self.relation}
         )
 
 
@@ -156,7 +162,13 @@ class Prompter:
         # Without a space between them, one token can hold both the subject's end and the object's start.
         subject_position = min(encoding.covering(seen[-1])[1], length) - 1 if seen else None
         object_ids = encoding.ids[object_start:object_end] if is_before_object else ()
-        return Prompt(encoding.ids[:length], object_ids, subject_position)
+        written, of_subject = (
+            {place for span in laid_out.spans[role] for place in _tokens_in(encoding, span)}
+            for role in ("text", "subject")
+        )
+        prefix = tuple(place for place in range(length - 1) if place not in written)
+        relation = tuple(place for place in range(length - 1) if place in written and place not in of_subject)
+        return Prompt(encoding.ids[:length], object_ids, subject_position, prefix=prefix, relation=relation)
 
     def whole(self, example: Example) -> tuple[int, ...]:
         """The tokens of the whole text, of which a prompt's are the first."""
@@ -175,6 +187,7 @@ class Prompter:
                     {token for span in shown for token in range(*encoding.covering(span)) if token < length}
                 )
             ),
+            prefix=prompt.prefix,
             target=prompt.object_ids,
             read=read_tokens(self.tokenizer, prompt.object_ids),
         )
@@ -235,6 +248,10 @@ class Prompter:
             )
         encoding = self.tokenizer.encode(text, [*spans["text"], object_], self.wording.bos)
         return _LaidOut(encoding, spans, subjects, object_, end)
+
+
+def _tokens_in(encoding: Encoding, span: Extent) -> list[int]:
+    return [place for place, token in enumerate(encoding.offsets) if overlap(token, span)]
 
 
 def _filling(slot: str, example: Example) -> tuple[str, dict[str, list[Extent]]]:

@@ -30,8 +30,8 @@ def _trace_answer(runner: Runner, case: Case, answer: int, noise: Noise, restora
     def under(draws: Sequence[int | None]) -> _Samples:
         return _Samples(runner, [case.paths(draw)[answer] for draw in draws], noise)
 
-    p_clean, clean = under([None]).run(record=every_layer(site, n_layers))
-    p_corrupted, held = under(samples).run(
+    log_p_clean, clean = under([None]).run(record=every_layer(site, n_layers))
+    log_p_corrupted, held = under(samples).run(
         record=every_layer(restoration.sever, n_layers) if restoration.sever else ()
     )
     corrupted = under([case.restored_draw(sample, noise, restoration) for sample in samples])
@@ -39,13 +39,13 @@ def _trace_answer(runner: Runner, case: Case, answer: int, noise: Noise, restora
     restored, unrestored = [], []
     for token, head in restoration.rows(case.question, runner.n_heads):
         holds = [_putting(place, states, token) for place, states in held.items()]
-        unrestored.append(corrupted.run(holds)[0] if holds else p_corrupted)
+        unrestored.append(corrupted.run(holds)[0] if holds else log_p_corrupted)
         for centre in range(n_layers):
             layers = restoration.layers(centre, n_layers)
             patches = [_putting((site, layer), clean[site, layer], token, head) for layer in layers]
             restored.append(corrupted.run([*holds, *patches])[0])
     by_cell = torch.stack(restored, dim=1).unflatten(1, (-1, n_layers))
-    return Runs(p_clean[0], p_corrupted, by_cell, torch.stack(unrestored, dim=1))
+    return Runs(log_p_clean[0], log_p_corrupted, by_cell, torch.stack(unrestored, dim=1))
 
 
 class _Samples:

@@ -18,6 +18,7 @@ from relrecall.options.general import MemoryOptions, MentionOptions, RunningOpti
 from relrecall.options.tracing import FactTraceOptions, MeasuringOptions, NoiseOptions
 from relrecall.questions.asking import Asked, ask_facts, with_rivals
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped
+from relrecall.questions.predictions import with_top_rivals
 from relrecall.results.intervals import fact_clusters
 from relrecall.runs.jobs import Client
 from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration, Sever, Token
@@ -104,9 +105,13 @@ class GatedFacts:
         """The mean maps of the facts that pass. All the restorations have one `sever` and one `token`."""
         passing = self._passing if restorations else {}
         if measure == "logit_diff" and passing:
-            passing = dict(
-                zip(passing, with_rivals(self._runner, list(passing.values()), rival), strict=True)
-            )
+            rows, questions = list(passing), list(passing.values())
+            if rival is None:
+                passing = dict(zip(rows, with_top_rivals(self._runner, questions), strict=True))
+            else:
+                passing = {
+                    rows[place]: own for place, own in with_rivals(self._runner, questions, rival).items()
+                }
         cases = {"noise": {row: Case(question) for row, question in passing.items()}}
         if swap:
             cases["swap"] = self._swapped(passing)
@@ -123,6 +128,8 @@ class GatedFacts:
                 table[f"{restoration.kind}_agreement"] = pd.Series(agreement, dtype=float)
         windows = {restoration.kind: restoration.window for restoration in restorations}
         optional: dict[str, Any] = {"rival": rival}
+        if restorations and len(passing) < len(self._passing):
+            optional["left_out_for_rival"] = len(self._passing) - len(passing)
         for restoration in restorations:
             is_default = restoration.kind == "head" and restoration.token == -1
             optional |= {"sever": restoration.sever} | ({} if is_default else {"token": restoration.token})

@@ -165,7 +165,7 @@ def _edits_in(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _listed(runner: Runner, pairs: Any, framing: Framing) -> pd.DataFrame:
     is_list = isinstance(pairs, list | tuple) and len(pairs) > 0
-    if not is_list or any(isinstance(pair, str) or len(pair) != 3 for pair in pairs):
+    if not is_list or any(not isinstance(pair, list | tuple) or len(pair) != 3 for pair in pairs):
         raise RelrecallError("pairs must be a study, or a list of (base prompt, paraphrase, target).")
     rows = []
     for *prompts, target in pairs:
