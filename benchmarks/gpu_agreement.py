@@ -1,16 +1,15 @@
 """Every kind of result on a device, against the CPU's."""
 
-import re
 from typing import Any
 
 import random_models
 import torch
-from gpu_workloads import made_up_facts
+from gpu_workloads import made_up_facts, one_token_words
 
 import relrecall as rr
 
 EXACT = 1e-3
-AFTER_CHOOSING = 5e-2  # rounding may swap a few ranks, or a few of the selected features
+AFTER_CHOOSING = 5e-2  # rounding may swap a few ranks, singular directions or selected features
 PROMPT = {"prompt": "In May Lisbon is the capital of", "subject": "Lisbon"}
 Numbers = dict[str, Any]
 
@@ -43,7 +42,7 @@ def compare_with_cpu(title: str, hf: Any, device: str) -> bool:
         (_flow, EXACT),
         (_knowledge, EXACT),
         (_linear_maps, EXACT),
-        (_ranks, AFTER_CHOOSING),
+        (_ranking, AFTER_CHOOSING),
     ):
         found, expected = numbers_of(on_device), numbers_of(on_cpu)
         agreements += [report(name, found[name], expected[name], tolerance) for name in expected]
@@ -54,8 +53,7 @@ def compare_trials_with_cpu(device: str) -> bool:
     """`evaluate_lre` needs known facts. A model with large tied embeddings knows that a word follows itself."""
     hf = random_models.random_model(random_models.TINY_GPT2 | {"n_embd": 64, "initializer_range": 0.02})
     hf.get_input_embeddings().weight.data *= 50
-    texts = random_models.make_tokenizer().batch_decode([[token] for token in range(300, 900)])
-    words = [text.strip() for text in texts if re.fullmatch(" [a-z]{3,}", text)][:12]
+    words = one_token_words("[a-z]")[:12]
     rows = [{"subject": word, "object": word, "relation": "itself"} for word in words]
     facts = rr.load_facts(rows, templates={"itself": "a [X] [Y]"})
     found, expected = (
@@ -154,12 +152,12 @@ def _linear_maps(model: rr.Model) -> Numbers:
         "fit_lre, bias": lre.bias,
         "LRE.predict": lre.predict(["Lisbon", "Hanoi"])["probability"],
         "LRE.lens": lre.lens(PROMPT["prompt"]).cells["probability"],
-        # At full rank the edit does not depend on where close singular values are cut.
-        "LRE.steer": lre.weight @ lre.steer("Lisbon", "Hanoi", rank=model.d_model).vector,
     }
 
 
-def _ranks(model: rr.Model) -> Numbers:
+def _ranking(model: rr.Model) -> Numbers:
+    facts = made_up_facts(2)
     return {
-        "diagnose": rr.diagnose(model, made_up_facts(3), cache=False).facts[["rank", "lens_rank"]].to_numpy()
+        "diagnose": rr.diagnose(model, facts, cache=False).facts[["rank", "lens_rank"]].to_numpy(),
+        "LRE.steer": rr.fit_lre(model, facts, layer=model.n_layers - 2).steer("Lisbon", "Hanoi").vector,
     }

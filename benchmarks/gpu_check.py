@@ -89,9 +89,9 @@ def built_on(device: str, sizes: dict[str, Any], dtype: torch.dtype = torch.floa
 
 def time_model(title: str, sizes: dict[str, Any], dtype: torch.dtype, device: str, *, is_tiny: bool) -> None:
     print(f"\n{title} in {str(dtype).removeprefix('torch.')}. Peak memory is beyond the weights.")
-    weights = built_on("meta", sizes, dtype).get_memory_footprint()
-    if 2 * weights > available_memory(torch.device(device)):
-        print(f"It is left out, as it needs {readable_size(2 * weights)} of free memory.")
+    needed = 1.5 * built_on("meta", sizes, dtype).get_memory_footprint()
+    if needed > available_memory(torch.device(device)):
+        print(f"It is left out, as it needs {readable_size(needed)} of free memory.")
         return
     hf = built_on(device, sizes, dtype)
     model = load(hf, device)

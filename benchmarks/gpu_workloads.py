@@ -1,6 +1,7 @@
 """Each analysis of facts, beside the batched loop that gives the same numbers."""
 
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,12 +30,16 @@ class Workload(NamedTuple):
     loop: Callable[[Any], Tensor] | None = None
 
 
+def one_token_words(initial: str) -> list[str]:
+    tokens = sorted(make_tokenizer().get_vocab())
+    return [token[1:] for token in tokens if re.fullmatch(f"Ġ{initial}[a-z]{{2,}}", token)]
+
+
 def made_up_facts(count: int) -> rr.Facts:
     """Facts of one relation with distinct subjects, the shortest first. No object's first token is blank."""
     sample, tokenizer = rr.load_facts("sample", relations=[RELATION]), make_tokenizer()
     objects = [fact.object for fact in sample if tokenizer.tokenize(f" {fact.object}")[0] != "Ġ"]
-    places = sorted({fact.subject for fact in rr.load_facts("sample")})
-    subjects = map(" ".join, itertools.islice(itertools.permutations(places, 2), count))
+    subjects = map(" ".join, itertools.islice(itertools.permutations(one_token_words("[A-Z]"), 2), count))
     rows = [
         {"subject": subject, "object": name, "relation": RELATION}
         for subject, name in zip(subjects, itertools.cycle(objects))
@@ -171,16 +176,16 @@ def ablate_heads(model: rr.Model, hf: Any, facts: rr.Facts) -> Workload:
     return Workload(lambda: rr.ablate_heads(None, recall, heads=[(0, 0), (1, 1), (1, 2), (2, 0)]))
 
 
-# With each, the facts on which its loop runs some 100,000 to 400,000 tokens through 32 layers, or fills a batch.
+# How many facts each gets. On 32 layers, no loop then runs more than about 400,000 tokens.
 WORKLOADS: dict[Callable[[rr.Model, Any, rr.Facts], Workload], int] = {
-    total_effects: 512,
-    mlp_traces: 4,
-    consistency: 2,
-    knockout: 128,
+    total_effects: 1024,
+    mlp_traces: 16,
+    consistency: 8,
+    knockout: 256,
     logit_lens: 1024,
     direct_effects: 1024,
-    knowledge: 256,
-    repair: 8,
+    knowledge: 512,
+    repair: 16,
     linear_map: 2,
     diagnose: 128,
     ablate_heads: 64,

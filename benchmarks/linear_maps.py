@@ -3,7 +3,6 @@
 import torch
 from loops import hf
 from measuring import agree, compare, peak_growth, timed
-from relrecall.questions.framing import Framing
 from torch import Tensor
 from workloads import sized, tracing_model
 

@@ -132,7 +132,9 @@ def test_a_nan_in_a_jacobian_is_refused(monkeypatch):
 
 
 def test_trials_take_their_svds_on_the_device_and_no_wait_for_a_fact(counted):
-    model, facts = adopt(copying_weights(), device=NAME), copying_model()[1][:16]
+    hf, facts = copying_weights(), copying_model()[1][:16]
+    hf.config.pad_token_id = None  # as in the real GPT-2, or transformers looks for it in each pass
+    model = adopt(hf, device=NAME)
     trials = functools.partial(rr.evaluate_lre, model, facts, draws=1, betas=[1], ranks=[48], cache=False)
     assert trials(n_train=2).relations["causality"].tolist() == [1]
     few, many = counted(trials, n_train=2, most_facts=10), counted(trials, n_train=4)
