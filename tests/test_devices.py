@@ -12,6 +12,8 @@ import relrecall as rr
 from relrecall.probing.fitting import adam, selection
 from relrecall.runs.resources import shrinking
 
+NEEDS = "it needs {}, and RELRECALL_TEST_GPU=1"
+
 
 def numbers(model):
     recall = rr.extract(model, rr.load_examples("sample", order="subject-first"), cache=False)
@@ -38,15 +40,19 @@ def assert_same(found, expected):
 @pytest.mark.parametrize(
     "device",
     [
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")),
-        pytest.param("mps", marks=pytest.mark.skipif(not torch.mps.is_available(), reason="no MPS GPU")),
+        pytest.param(
+            "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason=NEEDS.format("a CUDA GPU"))
+        ),
+        pytest.param(
+            "mps", marks=pytest.mark.skipif(not torch.mps.is_available(), reason=NEEDS.format("an MPS GPU"))
+        ),
     ],
 )
 def test_a_gpu_equals_the_cpu(folder, device):
     assert_same(numbers(rr.load_model(folder, device=device)), numbers(rr.load_model(folder, device="cpu")))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="fewer than two GPUs")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason=NEEDS.format("two GPUs"))
 def test_a_model_split_over_two_gpus_equals_the_cpu(folder):
     from transformers import AutoModelForCausalLM
 
