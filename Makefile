@@ -50,4 +50,5 @@ benchmarks: setup
 	$(VENV)/bin/python benchmarks/run.py
 
 gpu-check: setup
+	RELRECALL_TEST_GPU=1 $(VENV)/bin/pytest -q tests/test_devices.py -k gpu
 	$(VENV)/bin/python benchmarks/gpu_check.py

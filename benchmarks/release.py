@@ -1,34 +1,40 @@
-"""This checkout against the release: `timed_cases.py` runs under each, and their results must agree."""
+"""This checkout against the release. They take turns at each case of `timed_cases.py`, and must agree."""
 
+import functools
 import io
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
-import torch
-from workloads import SMOL_LARGE, examples, probing_model
+import numpy as np
+from measuring import timed
+from workloads import sized
 
-import relrecall as rr
-from relrecall.probing.activations.recall import open_feature
-
-RELEASE = "10bb12a"
+RELEASE = "786e1b9"
 HERE = Path(__file__).resolve().parent
 
 
-def hand_over_factors(path: Path) -> None:
-    """Extracting on the large model takes minutes, so the release is given what this checkout has cached."""
-    recall = rr.extract(probing_model(SMOL_LARGE), examples(20), features=["mlp_h"])
-    store = open_feature(recall, "mlp_h").store
-    torch.save(store.read(store.shapes, torch.device("cpu")), path)
+class Version:
+    """A process that runs the cases with the package in one folder."""
 
+    def __init__(self, folder: str | Path, cache: Path) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, HERE / "timed_cases.py", *sys.argv[1:]],
+            env=os.environ | {"PYTHONPATH": str(folder), "RELRECALL_CACHE_DIR": str(cache)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.cases = json.loads(self.process.stdout.readline())
 
-def run_cases(package: Path, *arguments: str) -> dict[str, tuple[float, list[float]]]:
-    command = [sys.executable, HERE / "timed_cases.py", *sys.argv[1:], *arguments]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(package)}))
+    def run(self, case: str) -> np.ndarray:
+        print(case, file=self.process.stdin, flush=True)
+        return np.array(json.loads(self.process.stdout.readline()))
 
 
 archive = subprocess.run(["git", "archive", RELEASE, "relrecall"], cwd=HERE.parent, capture_output=True)
@@ -37,15 +43,21 @@ if archive.returncode:
 with tempfile.TemporaryDirectory() as scratch:
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(scratch, filter="data")
-    hand_over_factors(Path(scratch, "factors.pt"))
-    before, now = run_cases(Path(scratch), "--release", scratch), run_cases(HERE.parent)
-
-for work, (slow, expected) in before.items():
-    quick, found = now[work]
-    expected, found = torch.tensor(expected), torch.tensor(found[: len(expected)])
-    gap = float((found - expected).norm() / expected.norm())
-    if not gap <= 0.02:  # Adam magnifies rounding, by a query or two in an episode
-        raise SystemExit(f"{work} differs from the release's by {gap:.1e}.")
-    print(
-        f"{work}: release {slow:.3g} s, now {quick:.3g} s, {slow / quick:.2f}x; relative difference {gap:.0e}"
-    )
+    release, checkout = Version(scratch, Path(scratch, "before")), Version(HERE.parent, Path(scratch, "now"))
+    with release.process, checkout.process:
+        for case in checkout.cases:
+            rounds = [
+                [timed(functools.partial(each.run, case)) for each in (release, checkout)]
+                for _ in range(sized(3, 1))
+            ]
+            (_, expected), (_, found) = rounds[-1]
+            before, now = (
+                statistics.median(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True)
+            )
+            gap = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+            if not gap <= 0.02:  # Adam magnifies rounding, by a query or two in an episode
+                raise SystemExit(f"{case} differs from the release's by {gap:.1e}.")
+            print(
+                f"{case}: release {before:.3g} s, now {now:.3g} s, {before / now:.2f}x; relative difference {gap:.0e}",
+                flush=True,
+            )

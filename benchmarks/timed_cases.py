@@ -1,72 +1,52 @@
-"""The same calls under this checkout or, with `--release FOLDER`, under the release. Prints JSON for `release.py`."""
+"""Calls that this checkout and the release both have. Each line of input names one, and is answered as JSON."""
 
 import json
 import sys
-from pathlib import Path
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from measuring import timed
-from workloads import (
-    MANY_WAY,
-    SMOL_LARGE,
-    THRESHOLD,
-    examples,
-    probing_model,
-    sized,
-    study_facts,
-    tracing_model,
-)
+import numpy as np
+from workloads import MANY_WAY, THRESHOLD, examples, probing_model, sized, study_facts, tracing_model
 
 import relrecall as rr
 
-IS_RELEASE = "--release" in sys.argv
-cases: dict[str, tuple[float, list[float]]] = {}
+warnings.simplefilter("ignore")
+smol, gpt2 = probing_model(), tracing_model()
+recall = rr.extract(smol, examples(sized(12, None), "subject-first"), features=["att_h"])
+probe = rr.fit_probe(recall[::2], probe="ridge")
+facts = rr.load_facts(sized("pararel", "sample"), per_relation=sized(10, 1))
+PROMPT: dict[str, Any] = {"prompt": "The Space Needle is in the city of", "subject": "The Space Needle"}
 
 
-def time_episodes(work: str, recall: rr.Recall, count: int, **options: Any) -> None:
-    seconds, result = timed(lambda: rr.few_shot(recall, episodes=sized(count, 2), **options))
-    cases[work] = seconds / len(result.episodes), result.episodes["accuracy"].tolist()
+def episodes(count: int, **options: Any) -> Any:
+    return rr.few_shot(recall, episodes=sized(count, 2), n_query=5, **options).episodes["accuracy"]
 
 
-def large_recall() -> rr.Recall:
-    model, sentences = probing_model(SMOL_LARGE), examples(20)
-    if not IS_RELEASE:
-        return rr.extract(model, sentences, features=["mlp_h"])
-    from relrecall.probing.prompts import Prompter
-    from relrecall.probing.store import Store, shard_path
+CASES: dict[str, Callable[[], Any]] = {
+    "Extraction": lambda: (
+        rr.extract(smol, examples(sized(3, 1)), cache=False).features("attention").norm(dim=-1)
+    ),
+    "adam episodes, 5-way": lambda: episodes(30),
+    f"adam episodes, {MANY_WAY}-way": lambda: episodes(4, n_way=MANY_WAY),
+    "ridge episodes, 5-way": lambda: episodes(30, probe="ridge"),
+    "An explanation": lambda: probe.explain(recall.examples[1]).token_scores,
+    "Head ablation": lambda: rr.ablate_heads(None, recall[:4], heads=[(1, 0), (2, 1)]).examples["drop"],
+    "resid trace": lambda: rr.trace(gpt2, **PROMPT).p_restored,
+    "mlp trace": lambda: rr.trace(gpt2, **PROMPT, kind="mlp").p_restored,
+    "Head trace": lambda: rr.trace(gpt2, **PROMPT, kind="head").p_restored,
+    "Consistency study": lambda: rr.consistency(
+        gpt2, study_facts()[::2], threshold=THRESHOLD, cache=False
+    ).pairs["total_effect"],
+    "Total effects": lambda: rr.trace_facts(gpt2, facts[::2], kinds=[], cache=False).facts["total_effect"],
+    "Knowledge": lambda: rr.knowledge(gpt2, facts, cache=False).prompts["log_probability"],
+    "Knockout": lambda: rr.knockout(gpt2, facts[::2], cache=False).changes["subject"],
+    "Logit lens": lambda: rr.logit_lens(gpt2, facts, cache=False).cells["probability"],
+    "Direct effects": lambda: rr.direct_effects(gpt2, facts, cache=False).head_effects,
+    "dissect": lambda: rr.dissect(gpt2, **PROMPT, cache=False).traces["mlp severed"].p_restored,
+    "A linear map": lambda: rr.fit_lre(gpt2, facts[:2], layer=sized(7, 0), template="[X] is in").weight[0],
+}
 
-    from relrecall.runs.shards import write_shard
-
-    folder = Path(sys.argv[-1])
-    factors, stem = torch.load(folder / "factors.pt"), str(folder / "shard")
-    for name, values in factors.items():
-        write_shard(Path(shard_path(stem, name)), values)
-    shapes = {name: tuple(values.shape[1:]) for name, values in factors.items()}
-    store = Store(tuple((stem, row) for row in range(len(sentences))), shapes)
-    prompts = tuple(map(Prompter(model.tokenizer).prompt, sentences))
-    return rr.Recall(model, sentences, prompts, store, model._fingerprint())  # noqa: SLF001
-
-
-model = probing_model()
-seconds, recall = timed(lambda: rr.extract(model, examples(sized(6, 1)), cache=False), repeats=3)
-cases["Extraction"] = seconds, recall.features("attention").norm(dim=-1).flatten().tolist()
-recall = rr.extract(model, examples(40, "subject-first"), features=["att_h"])
-rr.few_shot(recall, episodes=1)  # compiles on first use
-for probe in ("adam", "ridge"):
-    time_episodes(f"{probe} episode, 5-way", recall, 60, probe=probe)
-time_episodes("adam episode, 5-way 1-shot", recall, 60, k_shot=1)
-
-model = tracing_model()
-for kind in ("resid", "mlp"):
-    prompt = {"prompt": "The Space Needle is in the city of", "subject": "The Space Needle"}
-    seconds, trace = timed(lambda kind=kind, prompt=prompt: rr.trace(model, **prompt, kind=kind), repeats=3)
-    cases[f"{kind} trace"] = seconds, trace.p_restored.flatten().tolist()
-seconds, study = timed(lambda: rr.consistency(model, study_facts(), threshold=THRESHOLD, cache=False))
-cases["Consistency study"] = seconds, study.pairs["total_effect"].tolist()
-
-# The release's episodes share nothing, so a few give its time for any number.
-recall = large_recall()
-time_episodes(f"att_h episode, {MANY_WAY}-way, large model", recall, 6 if IS_RELEASE else 40, n_way=MANY_WAY)
-time_episodes("mlp_h episode, 5-way, large model", recall, 3 if IS_RELEASE else 40, feature="mlp_h")
-print(json.dumps(cases))
+print(json.dumps(list(CASES)), flush=True)
+for line in sys.stdin:
+    print(json.dumps(np.nan_to_num(np.asarray(CASES[line.strip()]())).ravel().tolist()), flush=True)

@@ -6,6 +6,7 @@ from http.server import ThreadingHTTPServer
 from importlib.metadata import version
 from pathlib import Path
 
+import hidden_gpus  # noqa: F401 (it must act before any model is loaded)
 import pytest
 from every_result import every_result
 from hypothesis import settings

@@ -51,13 +51,13 @@ def test_an_analysis_writes_its_report_and_tables(name, folder, ten_relations, t
         ("questions", r"knockout, one prompt: .*x; largest difference"),
         ("linear_maps", r"faithfulness sweep, .*x; largest difference"),
         ("study", r"[1-9]\d* traces: .*x; largest difference"),
-        ("release", r"mlp_h episode, .*x; relative difference"),
+        ("release", r"A linear map: .*x; relative difference"),
         ("precision", r"Of \d+ gates"),
         ("memory", r"mlp_h episodes at .* MB"),
     ],
 )
 def test_a_benchmark_agrees_with_its_baseline_and_prints_its_line(name, line, monkeypatch, capsys):
-    if name == "release" and subprocess.run(["git", "cat-file", "-e", "10bb12a"], cwd=ROOT).returncode:
+    if name == "release" and subprocess.run(["git", "cat-file", "-e", "786e1b9"], cwd=ROOT).returncode:
         pytest.skip("this clone lacks the release's commit")
     with warnings.catch_warnings():
         run(ROOT / "benchmarks" / f"{name}.py", ["--tiny"], monkeypatch)
