@@ -70,9 +70,8 @@ def test_a_model_split_over_two_gpus_equals_the_cpu(folder):
     assert_same(numbers(split), numbers(rr.load_model(folder, device="cpu")))
 
 
-@pytest.mark.parametrize(
-    "name", ["counts_on_fake_device.py", pytest.param("on_fake_device.py", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["counts_on_fake_device.py", "on_fake_device.py"])
 def test_on_a_fake_device(name):
     script = Path(__file__).with_name(name)
     done = subprocess.run(

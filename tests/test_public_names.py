@@ -20,7 +20,9 @@ def test_the_guide_runs_in_public_names(gpt2, tmp_path, monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
     assert len(guide.splitlines()) < 60 and not re.search(r"\._|from relrecall|relrecall\.", code)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(rr, "load_model", {gpt2.name: gpt2}.get)
+    monkeypatch.setattr(
+        rr, "load_model", lambda name, **framing: {gpt2.name: gpt2}[name].with_framing(**framing)
+    )
     names = {"__name__": "__main__"}
     exec(code, names)
     saved, edited = names["saved"], names["edited"]

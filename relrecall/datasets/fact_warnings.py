@@ -13,7 +13,6 @@ from relrecall.errors import warn
 
 # A last word of one or two letters is taken for an abbreviation too.
 _FULL_STOP = re.compile(r"(?<![\w.])(?!(inc|corp|ltd|bros|etc|dept)\.)(\w{3,}|\d+)\.\Z", re.IGNORECASE)
-_CALLER_OF_LOAD_FACTS = 5
 
 
 def warn_of_doubts(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:
@@ -29,14 +28,13 @@ def _warn_of_full_stops(facts: Sequence[Fact]) -> None:
     if stopped := list(filter(_FULL_STOP.search, names)):
         warn(
             f"{len(stopped)} object(s) end in a full stop, as {stopped[0]!r} does. It is scored as a part of "
-            "the answer: remove it, unless it belongs to the name.",
-            stacklevel=_CALLER_OF_LOAD_FACTS,
+            "the answer: remove it, unless it belongs to the name."
         )
 
 
 def _warn_of_unread_edits(rows: Sequence[Row], schema: Schema) -> None:
     if unread := unread_edit_fields(rows, schema):
-        warn(f"Each edit gives one fact. Not read: {', '.join(unread)}.", stacklevel=_CALLER_OF_LOAD_FACTS)
+        warn(f"Each edit gives one fact. Not read: {', '.join(unread)}.")
 
 
 def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:
@@ -49,6 +47,5 @@ def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema:
         warn(
             f"{len(several)} subject(s) have several objects: {subject!r} has {', '.join(names)}. These columns "
             f"were not read: {', '.join(unread)}. If one holds the relation, name it with "
-            "columns={'relation': ...} (--columns).",
-            stacklevel=_CALLER_OF_LOAD_FACTS,
+            "columns={'relation': ...} (--columns)."
         )

@@ -53,6 +53,7 @@ def two_traces(model):
 
 
 def demo_explanation(model):
+    model = model.with_framing(bos=True)
     sentence = "The Margaret Bridge carries trams over the Danube."
     return rr.fit_probe(sample(model), probe="ridge").explain(
         sentence, subject="Margaret Bridge", object="Danube"

@@ -50,11 +50,11 @@ def test_a_candidate_that_begins_another_is_scored_with_its_end(model, fast):
 
 
 def test_a_word_that_goes_on_is_not_said_and_an_alias_is(gpt2):
-    prompt = "Abuja is the capital of"
+    prompt = "He flew to Lagos,"
     assert gpt2.generate(prompt, 1, bos=True) == " Nigeria"
     facts = [
-        rr.Fact("Abuja", "Niger", "a", prompt, candidates=("Niger", "Nigeria")),
-        rr.Fact("Abuja", "Naija", "b", prompt, aliases=("Nigeria",), candidates=("Naija", "Peru")),
+        rr.Fact("Lagos", "Niger", "a", prompt, candidates=("Niger", "Nigeria")),
+        rr.Fact("Lagos", "Naija", "b", prompt, aliases=("Nigeria",), candidates=("Naija", "Peru")),
         rr.Fact("Kuala", "Lump", "c", "The capital of Malaysia is Kuala"),
     ]
     table = rr.knowledge(gpt2, facts).prompts

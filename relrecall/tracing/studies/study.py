@@ -1,6 +1,5 @@
 """The model's share of a study: total effects and traces of many questions, kept as they come."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from relrecall.errors import warn
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.scoring import padded, score_paths
 from relrecall.models.question import Question
@@ -92,10 +92,9 @@ class Study:
 
 def warn_of_unused_window(kinds: Sequence[str], window: int | None) -> None:
     if window not in (None, 1) and set(kinds) <= {"resid", "head"} and kinds:
-        warnings.warn(
+        warn(
             f"window={window} is ignored: a resid trace restores one layer at a time. "
-            "Leave it out, or use mlp or attn.",
-            stacklevel=3,
+            "Leave it out, or use mlp or attn."
         )
 
 
