@@ -50,6 +50,10 @@ def test_the_lens_equals_the_bare_models_norm_and_head_on_each_block(architectur
 )
 def test_direct_effects_sum_to_the_models_own_logit(architecture, edits):
     model = tiny_model(architecture).with_edits(*edits)
+    if HOOKED and architecture == "olmo2":
+        with pytest.raises(rr.RelrecallError, match="would not be exact"):
+            rr.direct_effects(model, **PROMPT)
+        return
     logits = model.logits(f"<s>{PROMPT['prompt']}", last=True).double()
     logits = 2 * torch.atanh(logits / 2) if architecture == "gemma2" else logits
     for rival, baseline in ((None, logits.mean()), ([9], logits[9])):

@@ -88,6 +88,8 @@ def test_edits_hooks_and_half_precision_give_the_same_map(model):
 
 @pytest.fixture(scope="module")
 def capitals(gpt2):
+    if HOOKED:
+        pytest.skip("without a cached prefix this takes minutes, and the tiny models cover it")
     pairs = [
         ("France", "Paris"),
         ("Japan", "Tokyo"),

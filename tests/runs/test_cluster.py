@@ -63,12 +63,13 @@ def test_results_equal_the_local_ones_and_models_load_once(
     assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(expected.accuracy)
 
 
-def test_a_study_survives_a_worker_killed_midway(client, folder, cache):
+def test_a_study_survives_a_worker_killed_midway(client, folder, cache, monkeypatch):
+    monkeypatch.setattr("relrecall.runs.resumable.SAVE_SECONDS", 0)
     victim, stored_at_kill = next(iter(client.run(os.getpid).values())), []
 
     def kill():
         deadline = time.monotonic() + 120
-        while not (stored := list(cache.rglob("*.json"))) and time.monotonic() < deadline:
+        while not (stored := list(cache.rglob("*.safetensors"))) and time.monotonic() < deadline:
             time.sleep(0.005)
         os.kill(victim, signal.SIGKILL)
         stored_at_kill.append(len(stored))
@@ -77,7 +78,7 @@ def test_a_study_survives_a_worker_killed_midway(client, folder, cache):
     killer.start()
     remote = rr.consistency(folder, "sample", threshold=-1, client=client)
     killer.join()
-    assert 0 < stored_at_kill[0] < len(list(cache.rglob("*.json")))
+    assert 0 < stored_at_kill[0] < len(list(cache.rglob("*.safetensors")))
     local = rr.consistency(folder, "sample", threshold=-1, cache=False)
     assert_frame_equal(remote.pairs, local.pairs, atol=1e-4)
 

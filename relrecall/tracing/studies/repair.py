@@ -12,7 +12,6 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import edits_from_settings
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.scoring import Scorer
 from relrecall.models.framing import Chat, Framing, given
@@ -159,8 +158,11 @@ def _failing(runner: Runner, study: Consistency, framing: Framing) -> pd.DataFra
 
 
 def _edits_in(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The edits, in today's form."""
-    return [edit.to_settings() for edit in edits_from_settings(settings)]
+    """The edits that settings record, without the `token_ids` that older ones add to a Steer."""
+    return [
+        {name: value for name, value in edit.items() if name != "token_ids"}
+        for edit in settings.get("edits", ())
+    ]
 
 
 def _listed(runner: Runner, pairs: Any, framing: Framing) -> pd.DataFrame:
