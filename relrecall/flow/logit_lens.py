@@ -30,6 +30,7 @@ from relrecall.options.general import MentionOptions, PathOptions, RunningOption
 from relrecall.options.recall import AnswerOptions, LensOptions
 from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
 from relrecall.questions.predictions import PREDICTIONS, is_unfinished
+from relrecall.questions.targets import NUMBER
 from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 
@@ -179,10 +180,14 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
 
 
 def _predictions(run: Run, questions: Sequence[Question], by_question: Sequence[Readings]) -> list[str]:
-    """The model's top prediction after each prompt. Most are the one token that the lens has found already."""
+    """The model's top token after each prompt. Where a number is expected, it is followed to the end of one."""
     decode = run.runner.tokenizer.decode
     texts = [decode([int(readings.top_tokens[0, -1, 0])]) for readings in by_question]
-    longer = [place for place, text in enumerate(texts) if questions[place].read.start or is_unfinished(text)]
+    longer = [
+        place
+        for place, question in enumerate(questions)
+        if question.read.start or (NUMBER.match(decode(question.target)) and is_unfinished(texts[place]))
+    ]
     for place, found in zip(
         longer, run.map(PREDICTIONS, [questions[place] for place in longer]), strict=True
     ):

@@ -24,7 +24,8 @@ class LogitLens(Result):
         facts: One row per prompt. `token` is what is read of the target: its first token that is not blank, or all
             of a number. That has a final `probability` and `rank`, from 1, and a `first_layer` from which it stays
             on top. Of several tokens, the probability is their product and the rank their worst. `whole_probability`
-            is that of the whole target. `prediction` is the model's top one, whatever the target, and `attn_event`
+            is that of the whole target. `prediction` is the model's top token, or its whole number
+            where the target is one, and `attn_event`
             and `mlp_event` say whether an extraction event occurs.
         cells: By `fact`, `position` and `layer`: that `probability` and `rank`, and the `top_tokens`. At the
             subject, only the first token that is read counts.

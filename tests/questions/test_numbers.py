@@ -123,9 +123,9 @@ def test_a_number_is_read_with_its_sign_and_separators(model, number):
     assert fact.token.strip() == number
 
 
-def test_a_top_prediction_goes_on_after_a_sign_whatever_the_target(gpt2):
+def test_a_top_prediction_goes_on_after_a_sign_whichever_number_is_the_target(gpt2):
     prompt = "It costs $10,000. It costs $10,000. It costs"
-    facts = rr.logit_lens(gpt2, [prompt] * 3, target=[None, "7", "cat"]).facts
+    facts = rr.logit_lens(gpt2, [prompt] * 3, target=[None, "7", "$10.5"]).facts
     assert {facts["target"][0], *facts["prediction"]} == {" $10,000"}
     with pytest.warns(UserWarning, match="token ids of one answer"):
         rr.logit_lens(gpt2, [prompt] * 2, target=[1989, 1945])
