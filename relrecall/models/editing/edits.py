@@ -168,8 +168,9 @@ Edit = Ablate | Steer | Hook
 
 
 def head_pairs(heads: Any) -> tuple[tuple[int, int], ...]:
-    """Distinct (layer, head) pairs, from a list, an array, or one pair alone."""
-    pairs = _as_list(heads)
+    """Distinct (layer, head) pairs, from a list, an array, one pair alone, or a table such as `top_heads()`."""
+    is_named = {"layer", "head"} <= set(getattr(heads, "columns", ()))
+    pairs = _as_list(heads[["layer", "head"]] if is_named else heads)
     if len(pairs) == 2 and all(isinstance(number, Integral) for number in pairs):
         pairs = [pairs]
     for pair in pairs:
