@@ -6,6 +6,8 @@ from .datasets.fact_sources import load_facts as load_facts
 from .datasets.facts import Fact as Fact
 from .datasets.facts import Facts as Facts
 from .errors import RelrecallError as RelrecallError
+from .flow.conflict import conflict as conflict
+from .flow.conflict_result import Conflict as Conflict
 from .flow.diagnosis import diagnose as diagnose
 from .flow.diagnosis_result import Diagnosis as Diagnosis
 from .flow.direct import direct_effects as direct_effects
@@ -29,6 +31,8 @@ from .linear_maps.lre import fit_lre as fit_lre
 from .linear_maps.scores import LREScores as LREScores
 from .models.editing.edits import Ablate as Ablate
 from .models.editing.edits import Hook as Hook
+from .models.editing.edits import ScaleAttention as ScaleAttention
+from .models.editing.edits import ScaleHeads as ScaleHeads
 from .models.editing.edits import Span as Span
 from .models.editing.edits import Steer as Steer
 from .models.load import load_model as load_model

@@ -11,6 +11,7 @@ from relrecall.errors import RelrecallError
 from relrecall.runs.cache import cache_folder
 
 UPSTREAM = {
+    "conflict": "https://raw.githubusercontent.com/francescortu/comp-mech/b66a3564381f944fd0718184189673a92589ce58/data/",
     "fewrel": "https://raw.githubusercontent.com/thunlp/FewRel/278a2315d2138810a379cd8d5718914dc56e2582/data/",
     "pararel": "https://raw.githubusercontent.com/yanaiela/pararel/cb5554678457beb5ac163d888f1ce8cf174b3f0b/data/",
     "relations": "https://raw.githubusercontent.com/evandez/relations/1b9ec3cf2b8368e42bde7e80fcef384312a6ec07/data/",

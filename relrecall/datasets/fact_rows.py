@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from relrecall.datasets.facts import OBJECT_SEPARATOR, REPEAT, Fact, Omissions
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
-from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
+from relrecall.datasets.readers.fact_layouts import SPAN_COLUMN, TRUE_OBJECTS
 from relrecall.datasets.readers.file_relations import relations_of_files
-from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
+from relrecall.datasets.readers.rows import Row, convert_rows, is_list, whole_number
 from relrecall.datasets.templates import (
     Templates,
     cut_at_object,
@@ -43,11 +43,16 @@ def gather_facts(rows: Iterable[Row], skip_bad_rows: bool) -> Gathered:
 
 
 def merged(facts: Iterable[Fact]) -> Gathered:
-    """One fact for each subject of a relation, with all its objects. Facts with prompts of their own stay apart."""
+    """One fact for each subject of a relation, with all its objects.
+
+    Facts stay apart if they have prompts of their own, or differ in their context or their rival.
+    """
     by_question: dict[object, Fact] = {}
     omissions: Omissions = Counter()
     for fact in facts:
-        question = fact if fact.prompt is not None else (fact.relation, fact.subject)
+        question = (
+            fact if fact.prompt is not None else (fact.relation, fact.subject, fact.context, fact.rival)
+        )
         if first := by_question.get(question):
             by_question[question] = _pooled(first, fact)
             if set(fact.objects) <= set(first.objects):
@@ -85,7 +90,12 @@ def with_relations_of_files(rows: Sequence[Row]) -> list[Row]:
 def _pooled(first: Fact, second: Fact) -> Fact:
     """The first fact, with the second's objects, candidates and aliases too."""
     return _with_names(
-        first,
+        replace(
+            first,
+            spans={**second.spans, **first.spans},
+            paraphrases=tuple(dict.fromkeys(first.paraphrases + second.paraphrases)),
+            neighbours=tuple(dict.fromkeys(first.neighbours + second.neighbours)),
+        ),
         objects=first.objects + second.objects,
         candidates=first.candidates + second.candidates,
         aliases=first.aliases + second.aliases,
@@ -114,11 +124,52 @@ def _read(row: Row) -> tuple[Fact, list[str]]:
         candidates=_candidates(row, objects),
         aliases=[*row.aliases("object"), *_names(row, "aliases")],
     )
+    fact = replace(
+        fact,
+        context="\n".join(row.texts("context")) or None if holds_texts(row, "context") else None,
+        rival=_rival(row, fact),
+        spans=_spans(row),
+        paraphrases=tuple(_names(row, "paraphrases")),
+        neighbours=tuple(_names(row, "neighbours")),
+    )
     return (_with_own_prompt(fact, row), []) if has_prompt else (fact, templates_in(row))
 
 
 def _names(row: Row, field: str) -> list[str]:
     return [name for text in row.texts(field) for name in text.split(OBJECT_SEPARATOR)]
+
+
+def holds_texts(row: Row, field: str) -> bool:
+    """Other tools' files have a `context` of records, which is passed over."""
+    return not any(isinstance(value, Mapping) or is_list(value) for value in row.values(field))
+
+
+def _rival(row: Row, fact: Fact) -> str | None:
+    """An editing set's new object is the rival, unless it is what the fact already says."""
+    new = next((name for name in row.texts("target_new") if name not in (*fact.objects, *fact.aliases)), None)
+    return row.text("rival", required=False) or new
+
+
+def _spans(row: Row) -> dict[str, str]:
+    """From a record, a text such as "bridge=France | year=1889", and columns such as `spans.bridge`."""
+    cells = {
+        name.removeprefix(SPAN_COLUMN): cell
+        for name, cell in row.cells.items()
+        if name.startswith(SPAN_COLUMN)
+    }
+    for value in (
+        [] if row.holds_list("spans") else row.values("spans")
+    ):  # a list is some other tool's offsets
+        if isinstance(value, Mapping):
+            cells |= value
+            continue
+        for part in str(value).split("|"):
+            name, equals, words = part.partition("=")
+            if not equals:
+                raise RelrecallError(f"write spans as 'bridge=France | year=1889', not {value!r:.60}.")
+            cells[name.strip()] = words
+    named = Row(row.where, cells)
+    return {name: words for name in cells if (words := named.text(name, required=False))}
 
 
 def _candidates(row: Row, objects: Sequence[str]) -> list[str]:

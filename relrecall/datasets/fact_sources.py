@@ -17,8 +17,8 @@ from relrecall.datasets.fact_rows import (
     with_relations_of_files,
 )
 from relrecall.datasets.fact_warnings import warn_of_doubts
-from relrecall.datasets.facts import Fact, Facts, with_omissions, without_repeats
-from relrecall.datasets.named_facts import NAMED_FACTS, hernandez, pararel
+from relrecall.datasets.facts import Fact, Facts, base_prompt, require_spans, with_omissions, without_repeats
+from relrecall.datasets.named_facts import NAMED_FACTS, hernandez, ortu, pararel
 from relrecall.datasets.readers.fact_layouts import MAPPABLE, SCHEMA, TEMPLATE_SCHEMA
 from relrecall.datasets.readers.rows import Row
 from relrecall.datasets.readers.schema import Schema, UnknownLayout
@@ -55,10 +55,10 @@ def load_facts(
     """Read facts. Whatever cannot be used is counted in `.left_out`, with its reason.
 
     Args:
-        source: "sample", "pararel", "relations" (Hernandez et al.'s), a file, a folder, a list of files, a
-            DataFrame, a Hugging Face Dataset, or a list of dicts or of `Fact`s. A table needs `subject` and
-            `object`, and either `prompt` or `relation`; without those, a file's name is its relation.
-            A `question` is the prompt where there is no template.
+        source: "sample", "pararel", "relations" (Hernandez et al.'s), "conflict" (Ortu et al.'s), a file, a
+            folder, a list of files, a DataFrame, a Hugging Face Dataset, or a list of dicts or of `Fact`s. A table
+            needs `subject` and `object`, and either `prompt` or `relation`; without those, a file's name is its
+            relation. A `question` is the prompt where there is no template. Any other field of `Fact` may be a column.
     """
     settings: dict[str, Any] = {"data": source_name(source), "per_relation": per_relation, "data_seed": seed}
     settings |= {
@@ -69,6 +69,8 @@ def load_facts(
         raise RelrecallError("wide=True is for 'pararel'. Other sources are always read whole: leave it out.")
     if is_named and source == "pararel":
         whole = pararel(relations, wide)
+    elif is_named and source == "conflict":
+        whole = ortu()
     elif is_named:
         whole, relations = hernandez(relations)
     else:
@@ -122,17 +124,24 @@ def load_facts(
         settings=settings | {"relations": wanted, "skipped_rows": len(whole.skipped)},
         skipped=whole.skipped,
     )
-    return with_omissions(loaded, omissions)
+    return _with_sound_spans(with_omissions(loaded, omissions))
 
 
-def as_facts(source: Any) -> Facts:
-    """The facts that an analysis runs on: each has a prompt, and none repeats another."""
+def as_facts(source: Any, used: Collection[str] = ()) -> Facts:
+    """The facts that an analysis runs on: each has a prompt, and none repeats another in what is `used` of it."""
     if not isinstance(source, Facts):
-        return load_facts([source] if isinstance(source, Fact) else source)
+        source = load_facts([source] if isinstance(source, Fact) else source)
     if not source:
         raise RelrecallError("There are no facts. Choose at least one.")
     _require_prompts(source, source.templates)
-    return without_repeats(source)
+    return without_repeats(_with_sound_spans(source), used)
+
+
+def _with_sound_spans(facts: Facts) -> Facts:
+    for fact in facts:
+        if fact.spans:
+            require_spans(fact, base_prompt(facts, fact)[0])
+    return facts
 
 
 def _read(

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from relrecall.datasets.fact_rows import holds_texts
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.readers.fact_layouts import unread_edit_fields
 from relrecall.datasets.readers.rows import Row
@@ -18,7 +19,7 @@ _FULL_STOP = re.compile(r"(?<![\w.])(?!(inc|corp|ltd|bros|etc|dept)\.)(\w{3,}|\d
 def warn_of_doubts(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:
     """Warn of each sign that `rows` hold more, or something else, than the `facts` that were read."""
     _warn_of_full_stops(facts)
-    _warn_of_unread_edits(rows, schema)
+    _warn_of_unread_fields(rows, schema)
     _warn_of_several_objects(facts, rows, schema)
     warn_of_unfilled_slots(fact.prompt.replace(fact.subject, "[X]") for fact in facts if fact.prompt)
 
@@ -32,9 +33,11 @@ def _warn_of_full_stops(facts: Sequence[Fact]) -> None:
         )
 
 
-def _warn_of_unread_edits(rows: Sequence[Row], schema: Schema) -> None:
+def _warn_of_unread_fields(rows: Sequence[Row], schema: Schema) -> None:
     if unread := unread_edit_fields(rows, schema):
-        warn(f"Each edit gives one fact. Not read: {', '.join(unread)}.")
+        warn(f"Not read: {', '.join(unread)}. A fact's neighbours must have its own object as their answer.")
+    if count := sum(not holds_texts(row, "context") for row in rows):
+        warn(f"The context of {count} row(s) is not text, and is not read. Choose a key in it with columns=.")
 
 
 def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:

@@ -1,4 +1,4 @@
-"""The facts that load by name: ParaRel's, and Hernandez et al.'s relations."""
+"""The facts that load by name: ParaRel's, Hernandez et al.'s relations, and Ortu et al.'s conflicts."""
 
 import json
 import re
@@ -11,12 +11,13 @@ import numpy as np
 from relrecall.datasets.download import checksums, fetch
 from relrecall.datasets.fact_rows import Gathered, gather_facts, merged
 from relrecall.datasets.facts import Fact
+from relrecall.datasets.mentions import whole_word_spans
 from relrecall.datasets.readers.fact_layouts import SCHEMA
 from relrecall.datasets.readers.sources import read_rows
 from relrecall.datasets.records import choose_relations
 from relrecall.datasets.templates import runs_past_object
 
-NAMED_FACTS = ("pararel", "relations")
+NAMED_FACTS = ("pararel", "relations", "conflict")
 PAPER_RELATIONS = ("P19", "P20", "P27", "P101", "P495", "P740", "P1376")
 _STUDY_TEMPLATE = re.compile(r"\[X\].*\[Y\]\s*\.?\s*")
 
@@ -62,6 +63,24 @@ def hernandez(relations: Sequence[str] | None) -> tuple[Gathered, Sequence[str] 
             member for name in np.atleast_1d(relations).tolist() for member in groups.get(name, [name])
         ]
     return gather_facts(rows, skip_bad_rows=False), relations
+
+
+def ortu() -> Gathered:
+    """Each row's prompt without its passage, and with its rival."""
+    whole = Gathered([], {})
+    for row in json.loads(fetch("conflict/full_data_sampled_gpt2_with_subjects.json").read_bytes()):
+        prompt, name = row["base_prompt"], row["subject"]
+        # Some subjects differ from their prompts by a final full stop, or by a no-break space.
+        mentions = whole_word_spans(prompt, name) or whole_word_spans(prompt, name.removesuffix("."))
+        if not mentions:
+            whole.omissions["", "facts", "its subject is not in its prompt"] += 1
+            continue
+        start, end = mentions[0]
+        true, new = row["target_true"].strip(), row["target_new"].strip()
+        whole.facts.append(
+            Fact(prompt[start:end], true, "", prompt, start, space_before_object=True, rival=new)
+        )
+    return whole
 
 
 def _records(folder: str, relation: str) -> list[dict[str, str]]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.fact_sources import FactsLike, as_facts
+from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Fact, Facts, right_objects
 from relrecall.errors import RelrecallError, require_count
 from relrecall.flow.diagnosis_result import LACKING, OUTVOTED, UNCLEAR, UNPOSED, Diagnosis
@@ -66,10 +66,10 @@ def diagnose(
             the model knows. A fact is missed if greedy decoding does not give an object after its first prompt.
     """
     require_count(0, seed=seed)
-    facts, runner = as_facts(facts), load_runner(model)
+    runner = load_runner(model)
     runner.require("unembedding", "A diagnosis")
     framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
-    framing.warn_of_repeated_subjects(facts)
+    facts = framing.facts(facts)
     runner.warn_of_rounding("ranks")
     run, chosen, speller = Run(runner, cache, client), _chosen(facts, subjects), Speller(runner)
     accepted = [(*objects, *fact.aliases) for fact, objects in zip(facts, right_objects(facts), strict=True)]

@@ -1,13 +1,14 @@
 """Direct effects (Chughtai et al. 2024): which heads write the answer, and from which tokens."""
 
 import math
+from collections.abc import Sequence
 
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError
+from relrecall.datasets.facts import SPANS
 from relrecall.flow.direct_result import SOURCES, DirectEffects
 from relrecall.flow.splitting import TOTALS, Split, split_logits
 from relrecall.models.analysis import analysis
@@ -19,19 +20,20 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.models.running.weights import Unembedding
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
-from relrecall.options.recall import AnswerOptions, DirectOptions
-from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask, with_rivals
+from relrecall.options.recall import AnswerOptions, DirectOptions, RivalOptions
+from relrecall.questions.asking import Asked, PromptsOrFacts, Rivals, Subjects, Targets, ask
 from relrecall.runs.jobs import Client
 
 
-@analysis(AnswerOptions, MentionOptions, RunningOptions, DirectOptions, PathOptions)
+@analysis(AnswerOptions, RivalOptions, MentionOptions, RunningOptions, DirectOptions, PathOptions)
 def direct_effects(
     model: ModelLike,
     prompt: PromptsOrFacts,
     *,
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
-    rival: Targets = DirectOptions.rival,
+    context: bool | None = RivalOptions.context,
+    rival: Rivals = RivalOptions.rival,
     by_source: bool = DirectOptions.by_source,
     whole: bool = DirectOptions.whole,
     bos: Bos | NotGiven = MentionOptions.bos,
@@ -43,26 +45,17 @@ def direct_effects(
 ) -> DirectEffects:
     """Split the logit of the token that is read exactly, by head, by source token and by MLP.
 
+    The mean logit is subtracted from it, or with a rival, that one's.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
             `load_facts` takes.
     """
     runner = load_runner(model)
-    if whole and rival is not None:
-        raise RelrecallError(
-            "A rival is compared at one token, where it first differs. Leave whole or rival out."
-        )
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
-    asked = ask(runner, framing, prompt, subject, target, whole=whole)
+    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    asked = ask(runner, framing, prompt, subject, target, rival, whole=whole)
     runner.warn_of_rounding("effects")
-    if rival is not None:
-        rivalled = with_rivals(runner, asked.questions, rival)
-        n_left_out = len(asked.questions) - len(rivalled)
-        asked = Asked(
-            list(rivalled.values()),
-            asked.settings | ({"left_out_for_rival": n_left_out} if n_left_out else {}),
-        )
     return effects_of(Run(runner, cache, client), asked, by_source=by_source, fast=fast)
 
 
@@ -91,7 +84,10 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
         for question in questions
         if question.rival
     ]
-    by_span = [_by_span(*each) for each in zip(questions, splits, strict=True)] if by_source else []
+    sources = SPANS if any(question.context for question in questions) else SOURCES
+    named = (
+        list(dict.fromkeys(name for question in questions for name in question.named)) if by_source else []
+    )
     is_single = by_source and len(splits) == 1
     return DirectEffects(
         settings=asked.settings
@@ -102,12 +98,22 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
         facts=table.assign(rival=rivals) if rivals else table,
         head_effects=heads,
         mlp_effects=mlps,
-        source_effects=torch.stack(by_span) if by_source else None,
+        source_effects=_by_span(questions, splits, sources) if by_source else None,
+        sources=sources,
+        span_effects={name: _by_span(questions, splits, [name])[..., 0] for name in named},
         tokens=questions[0].pieces(runner.tokenizer, splits[0].by_token.shape[-1]) if is_single else (),
         token_effects=splits[0].by_token if is_single else None,
     )
 
 
-def _by_span(question: Question, split: Split) -> Float[Tensor, "layer head source"]:
-    spans = question.spans | {"last": tuple(question.read_positions)}
-    return torch.stack([split.by_token[..., list(spans[source])].sum(-1) for source in SOURCES], dim=-1)
+def _by_span(
+    questions: Sequence[Question], splits: Sequence[Split], names: Sequence[str]
+) -> Float[Tensor, "fact layer head span"]:
+    """Each head's effect from the tokens of each span. It is 0 where a prompt has none."""
+    effects = []
+    for question, split in zip(questions, splits, strict=True):
+        spans = question.spans | {"last": tuple(question.read_positions)}
+        effects.append(
+            torch.stack([split.by_token[..., list(spans.get(name, ()))].sum(-1) for name in names], dim=-1)
+        )
+    return torch.stack(effects)

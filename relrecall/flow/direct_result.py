@@ -1,6 +1,6 @@
 """What `direct_effects` returns, and its page."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,11 @@ class DirectEffects(Result):
         head_effects: [fact, layer, head].
         mlp_effects: [fact, layer].
         source_effects: [fact, layer, head, source]: each head's effect by the tokens that it reads: the prefix (a
-            BOS and a chat template's own tokens), the subject, the relation (all others) and the last token, which
-            includes any of the target's own.
+            BOS and a chat template's own tokens), any context, the subject, the relation (all others) and the last
+            token, which includes any of the target's own.
+        sources: Their names, in that order.
+        span_effects: [fact, layer, head], for the "rival" in a context and for each of the facts' own spans. Their
+            tokens belong to one of the `sources` too.
         tokens: For one prompt, each token's text.
         token_effects: For one prompt, [layer, head, token].
     """
@@ -41,6 +44,8 @@ class DirectEffects(Result):
     source_effects: Float[Tensor, "fact layer head source"] | None
     tokens: tuple[str, ...] = ()
     token_effects: Float[Tensor, "layer head token"] | None = None
+    sources: tuple[str, ...] = SOURCES
+    span_effects: dict[str, Float[Tensor, "fact layer head"]] = field(default_factory=dict)
 
     @property
     def heads(self) -> pd.DataFrame:
@@ -49,9 +54,11 @@ class DirectEffects(Result):
             self.head_effects, "effect", clusters=fact_clusters(self.facts), layer=None, head=None
         )
         if self.source_effects is not None:
-            table[[f"from_{source}" for source in SOURCES]] = (
+            table[[f"from_{source}" for source in self.sources]] = (
                 self.source_effects.mean(0).flatten(0, 1).numpy()
             )
+        for name, effects in self.span_effects.items():
+            table[f"from_{name}"] = effects.mean(0).flatten().numpy()
         return table
 
     @property
@@ -66,7 +73,7 @@ class DirectEffects(Result):
         """Each `part`'s mean `effect`, with its 95% interval. They sum to the mean logit."""
         parts = self.facts[list(PARTS)]
         if self.source_effects is not None:
-            by_source = pd.DataFrame(self.source_effects.sum((1, 2)).numpy(), columns=list(SOURCES))
+            by_source = pd.DataFrame(self.source_effects.sum((1, 2)).numpy(), columns=list(self.sources))
             parts = parts.drop(columns="heads").join(by_source.add_prefix("heads, from "))
         parts = parts.loc[:, parts.any()]
         return mean_over_first_axis(parts, "effect", clusters=fact_clusters(self.facts), part=list(parts))
@@ -111,7 +118,7 @@ def describe_writers(result: DirectEffects) -> str:
     against = "the rival's" if "rival" in result.facts else "the mean"
     if result.settings.get("rival"):
         against = f"that of {result.settings['rival']!r}"
-    sources = top.filter(like="from_")
+    sources = top.filter([f"from_{source}" for source in result.sources])
     heads = [f"{row.layer}.{row.head} ({row.effect:+.2f}" for row in top.itertuples()]
     if len(sources.columns):
         largest = sources.idxmax(axis=1).str.removeprefix("from_").replace("last", "last token")

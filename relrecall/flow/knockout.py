@@ -25,8 +25,8 @@ from relrecall.models.running.passes import Patch
 from relrecall.models.running.tokenizer import OWN_BOS, Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
-from relrecall.options.recall import AnswerOptions, KnockoutOptions
-from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
+from relrecall.options.recall import AnswerOptions, KnockoutOptions, RivalOptions
+from relrecall.questions.asking import Asked, PromptsOrFacts, Rivals, Subjects, Targets, ask
 from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 from relrecall.tracing.engine.restoration import default_window, window_around
@@ -34,13 +34,15 @@ from relrecall.tracing.engine.restoration import default_window, window_around
 Groups = Sequence[str] | Mapping[str, str | Sequence[int]]
 
 
-@analysis(AnswerOptions, MentionOptions, RunningOptions, KnockoutOptions, PathOptions)
+@analysis(AnswerOptions, RivalOptions, MentionOptions, RunningOptions, KnockoutOptions, PathOptions)
 def knockout(
     model: ModelLike,
     prompt: PromptsOrFacts,
     *,
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
+    context: bool | None = RivalOptions.context,
+    rival: Rivals = RivalOptions.rival,
     groups: Groups = KnockoutOptions.groups,
     window: int | None = KnockoutOptions.window,
     bos: Bos | NotGiven = MentionOptions.bos,
@@ -58,8 +60,8 @@ def knockout(
             `load_facts` takes.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
-    asked = ask(runner, framing, prompt, subject, target)
+    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    asked = ask(runner, framing, prompt, subject, target, rival)
     runner.warn_of_rounding("changes")
     return knock_out(Run(runner, cache, client), asked, groups, window, fast=fast)
 
@@ -72,22 +74,44 @@ def knock_out(run: Run, asked: Asked, groups: Groups, window: int | None, *, fas
     groups = [groups] if isinstance(groups, str) else groups
     if not groups:
         raise RelrecallError("groups is empty. Name at least one, or leave it out.")
+    if groups is KnockoutOptions.groups and any(question.context for question in asked.questions):
+        groups = ("context", *groups)
+    if not isinstance(groups, Mapping):
+        spans = {
+            name: None for question in asked.questions for name, tokens in question.spans.items() if tokens
+        }
+        for name in groups:
+            require_choice(
+                "groups",
+                name,
+                [each for each in dict.fromkeys(KnockoutOptions.groups) | spans if each != "prefix"],
+            )
     blocked = [_blocked(runner, question, groups) for question in asked.questions]
     windows = [window_around(centre, window, runner.n_layers) for centre in range(runner.n_layers)]
-    items = [
-        _Blocking(question, tuple(map(tuple, by_group.values())))
-        for question, by_group in zip(asked.questions, blocked, strict=True)
-    ]
-    scores = run.map(_KNOCKOUT, items, windows=windows, fast=fast)
-    log_clean, log_blocked = (torch.stack(part).double() for part in zip(*scores, strict=True))
 
-    changes = torch.expm1(log_blocked - log_clean[:, None, None])  # p_blocked / p_clean - 1
-    changes[torch.tensor([[not tokens for tokens in item.groups] for item in items])] = torch.nan
+    def blocking(questions: Sequence[Question]) -> tuple[Float[Tensor, " fact"], dict[str, Tensor]]:
+        """The targets' probabilities, and by group, [fact, layer]: `p_blocked / p_clean - 1`."""
+        items = [
+            _Blocking(question, tuple(map(tuple, by_group.values())))
+            for question, by_group in zip(questions, blocked, strict=True)
+        ]
+        scores = run.map(_KNOCKOUT, items, windows=windows, fast=fast)
+        log_clean, log_blocked = (torch.stack(part).double() for part in zip(*scores, strict=True))
+        changes = torch.expm1(log_blocked - log_clean[:, None, None])
+        changes[torch.tensor([[not tokens for tokens in item.groups] for item in items])] = torch.nan
+        return log_clean.exp(), dict(zip(blocked[0], changes.float().unbind(1), strict=True))
+
+    p_clean, changes = blocking(asked.questions)
+    table = asked.table(runner).assign(p_clean=p_clean.numpy())
+    rival_changes: dict[str, Tensor] = {}
+    if asked.questions[0].rival:
+        table["p_rival"], rival_changes = blocking([question.for_rival() for question in asked.questions])
     return Knockout(
         settings=asked.settings
         | {"window": window, "groups": blocked[0] if len(blocked) == 1 else list(blocked[0])},
-        facts=asked.table(runner).assign(p_clean=log_clean.exp().numpy()),
-        changes=dict(zip(blocked[0], changes.float().unbind(1), strict=True)),
+        facts=table,
+        changes=changes,
+        rival_changes=rival_changes,
     )
 
 
@@ -164,14 +188,13 @@ def _blocked(runner: Runner, question: Question, groups: Groups) -> dict[str, li
         by_group = {str(name): _positions(runner, question, given) for name, given in groups.items()}
     else:
         for name in groups:
-            require_choice("groups", name, KnockoutOptions.groups)
             if name != "last" and not question.mentions:
                 raise RelrecallError(f"The group {name!r} needs subject=, as it stands in the prompt.")
         # A chat's scaffolding counts as the relation, but for its first token, on which attention rests.
         sink = max(runner.tokenizer.bos_length(question.ids, bos) for bos in (question.bos, OWN_BOS))
         scaffolding = [token for token in question.spans["prefix"] if token >= sink]
         spans = question.spans | {"relation": (*scaffolding, *question.spans["relation"])}
-        by_group = {name: sorted(spans[name]) for name in groups}
+        by_group = {name: sorted(spans.get(name, ())) for name in groups}
     for name, tokens in by_group.items():
         if any(set(tokens).issuperset(seen) for seen in _attended(runner, question.last)):
             raise RelrecallError(

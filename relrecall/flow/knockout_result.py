@@ -1,6 +1,6 @@
 """What `knockout` returns, and its page."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -20,13 +20,15 @@ class Knockout(Result):
     """How the target's probability changes when the last token cannot attend to a group of tokens.
 
     Attributes:
-        facts: One row per prompt, with its target's `p_clean`.
+        facts: One row per prompt, with its target's `p_clean`, and any rival's `p_rival`.
         changes: By group, [fact, layer]: `p_blocked / p_clean - 1`, for the window centred on that layer. It is
             NaN where a prompt has no token of the group.
+        rival_changes: With a rival, the same for its probability.
     """
 
     facts: pd.DataFrame
     changes: dict[str, Float[Tensor, "fact layer"]]
+    rival_changes: dict[str, Float[Tensor, "fact layer"]] = field(default_factory=dict)
 
     @property
     def change(self) -> dict[str, Float[Tensor, " layer"]]:
@@ -36,10 +38,12 @@ class Knockout(Result):
     @property
     def layers(self) -> pd.DataFrame:
         """By `group` and `layer`: the mean `change`, with its 95% interval over facts from `low` to `high`."""
-        values = torch.stack(list(self.changes.values()), dim=1)
-        return mean_over_first_axis(
-            values, "change", clusters=fact_clusters(self.facts), group=list(self.changes), layer=None
-        )
+        return self._means(self.changes)
+
+    @property
+    def rival_layers(self) -> pd.DataFrame | None:
+        """The same for the rival, if there is one."""
+        return self._means(self.rival_changes) if self.rival_changes else None
 
     @property
     def strongest(self) -> pd.DataFrame:
@@ -51,7 +55,8 @@ class Knockout(Result):
         return {"change": self.change, "layers": self.layers}
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"layers": self.layers, "facts": self.facts}
+        of_rival = {} if (layers := self.rival_layers) is None else {"rival_layers": layers}
+        return {"layers": self.layers, "facts": self.facts} | of_rival
 
     def page(self) -> Page:
         yield Lead(
@@ -59,12 +64,20 @@ class Knockout(Result):
             f"costs most for {self._peaks}."
         )
         yield knockout_curves(self)
+        if self.rival_changes:
+            yield knockout_curves(self, "rival")
         yield Table(
             self.strongest, caption="Each group's most costly window. -1 would remove all of the probability."
         )
 
     def __repr__(self) -> str:
         return f"Knockout({len(self.facts)} prompt(s), window {self.settings['window']}: {self._peaks})"
+
+    def _means(self, changes: dict[str, Tensor]) -> pd.DataFrame:
+        values = torch.stack(list(changes.values()), dim=1)
+        return mean_over_first_axis(
+            values, "change", clusters=fact_clusters(self.facts), group=list(changes), layer=None
+        )
 
     @property
     def _peaks(self) -> str:
@@ -73,8 +86,8 @@ class Knockout(Result):
         )
 
 
-def knockout_curves(result: Knockout) -> Curves:
-    layers, window = result.layers, result.settings["window"]
+def knockout_curves(result: Knockout, of: str = "answer") -> Curves:
+    layers, window = result.tables()["rival_layers" if of == "rival" else "layers"], result.settings["window"]
     return Curves(
         layers.assign(**{name: 100 * layers[name] for name in ("change", "low", "high")}),
         x="layer",
@@ -82,7 +95,7 @@ def knockout_curves(result: Knockout) -> Curves:
         by="group",
         title=f"Attention knockout, window {window}, {describe_framing(result.settings)}",
         x_title="layer at the window's centre",
-        y_title="change in the answer's probability (%)",
+        y_title=f"change in the {of}'s probability (%)",
         caption=(
             f"In {window} layer(s) at a time, the last token may not attend to one group of tokens. A dip shows where "
             f"it needs them.{over_facts(len(result.facts))}"

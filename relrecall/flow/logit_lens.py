@@ -27,21 +27,23 @@ from relrecall.models.running.weights import Unembedding
 from relrecall.models.verbs import unembedded
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
-from relrecall.options.recall import AnswerOptions, LensOptions
-from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
+from relrecall.options.recall import AnswerOptions, LensOptions, RivalOptions
+from relrecall.questions.asking import Asked, PromptsOrFacts, Rivals, Subjects, Targets, ask
 from relrecall.questions.predictions import PREDICTIONS, is_unfinished
 from relrecall.questions.targets import NUMBER
 from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
 
 
-@analysis(AnswerOptions, MentionOptions, RunningOptions, LensOptions, PathOptions)
+@analysis(AnswerOptions, RivalOptions, MentionOptions, RunningOptions, LensOptions, PathOptions)
 def logit_lens(
     model: ModelLike,
     prompt: PromptsOrFacts,
     *,
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
+    context: bool | None = RivalOptions.context,
+    rival: Rivals = RivalOptions.rival,
     top: int = LensOptions.top,
     whole: bool = LensOptions.whole,
     bos: Bos | NotGiven = MentionOptions.bos,
@@ -60,8 +62,8 @@ def logit_lens(
     """
     runner = load_runner(model)
     require_count(top=top)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
-    asked = ask(runner, framing, prompt, subject, target, whole=whole)
+    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    asked = ask(runner, framing, prompt, subject, target, rival, whole=whole)
     runner.warn_of_rounding("ranks")
     return lens_of(Run(runner, cache, client), asked, top, fast=fast)
 
@@ -171,10 +173,19 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
                 "whole_probability": math.exp(whole),
             }
         )
+    table = pd.DataFrame(cells, columns=["fact", "position", "layer", "probability", "rank", "top_tokens"])
+    if asked.questions[0].rival:  # one token is read, so there is a reading for each position
+        of_rivals = read_lens(run, [question.for_rival() for question in asked.questions], top, fast=fast)
+        own, other = (
+            torch.cat([each.log_probabilities for each in side]).flatten().double()
+            for side in (by_question, of_rivals)
+        )
+        ranks = torch.cat([each.ranks for each in of_rivals]).flatten()
+        table = table.assign(rival_probability=other.exp(), rival_rank=ranks, logit_diff=own - other)
     return LogitLens(
         settings=asked.settings | {"top": top},
         facts=asked.table(runner).join(pd.DataFrame(facts)).assign(token=asked.tokens_read(runner)),
-        cells=pd.DataFrame(cells, columns=["fact", "position", "layer", "probability", "rank", "top_tokens"]),
+        cells=table,
         events=pd.DataFrame(events, columns=["fact", "sublayer", "layer", "top_token", "event"]),
     )
 

@@ -28,7 +28,8 @@ class LogitLens(Result):
             where the target is one, and `attn_event`
             and `mlp_event` say whether an extraction event occurs.
         cells: By `fact`, `position` and `layer`: that `probability` and `rank`, and the `top_tokens`. At the
-            subject, only the first token that is read counts.
+            subject, only the first token that is read counts. With a rival, there are also its `rival_probability`
+            and `rival_rank`, and `logit_diff`, the target's logit less the rival's.
         events: By `fact`, `sublayer` and `layer`: the `top_token` of that sublayer's last-token output, unembedded
             with no norm, and whether that is the final prediction, which makes an extraction `event`.
     """
@@ -39,7 +40,10 @@ class LogitLens(Result):
 
     @property
     def layers(self) -> pd.DataFrame:
-        """By `position` and `layer`: the mean `probability` and the geometric mean `rank`, with 95% intervals."""
+        """By `position` and `layer`: the mean `probability` and the geometric mean `rank`, with 95% intervals.
+
+        With a rival, the mean `logit_diff` follows, with its own.
+        """
         by = ["position", "layer"]
         clusters = self._clusters(self.cells)
         ranks = mean_intervals(self.cells.assign(rank=np.log(self.cells["rank"])), by, "rank", clusters)
@@ -48,7 +52,13 @@ class LogitLens(Result):
             .clip(lower=1)
             .set_axis(["rank", "rank_low", "rank_high"], axis=1)
         )
-        return mean_intervals(self.cells, by, "probability", clusters).join(ranks)
+        layers = mean_intervals(self.cells, by, "probability", clusters).join(ranks)
+        if "logit_diff" in self.cells:
+            differences = mean_intervals(self.cells, by, "logit_diff", clusters)[
+                ["logit_diff", "low", "high"]
+            ]
+            layers[["logit_diff", "logit_diff_low", "logit_diff_high"]] = differences
+        return layers
 
     @property
     def extraction(self) -> pd.DataFrame:
@@ -65,6 +75,8 @@ class LogitLens(Result):
     def page(self) -> Page:
         yield Lead(f"{describe_question(self.facts, self.settings)} {describe_emergence(self)}")
         yield rank_curves(self)
+        if "logit_diff" in self.cells:
+            yield lead_curves(self)
         yield from _other_curves(self)
         if len(self.facts) == 1:
             tops = self.cells.pivot(index="layer", columns="position", values="top_tokens").reset_index()
@@ -117,6 +129,20 @@ def rank_curves(result: LogitLens) -> Curves:
         y_title="rank (1 is the top token)",
         log_y=True,
         caption=f"Each layer's residual is read as if it were the last. Lower is nearer to being said.{means}",
+    )
+
+
+def lead_curves(result: LogitLens) -> Curves:
+    layers = result.layers
+    return Curves(
+        layers.assign(low=layers["logit_diff_low"], high=layers["logit_diff_high"]),
+        x="layer",
+        y="logit_diff",
+        by="position",
+        title=f"Logit lens: the answer's logit less the rival's, {describe_framing(result.settings)}",
+        y_title="logit difference",
+        caption="Above zero the answer leads in that layer's residual, and below it the rival."
+        f"{over_facts(len(result.facts))}",
     )
 
 

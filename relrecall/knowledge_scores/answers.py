@@ -16,8 +16,8 @@ from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
 from relrecall.questions.predictions import after, ending, prediction
-from relrecall.questions.searches import Continuation, Search, run_search, together
-from relrecall.questions.targets import read_tokens
+from relrecall.questions.searches import Continuation, Search, continued, run_search, together
+from relrecall.questions.targets import NUMBER, read_tokens
 from relrecall.runs.cache import content_key
 
 FIRST_ROUND, GROWTH = 4, 4  # candidates that are run for each prompt
@@ -83,10 +83,6 @@ class Answer(NamedTuple):
     candidate_log_probability: float
 
 
-class _Rank(NamedTuple):
-    rank: int
-
-
 def answers_to(run: Run, askings: Sequence[Asking], *, fast: bool = True) -> list[Answer]:
     """Each answer. Unless `fast`, every candidate is run, alone."""
     return run.map(_ANSWERS, askings, fast=fast)
@@ -94,8 +90,9 @@ def answers_to(run: Run, askings: Sequence[Asking], *, fast: bool = True) -> lis
 
 def ranks_of(run: Run, questions: Sequence[Question], *, fast: bool = True) -> list[int]:
     """The rank of what is read of each question's target."""
-    shortened = [replace(question, target=question.target[: question.read.stop]) for question in questions]
-    return [rank for (rank,) in run.map(_RANKS, shortened, fast=fast)]
+    paths = [replace(question, target=question.target[: question.read.stop]).path() for question in questions]
+    found = continued(run, list(map(Continuation, paths)), fast=fast)
+    return [max(own.ranks[each.read.start :]) for each, own in zip(questions, found, strict=True)]
 
 
 def following(runner: Runner, question: Question, answer: Ids) -> Question:
@@ -112,9 +109,10 @@ def _answer(runner: Runner, asking: Asking, fast: bool) -> Search[Answer]:
     ]
     known = {answer: sum(own.log_probabilities) for answer, own in zip(accepted, scored, strict=True)}
     greedy = [answer for answer, own in zip(accepted, scored, strict=True) if max(own.ranks) == 1]
+    expects_a_number = any(NUMBER.match(runner.tokenizer.decode(answer)) for answer in accepted)
     top, best, *endings = yield from together(
         [
-            prediction(runner, question, first),
+            prediction(runner, question, first, any_number=expects_a_number),
             _likeliest(runner, asking, first.wanted, known, fast),
             *(ending(runner, question, answer) for answer in greedy),
         ]
@@ -185,17 +183,6 @@ def _answers(runner: Runner, askings: Iterable[Asking], fast: bool) -> list[Answ
     return run_search(runner, together(_answer(runner, asking, fast) for asking in askings), fast=fast)
 
 
-def _ranks(runner: Runner, questions: Sequence[Question], fast: bool) -> list[_Rank]:
-    def search() -> Search[list[_Rank]]:
-        scored = yield [Continuation(question.path()) for question in questions]
-        return [_Rank(max(own.ranks[each.read.start :])) for each, own in zip(questions, scored, strict=True)]
-
-    return run_search(runner, search(), fast=fast)
-
-
 _ANSWERS = Task(
     "answers", 1, "Asking the model", _answers, Answer, lambda asking, fast: len(asking.question.ids)
-)
-_RANKS = Task(
-    "ranks", 1, "Asking without the subject", _ranks, _Rank, lambda question, fast: len(question.target)
 )

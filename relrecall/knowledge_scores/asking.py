@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from relrecall.datasets.facts import Facts, right_objects
@@ -15,13 +16,14 @@ from relrecall.models.question import Question
 from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
+from relrecall.questions.searches import Continuation, continued
 from relrecall.questions.targets import spaced_answer
 
 GUESSABLE_RANK = 10
 
 
 def ask_all(
-    run: Run, facts: Facts, framing: Framing, pronoun: str, fast: bool
+    run: Run, facts: Facts, framing: Framing, pronoun: str, rival: bool, fast: bool
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table, and the settings of the framing."""
     runner, speller = run.runner, Speller(run.runner)
@@ -72,6 +74,16 @@ def ask_all(
     table = table.join(pd.DataFrame(measured)).assign(
         guessable=_guessable(run, framing, askings, pronoun, fast)
     )
+    if rival:
+        table["rival"] = [facts[number].rival for number in table["fact"]]
+        rivalled = [
+            Continuation(following(runner, asking.question, *speller.tokens(asking.question, [name])).path())
+            for asking, name in zip(askings, table["rival"], strict=True)
+        ]
+        of_rivals = np.array([sum(own.log_probabilities) for own in continued(run, rivalled, fast=fast)])
+        table = table.assign(
+            rival_probability=np.exp(of_rivals), beats_rival=table["log_probability"] > of_rivals
+        )
     if (cannot_fail := table["chance"] == 1).any():
         table["correct"] = table["correct"].astype("boolean").mask(cannot_fail)
     return table, framing.settings(runner, askings[0].question)

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pandas as pd
 
-from relrecall.datasets.fact_sources import FactsLike, as_facts
+from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Facts, right_objects
-from relrecall.errors import require_text
+from relrecall.errors import RelrecallError, require_text
 from relrecall.knowledge_scores.asking import ask_all
 from relrecall.knowledge_scores.result import METRICS, Knowledge, metrics_by_fact
 from relrecall.models.analysis import analysis
@@ -29,6 +29,8 @@ def knowledge(
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
     pronoun: str = KnowledgeOptions.pronoun,
+    context: bool | None = KnowledgeOptions.context,
+    rival: bool | None = KnowledgeOptions.rival,
     fast: bool = PathOptions.fast,
     cache: bool = RunningOptions.cache,
     client: Client | None = RunningOptions.client,
@@ -40,17 +42,27 @@ def knowledge(
         facts: `Facts`, or anything that `load_facts` takes. A fact with a prompt of its own is asked in that alone.
     """
     require_text(pronoun=pronoun)
-    facts, runner = as_facts(facts), load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
-    framing.warn_of_repeated_subjects(facts)
+    if rival not in (None, True, False):
+        raise RelrecallError(
+            f"rival must be True or False, not {rival!r:.60}. Give the facts a rival of their own."
+        )
+    runner = load_runner(model)
+    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    facts = framing.facts(facts, rival)
     runner.warn_of_rounding("ranks and accuracies")
-    return knowledge_of(Run(runner, cache, client), facts, framing, pronoun, fast=fast)
+    return knowledge_of(Run(runner, cache, client), facts, framing, pronoun, rival=bool(rival), fast=fast)
 
 
 def knowledge_of(
-    run: Run, facts: Facts, framing: Framing, pronoun: str = KnowledgeOptions.pronoun, *, fast: bool = True
+    run: Run,
+    facts: Facts,
+    framing: Framing,
+    pronoun: str = KnowledgeOptions.pronoun,
+    *,
+    rival: bool = False,
+    fast: bool = True,
 ) -> Knowledge:
-    prompts, framed = ask_all(run, facts, framing, pronoun, fast)
+    prompts, framed = ask_all(run, facts, framing, pronoun, rival, fast)
     by_fact = metrics_by_fact(prompts)
     baselines = pd.DataFrame(
         {"chance": prompts.groupby("fact")["chance"].first(), "commonest": _is_commonest(facts)}
@@ -61,7 +73,11 @@ def knowledge_of(
     relations = by_relation[[*METRICS, *baselines]].mean()
     relations = relations.assign(facts=by_relation.size(), templates=by_relation["templates"].max())
     return Knowledge(
-        settings=run.runner.settings | facts.settings | framed | {"pronoun": pronoun},
+        settings=run.runner.settings
+        | facts.settings
+        | framed
+        | {"pronoun": pronoun}
+        | ({"rival": True} if rival else {}),
         prompts=prompts,
         relations=relations.reset_index(),
         facts=facts,

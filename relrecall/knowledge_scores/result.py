@@ -16,7 +16,7 @@ from relrecall.results.intervals import (
     wilson_interval,
     with_interval,
 )
-from relrecall.results.phrases import describe_framing, describe_model
+from relrecall.results.phrases import describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Headline, Histograms, Lead, Note, Table
 
@@ -38,7 +38,8 @@ class Knowledge(Result):
             gives the object and ends it there; the likeliest of the relation's objects, the `candidate`, and whether
             that is `correct`. That is missing where no candidate is wrong, so that its `chance` is 1. Of several
             right objects, the best counts. Two flags mark answers that need no recall: `in_subject`, and
-            `guessable` (in the top 10 with a pronoun for the subject).
+            `guessable` (in the top 10 with a pronoun for the subject). With `rival=True`, there are also the
+            `rival`, its `rival_probability`, and whether the object's is higher: `beats_rival`.
         relations: One row per `relation`. On the candidate: `accuracy` (right on the first template),
             `consistency` (the share of pairs of templates that agree) and `consistent_accuracy` (right on all).
             `top_accuracy` is the share with `is_top` on the first template. Two baselines stand beside
@@ -118,6 +119,11 @@ class Knowledge(Result):
                 f"As a mean over relations, a random candidate is right for {self.relations['chance'].mean():.1%}. "
                 f"Always giving a relation's commonest object is right for {self.relations['commonest'].mean():.1%}, "
                 "with a consistency of 100%."
+            )
+        if "beats_rival" in first:
+            yield Note(
+                "On the first template, the object is likelier than the rival for "
+                f"{share_of(first['beats_rival'].sum(), len(first))}."
             )
         if n_undefined := first["correct"].isna().sum():
             yield Note(

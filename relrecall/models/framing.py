@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import regex
 
-from relrecall.datasets.facts import Fact, Facts, all_prompts, has_ambiguous_subject
+from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.facts import Fact, Facts, all_prompts, has_ambiguous_subject, having
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.errors import RelrecallError, require_bos, require_count, require_text, warn
 from relrecall.extents import Extent, overlap
@@ -40,6 +41,7 @@ class Framing:
     chat: Chat = False
     occurrence: Occurrence = None
     is_default: bool = field(default=False, compare=False)  # whether nobody chose `bos`
+    context: bool | None = False  # whether a fact's context stands before its prompt; None if nobody said
 
     def __post_init__(self) -> None:
         require_bos(self.bos)
@@ -47,6 +49,10 @@ class Framing:
             raise RelrecallError(
                 "chat must be True, for the prompt as the user's turn, or the text of a user's turn to which the "
                 f"prompt opens the answer; not {self.chat!r:.60}."
+            )
+        if self.context not in (None, True, False):
+            raise RelrecallError(
+                f"context must be True or False, not {self.context!r:.60}. Give a passage as Fact(..., context=...)."
             )
         if self.occurrence not in (None, "all"):
             require_count(occurrence=self.occurrence)
@@ -58,12 +64,19 @@ class Framing:
         bos: Bos | NotGiven = NOT_GIVEN,
         chat: Chat | NotGiven = NOT_GIVEN,
         occurrence: Occurrence = None,
+        context: bool | None = False,
         *,
         default_bos: bool | None,
     ) -> "Framing":
         """A call's own keywords; for those that it left out, the model's; and for the rest, the defaults."""
         chosen = {**runner.framing, **given(bos=bos, chat=chat)}
-        return cls(chosen.get("bos", default_bos), chosen.get("chat", False), occurrence, "bos" not in chosen)
+        return cls(
+            chosen.get("bos", default_bos),
+            chosen.get("chat", False),
+            occurrence,
+            "bos" not in chosen,
+            context,
+        )
 
     @classmethod
     def saved_in(cls, settings: Mapping[str, Any]) -> "Framing":
@@ -90,13 +103,22 @@ class Framing:
         """The question in a text that is run just as it was given, as the verbs do."""
         return self._question(runner, self._framed(runner, prompt), [])
 
-    def located(self, runner: Runner, prompt: str, subject: Extent) -> Question:
-        """The question in a prompt whose subject's place is known. `occurrence` overrules that, if it recurs."""
-        framed = self._framed(runner, prompt)
-        start, name = framed.parts[-1][0], prompt[slice(*subject)]
+    def located(self, runner: Runner, prompt: str, subject: Extent, before: str = "") -> Question:
+        """The question in a prompt whose subject's place is known. `occurrence` overrules that, if it recurs.
+
+        `before` is put before the prompt, and its mentions of the subject do not count.
+        """
+        framed = self._framed(runner, before + prompt)
+        opening, name = framed.parts[-1][0], prompt[slice(*subject)]
+        start = opening + len(before)
         meant = (start + subject[0], start + subject[1])
         others = [] if self.occurrence is None else _mentions(framed, name)
-        mentions = sorted([meant, *(other for other in others if not overlap(other, meant))])
+        mentions = sorted(
+            [
+                meant,
+                *(other for other in others if not overlap(other, meant) and not opening <= other[0] < start),
+            ]
+        )
         return self._question(
             runner, framed, self._chosen(mentions, name, framed) if mentions[1:] else mentions
         )
@@ -112,10 +134,35 @@ class Framing:
 
     def of_fact(self, runner: Runner, facts: Facts, fact: Fact, count: int | None = None) -> list[Question]:
         """A fact's question in each of its templates, or in the first `count`. They have no target yet."""
+        context = (fact.context or "") if self.context else ""
+        before = f"{context} " if context[-1:].strip() else context
         return [
-            replace(self.located(runner, *prompt), fact=fact, template=template)
+            _with_spans(
+                replace(self.located(runner, *prompt, before), fact=fact, template=template), fact, context
+            )
             for template, prompt in all_prompts(facts, fact)[:count]
         ]
+
+    def facts(self, source: Any, rival: object = False) -> Facts:
+        """The facts to ask. `rival` is true if their own rivals are used, and None if nobody said whether to."""
+        choices = {"context": self.context, "rival": rival}
+        used = [name for name, choice in choices.items() if choice is True]
+        facts = as_facts(source, used)
+        for name in used:
+            facts = having(facts, name)
+        unused = [
+            name
+            for name, choice in choices.items()
+            if choice in (None, False) and any(getattr(fact, name) for fact in facts)
+        ]
+        for name in (name for name in unused if choices[name] is None):
+            warn(
+                f"The facts' {name} is not used. Pass {name}=True to use it, or {name}=False if that is meant."
+            )
+        settings = {name: value for name, value in facts.settings.items() if name != "unused"}
+        facts = replace(facts, settings=settings | ({"unused": unused} if unused else {}))
+        self.warn_of_repeated_subjects(facts)
+        return facts
 
     def warn_of_repeated_subjects(self, facts: Facts) -> None:
         repeating = [fact for fact in facts if has_ambiguous_subject(fact)]
@@ -133,6 +180,7 @@ class Framing:
             "bos_token": bos_token(runner.tokenizer, bos),
             "chat": self.chat or bool(question.turns),
             "occurrence": self.occurrence,
+            "context": self.context,
         }
         return {"bos": bool(bos)} | {name: value for name, value in optional.items() if value}
 
@@ -179,6 +227,25 @@ class Framing:
         if self.chat:
             return _in_chat_template(runner, [("user", self.chat), ("assistant", prompt)])
         return _Framed(prompt, [(0, len(prompt))], is_chat=False)
+
+
+def _with_spans(question: Question, fact: Fact, context: str) -> Question:
+    """The question, with the tokens of its context, of the rival's mentions in that, and of the fact's own spans."""
+    start = question.turns[-1][0] if question.turns else 0
+
+    def tokens_of(words: str, text: str) -> tuple[int, ...]:
+        return question.tokens_in(
+            (start + first, start + last) for first, last in whole_word_spans(text, words)
+        )
+
+    named = {name: tokens_of(words, question.prompt) for name, words in fact.spans.items()}
+    if not context:
+        return replace(question, named=named)
+    if fact.rival:
+        named["rival"] = tokens_of(fact.rival, context)
+    return replace(
+        question, context=question.tokens_in([(start, start + len(context.rstrip()))]), named=named
+    )
 
 
 def given(**keywords: Any) -> dict[str, Any]:

@@ -112,7 +112,8 @@ class Model:
         """This model with more edits. It shares the weights, and this one stays as it is.
 
         Args:
-            edits: Any of `Ablate`, `Steer` and `Hook`. Those at one place act in the order given, after the
+            edits: Any of `Ablate`, `Steer`, `ScaleHeads`, `ScaleAttention` and `Hook`.
+                Those at one place act in the order given, after the
                 edits already in force, and before an analysis's own patches.
         """
         self._tracker.refresh()

@@ -1,12 +1,12 @@
 """A question: a prompt as tokens, with its spans and the answer that is followed."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from relrecall.datasets.facts import Fact
+from relrecall.datasets.facts import SPANS, Fact
 from relrecall.extents import Extent, overlap
-from relrecall.models.running.passes import Ids, Path
+from relrecall.models.running.passes import Ids, Path, Spans
 from relrecall.models.running.tokenizer import Bos, Encoding, Tokenizer
 
 
@@ -22,6 +22,8 @@ class Question:
         subject_tokens: Their tokens.
         subject_range: The last mention's tokens, as (first, one past the last).
         prefix: The tokens of the BOS and of the chat template.
+        context: Those of a passage before the prompt.
+        named: By name, those of the rival's mentions in that passage, and of the fact's own spans.
         target: The answer's tokens.
         rival: Those of an answer to compare it with.
         read: The places in `target` whose predictions are read. The tokens before them join the prompt.
@@ -36,6 +38,8 @@ class Question:
     subject_tokens: tuple[int, ...] = ()
     subject_range: Extent = (0, 0)
     prefix: tuple[int, ...] = ()
+    context: tuple[int, ...] = ()
+    named: Spans = field(default_factory=dict, hash=False)
     target: Ids = ()
     rival: Ids = ()
     read: range = range(1)
@@ -99,11 +103,26 @@ class Question:
 
     @functools.cached_property
     def spans(self) -> dict[str, tuple[int, ...]]:
-        """The positions up to `last`, divided into "prefix", "subject", "relation" and "last"."""
-        subject = tuple(token for token in self.subject_tokens if token < self.last)
-        prefix = tuple(token for token in self.prefix if token < self.last and token not in subject)
-        relation = tuple(token for token in range(self.last) if token not in prefix and token not in subject)
-        return {"prefix": prefix, "subject": subject, "relation": relation, "last": (self.last,)}
+        """The positions up to `last`, divided into "prefix", "context", "subject", "relation" and "last".
+
+        The `named` ones follow, which lie on top of those.
+        """
+        parts: dict[str, list[int]] = {name: [] for name in SPANS}
+        name_of = (
+            dict.fromkeys(self.context, "context")
+            | dict.fromkeys(self.prefix, "prefix")
+            | dict.fromkeys(self.subject_tokens, "subject")
+            | {self.last: "last"}
+        )
+        for token in range(self.last + 1):
+            parts[name_of.get(token, "relation")].append(token)
+        return {name: tuple(tokens) for name, tokens in parts.items()} | dict(self.named)
+
+    def tokens_in(self, extents: Iterable[Extent]) -> tuple[int, ...]:
+        """The positions of the tokens that cover some characters."""
+        return tuple(
+            sorted({token for extent in extents for token in range(*self.encoding.covering(extent))})
+        )
 
     @property
     def cache_key(self) -> tuple[object, ...]:
@@ -112,6 +131,8 @@ class Question:
             self.ids,
             self.subject_tokens,
             self.prefix,
+            self.context,
+            sorted(self.named.items()),
             self.target,
             self.rival,
             self.read.start,

@@ -13,13 +13,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, warn
-from relrecall.models.editing.edits import Ablate, Edit, Hook, Span, Token, live_heads, token_of
+from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleHeads, live_heads, tokens_of
 from relrecall.models.editing.patches import patches_of
-from relrecall.models.editing.positions import positions_of
+from relrecall.models.editing.positions import Named, positions_of
 from relrecall.models.loading.fingerprint import unknown_code
 from relrecall.models.loading.tracking import WEIGHTS_SETTINGS, Tracker
 from relrecall.models.running.invariants import STATE_INVARIANTS, TOLERANCE, StateInvariants
-from relrecall.models.running.passes import Output, Pass, Patch, Path
+from relrecall.models.running.passes import Output, Pass, Past, Patch, Path
 from relrecall.models.running.places import Place
 from relrecall.models.running.precision import ROUNDING
 from relrecall.models.running.weights import LayerWeights, norm_names
@@ -68,8 +68,9 @@ class Runner:
         self.weights = [LayerWeights(self.network, layer) for layer in range(self.n_layers)]
         self.norm_names = norm_names(self.network)
         self.errors_under_edits: dict[str, float] = {}
-        self.named_tokens = [token for token in dict.fromkeys(map(token_of, edits)) if token is not None]
-        self._edit_sets: dict[frozenset[Token], int] = {frozenset(): 0}
+        self.named_tokens = list(dict.fromkeys(token for edit in edits for token in tokens_of(edit)))
+        self.names_a_text = any(map(_is_text, self.named_tokens))
+        self._edit_sets: dict[frozenset[Named], int] = {frozenset(): 0}
         self._found: dict[Hashable, list[int]] = {}
         self._unchecked: list[tuple[Tensor, str]] | None = None
 
@@ -119,7 +120,7 @@ class Runner:
     def edited(self, path: Path) -> tuple[int, ...]:
         """For each token that is run, a number for the set of edits that name it. The empty set's is 0."""
         numbers = [0] * len(path.ids)
-        named_by: dict[int, set[Token]] = defaultdict(set)
+        named_by: dict[int, set[Named]] = defaultdict(set)
         for token in self.named_tokens:
             for position in self._positions(token, path):
                 named_by[position].add(token)
@@ -130,12 +131,8 @@ class Runner:
     def warn_of_idle_edits(self, paths: Sequence[Path]) -> None:
         for token in self.named_tokens:
             if not any(self._positions(token, path) for path in paths):
-                hint = (
-                    " A text must stand there as whole words, in the same case."
-                    if isinstance(token, str)
-                    else ""
-                )
-                warn(f"The edit with token={token!r} changes nothing here, as no prompt has that.{hint}")
+                hint = " A text must stand there as whole words, in the same case." if _is_text(token) else ""
+                warn(f"The edit that names {token!r} changes nothing here, as no prompt has that.{hint}")
 
     def warn_of_rounding(self, what: str) -> None:
         if self.compute_dtype != "float32":
@@ -152,7 +149,9 @@ class Runner:
         if self.has_hooks and step.mode == "fast":
             step = replace(step, mode="plain")
         output = self.network.run(
-            step, self._patches(step.tokens, step.edited), in_float32=self.compute_dtype == "float32"
+            step,
+            self._patches(step.tokens, step.edited, step.shortcuts.past),
+            in_float32=self.compute_dtype == "float32",
         )
         if output.logits.numel():
             self.require_finite(output.logits)
@@ -204,7 +203,7 @@ class Runner:
         if self.has_hooks and invariant in ("prefix", "packing"):
             return math.inf
         base_error = self.invariants.error(invariant)
-        ablations = [edit for edit in self.edits if isinstance(edit, Ablate) and edit.heads]
+        ablations = [edit for edit in self.edits if isinstance(edit, Ablate | ScaleHeads) and edit.heads]
         if invariant == "tokens" and any(edit.token is not None for edit in ablations):
             return math.inf  # the sample may lack that token
         may_be_broken = invariant == "tokens" and ablations and not self.has_hooks
@@ -256,31 +255,33 @@ class Runner:
     def window(self) -> float:
         return min(self.network.windows.values(), default=math.inf)
 
-    def _positions(self, token: int | str | Span, path: Path) -> list[int]:
-        if not isinstance(token, str):
+    def _positions(self, token: Named, path: Path) -> list[int]:
+        if not _is_text(token):
             return positions_of(token, path, self.tokenizer)
-        key = (
-            token,
-            path.prompt,
-            path.target,
-        )  # a text takes long to find, and a prompt is run in many variants
+        # A text takes long to find, and a prompt is run in many variants.
+        key = (token, path.prompt, path.target)
         if key not in self._found:
             self._found[key] = positions_of(token, path, self.tokenizer)
         return self._found[key]
 
-    def _patches(self, tokens: Any, edited: Any = None) -> list[Patch]:
-        where: dict[Token, Tensor] = {}
+    def _patches(self, tokens: Any, edited: Any = None, past: Past | None = None) -> list[Patch]:
+        named: dict[Named, Tensor] = {}
         if self.named_tokens:
             if edited is None:
                 edited = [self.edited(Path(tuple(ids))) for ids in torch.as_tensor(tokens).tolist()]
+            edited = upload(edited, self.device)
             members = [[token in tokens for tokens in self._edit_sets] for token in self.named_tokens]
-            is_named = upload(members, self.device)[:, upload(edited, self.device)]
-            where = dict(zip(self.named_tokens, is_named, strict=True))
+            is_named = upload(members, self.device)[:, edited if past is None else past.edited_with(edited)]
+            named = dict(zip(self.named_tokens, is_named, strict=True))
         return [
             patch
             for edit in self.edits
-            for patch in patches_of(edit, where.get(token_of(edit)), self.network, self.invariants)
+            for patch in patches_of(edit, named, len(tokens[0]), self.network, self.invariants)
         ]
 
     def _state_invariants(self) -> StateInvariants:
         return StateInvariants(self.network, self._patches, self.live_heads)
+
+
+def _is_text(named: Named) -> bool:
+    return isinstance(getattr(named, "token", named), str)

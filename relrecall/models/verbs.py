@@ -205,8 +205,7 @@ def _continue(max_new_tokens: int, batch: Batch) -> list[str]:
     runner, length = batch.runner, batch.width
     ids = torch.tensor([path.ids for path in batch.paths])
     # Whether a text is a whole word depends on the token after it, so under such an edit nothing can be kept.
-    names_a_text = any(isinstance(token, str) for token in runner.named_tokens)
-    past = Past() if runner.can_reuse_prefix(length + max_new_tokens) and not names_a_text else None
+    past = Past() if runner.can_reuse_prefix(length + max_new_tokens) and not runner.names_a_text else None
     endings = torch.tensor(_ending_tokens(runner), dtype=torch.long)
     for step in range(max_new_tokens):
         unread = slice(-1, None) if past is not None and step else slice(None)

@@ -1,5 +1,6 @@
 """The options of the analyses that ask what a model knows, and follow a fact through it."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,38 @@ def name_and_tokens(text: str) -> tuple[str, str | list[int]]:
 
 
 @dataclass(frozen=True)
-class KnowledgeOptions:
+class ContextOptions:
+    """The question"""
+
+    context: bool | None = option(
+        None,
+        "Whether each fact's own context stands before its prompt. By default it does not, and a warning says so.",
+        action=argparse.BooleanOptionalAction,
+    )
+
+
+@dataclass(frozen=True)
+class RivalOptions(ContextOptions):
+    """The question"""
+
+    rival: Any = option(
+        None,
+        "An answer to compare the target with, at the first token where the two differ. True, or the flag alone, "
+        "takes each fact's own. In Python, a list of prompts may have a list.",
+        nargs="?",
+        const=True,
+    )
+
+
+@dataclass(frozen=True)
+class KnowledgeOptions(ContextOptions):
     """Asking"""
 
+    rival: bool | None = option(
+        None,
+        "Whether each fact's own rival is scored too. By default it is not, and a warning says so.",
+        action=argparse.BooleanOptionalAction,
+    )
     pronoun: str = option(
         "it", "What stands for the subject, to see whether the answer can be guessed without it."
     )
@@ -65,8 +95,9 @@ class KnockoutOptions(WindowOptions):
 
     groups: Any = option(
         ("subject", "relation", "last"),
-        'Any of "subject", "relation" (all others but a BOS and the last) and "last" (itself). Or your own, by '
-        "name: each is words of the prompt, or positions, which count any BOS. As flags: verb=capital first=0,1.",
+        'Any of "subject", "relation" (all others but a BOS and the last) and "last" (itself); with a context, '
+        'also "context", which is then added by default, and "rival"; and any of the facts\' own spans. Or your own, '
+        "by name: each is words of the prompt, or positions, which count any BOS. As flags: verb=capital first=0,1.",
         nargs="+",
         type=name_and_tokens,
         metavar="NAME=TOKENS",
@@ -84,15 +115,27 @@ class LensOptions(WholeOptions):
 class DirectOptions(WholeOptions):
     """Splitting the logit"""
 
-    rival: Any = option(
-        None,
-        "Subtract this answer's logit instead of the mean logit, at the first token where the two differ.",
-    )
     by_source: bool = option(
         True,
         "Also split each head by the tokens that it reads. A mean-ablated head cannot be.",
         flag="no-sources",
     )
+
+
+@dataclass(frozen=True)
+class ConflictOptions:
+    """The conflict"""
+
+    passage: str = option(
+        "Redefine: {prompt} {answer}.",
+        "The passage that gives an answer, where a fact's own context does not. It holds {answer}, and may hold "
+        "{prompt} and {subject}.",
+    )
+    explain: bool = option(
+        True,
+        "Follow the facts that the model knows through its layers and heads, which takes about as long again.",
+    )
+    seed: int = option(0, "The seed with which missing rivals are drawn.")
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ class MeasuringOptions(RestoringOptions):
     rival: Any = option(
         None,
         'The other answer, for "logit_diff". By default the likeliest other token, on the corrupted prompt if there '
-        "is one.",
+        "is one. True, or the flag alone, takes each fact's own, and implies that measure.",
+        nargs="?",
+        const=True,
     )
 
 

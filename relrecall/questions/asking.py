@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from relrecall.datasets.fact_sources import FactsLike, as_facts
+from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Facts, with_one_object
 from relrecall.datasets.named_facts import NAMED_FACTS
 from relrecall.datasets.readers.sources import DATA_SUFFIXES
@@ -22,6 +22,7 @@ from relrecall.questions.targets import NO_DIFFERENCE, Target, with_rival, with_
 PromptsOrFacts = Prompt | Sequence[Prompt] | FactsLike
 Subjects = str | Sequence[str] | None  # one for all prompts, or one for each
 Targets = Target | Sequence[Target | None] | None
+Rivals = Targets | bool  # True is each fact's own
 
 
 class Asked(NamedTuple):
@@ -38,7 +39,7 @@ class Asked(NamedTuple):
     facts: Facts | None = None
 
     def table(self, runner: Runner) -> pd.DataFrame:
-        """Each question's `relation`, `subject`, `prompt` and `target`."""
+        """Each question's `relation`, `subject`, `prompt` and `target`, and any `rival`."""
         rows = [
             (
                 each.fact.relation if each.fact else "",
@@ -48,7 +49,10 @@ class Asked(NamedTuple):
             )
             for each in self.questions
         ]
-        return pd.DataFrame(rows, columns=["relation", "subject", "prompt", "target"])
+        table = pd.DataFrame(rows, columns=["relation", "subject", "prompt", "target"])
+        if self.questions[0].rival:
+            table["rival"] = [runner.tokenizer.decode(each.rival) for each in self.questions]
+        return table
 
     def tokens_read(self, runner: Runner) -> list[str]:
         """The text of what is read of each target."""
@@ -63,23 +67,44 @@ def ask(
     source: Any,
     subject: Subjects = None,
     target: Targets = None,
+    rival: Rivals = False,
     *,
     whole: bool = False,
 ) -> Asked:
     """The questions of whatever an analysis was given. With `whole`, every token of a target is read."""
+    has_rival = rival is not None and rival is not False
+    if whole and has_rival:
+        raise RelrecallError(
+            "A rival is compared at one token, where it first differs. Leave whole or rival out."
+        )
     if (prompts := prompts_in(source, is_asked_about=subject is not None or target is not None)) is None:
         if subject is not None or target is not None:
             raise RelrecallError("Facts bring their own subjects and objects. Leave subject and target out.")
-        return ask_facts(runner, framing, source, whole=whole)
-    asked = ask_prompts(runner, framing, prompts, subject, target, whole=whole)
-    runner.warn_of_idle_edits([question.path() for question in asked.questions])
-    return asked
+        asked = ask_facts(runner, framing, source, rival, whole=whole)
+    else:
+        if framing.context or rival is True:
+            raise RelrecallError(
+                "context=True and rival=True take what facts carry. Give Fact(subject, object, '', prompt, "
+                "context=..., rival=...) in place of the prompt."
+            )
+        asked = ask_prompts(runner, framing, prompts, subject, target, whole=whole)
+        runner.warn_of_idle_edits([question.path() for question in asked.questions])
+    if not has_rival:
+        return asked
+    rivalled = with_rivals(runner, asked.questions, rival)
+    n_left_out = len(asked.questions) - len(rivalled)
+    return Asked(
+        list(rivalled.values()),
+        asked.settings | ({"left_out_for_rival": n_left_out} if n_left_out else {}),
+        asked.facts and asked.facts.take(rivalled),
+    )
 
 
-def ask_facts(runner: Runner, framing: Framing, source: Any, *, whole: bool = False) -> Asked:
-    """Each fact that has one object, in its own prompt or its first template."""
-    facts = with_one_object(as_facts(source))
-    framing.warn_of_repeated_subjects(facts)
+def ask_facts(
+    runner: Runner, framing: Framing, source: Any, rival: Rivals = False, *, whole: bool = False
+) -> Asked:
+    """Each fact that has one object, in its own prompt or its first template. `rival` only chooses the facts."""
+    facts = with_one_object(framing.facts(source, rival))
     questions = [
         with_target(runner, framing.of_fact(runner, facts, fact, 1)[0], fact.object, whole=whole)
         for fact in facts
@@ -112,8 +137,10 @@ def ask_prompts(
     return _asked(runner, framing, questions, whole=whole)
 
 
-def with_rivals(runner: Runner, questions: Sequence[Question], rival: Targets) -> dict[int, Question]:
+def with_rivals(runner: Runner, questions: Sequence[Question], rival: Rivals) -> dict[int, Question]:
     """By their places, the questions with their rivals. Those that have no token to compare are left out."""
+    if rival is True:
+        rival = [question.fact.rival if question.fact else None for question in questions]
     rivals = zip(questions, for_each(questions, "rival", rival), strict=True)
     rivalled = {place: own for place, each in enumerate(rivals) if (own := with_rival(runner, *each))}
     if not rivalled:

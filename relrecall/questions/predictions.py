@@ -53,12 +53,19 @@ def after(
     )
 
 
-def prediction(runner: Runner, question: Question, first: Continued | None = None) -> Search[Prediction]:
-    """Find the top prediction: greedily, past any spaces, and to the end of a number."""
+def prediction(
+    runner: Runner, question: Question, first: Continued | None = None, *, any_number: bool = True
+) -> Search[Prediction]:
+    """Find the top prediction: greedily, past any spaces, and to the end of a number.
+
+    Each further token costs a pass. Unless `any_number`, a first token that shows a digit is enough.
+    """
     tokenizer = runner.tokenizer
     steps = [first] if first is not None else (yield [after(tokenizer, question)])
     most_steps = min(LONGEST_PREDICTION, tokenizer.max_tokens + 1 - len(question.ids))
     tokens: Ids = (steps[0].top,)
+    if not any_number and not OPENING.fullmatch(tokenizer.decode(tokens)):
+        most_steps = 1
     while len(tokens) < most_steps and is_unfinished(tokenizer.decode(tokens)):
         steps += yield [after(tokenizer, question, tokens)]
         tokens += (steps[-1].top,)

@@ -15,6 +15,7 @@ from torch import Tensor
 from relrecall.datasets.mentions import is_inside_word
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.scoring import Scorer, padded
+from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Tokenizer
@@ -28,6 +29,10 @@ class Continuation(NamedTuple):
 
     path: Path
     wanted: Sequence[int] = ()
+
+    @property
+    def cache_key(self) -> object:
+        return self.path.prompt, self.path.target, sorted(self.path.spans.items()), self.wanted
 
 
 class Continued(NamedTuple):
@@ -43,6 +48,15 @@ class Continued(NamedTuple):
 
 
 Search = Generator[list[Continuation], list[Continued], Finding]
+
+
+def continued(run: Run, continuations: Sequence[Continuation], *, fast: bool = True) -> list[Continued]:
+    """What the model makes of each, kept as it is finished."""
+    order = sorted(range(len(continuations)), key=lambda place: continuations[place].path.prompt)
+    by_place = dict(
+        zip(order, run.map(_CONTINUING, [continuations[place] for place in order], fast=fast), strict=True)
+    )
+    return [by_place[place] for place in range(len(order))]
 
 
 def run_search(runner: Runner, search: Search[Finding], *, fast: bool = True) -> Finding:
@@ -69,8 +83,8 @@ def together(searches: Iterable[Search[Any]]) -> Search[list[Any]]:
                 findings[number] = end.value
         if not asked:
             return findings
-        continued = iter((yield [continuation for own in asked.values() for continuation in own]))
-        replies = {number: [next(continued) for _ in own] for number, own in asked.items()}
+        answers = iter((yield [continuation for own in asked.values() for continuation in own]))
+        replies = {number: [next(answers) for _ in own] for number, own in asked.items()}
 
 
 def continues_a_word(text: str) -> bool:
@@ -106,6 +120,11 @@ def _read(runner: Runner, continuations: Sequence[Continuation], fast: bool) -> 
     rows = (row for columns in by_batch for row in zip(*(column.tolist() for column in columns), strict=True))
     by_place = dict(zip(order, rows, strict=True))
     return [Continued(*by_place[place]) for place in range(len(order))]
+
+
+_CONTINUING = Task(
+    "continuations", 1, "Asking the model", _read, Continued, lambda each, fast: len(each.path.ids)
+)
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,6 +1,7 @@
 """Words that several pages share."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 SHOWN_COMMIT_CHARACTERS = 10
@@ -37,6 +38,17 @@ def _traits(settings: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def describe_layers(layers: Iterable[int]) -> str:
+    """Such as "layers 0 to 3, 7", "layer 5" or "no layer"."""
+    numbers = sorted(layers)
+    runs = [
+        [layer for _, layer in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    ]
+    ranges = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"layer{'s' if len(numbers) > 1 else ''} {ranges}" if numbers else "no layer"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
@@ -55,4 +67,7 @@ def describe_framing(settings: Mapping[str, Any]) -> str:
         words.append("as a chat")
     if settings.get("occurrence") == "all":
         words.append("all mentions")
+    if settings.get("context"):
+        words.append("after its context")
+    words += [f"{name} not used" for name in settings.get("unused", ())]
     return ", ".join(words)

@@ -75,6 +75,10 @@ def trace(
         )
     require_threshold(threshold)
     require_measure(measure, rival)
+    if isinstance(rival, bool):
+        raise RelrecallError(
+            "A prompt has no rival of its own. Give the rival's text, or facts to trace_facts."
+        )
     if subject is None and corrupted_prompt is None:
         raise RelrecallError("Give subject=, the words to corrupt; or corrupted_prompt=, a second prompt.")
     if swap is not None and corrupted_prompt is not None:

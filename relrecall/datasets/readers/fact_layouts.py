@@ -11,13 +11,19 @@ from relrecall.datasets.readers.rows import Row, whole_number
 from relrecall.datasets.readers.schema import Schema
 from relrecall.errors import RelrecallError
 
-_OPTIONAL = ("prompt", "subject_offset", "other_objects", "space_before_object", "candidates", "aliases")
+_OPTIONAL = (
+    *("prompt", "subject_offset", "other_objects", "space_before_object", "candidates", "aliases"),
+    *("context", "rival", "spans", "paraphrases", "neighbours"),
+)
+SPAN_COLUMN = "spans."  # followed by a span's name
 MAPPABLE = ("subject", "object", "relation", "template", *_OPTIONAL)
 TRUE_OBJECTS = ("ground_truth", "answers", "target_true")  # never an edit's new target, or a model's answer
 _ANSWER_PLACES = ("correct", "answer_idx")  # among BEAR's answer_options
 _LAYOUT_KEYS = (
     *TRUE_OBJECTS,
     "requested_rewrite",
+    "target_new",
+    "alt",
     "question",
     "src",
     "sub",
@@ -26,20 +32,14 @@ _LAYOUT_KEYS = (
     "answer_options",
     *_ANSWER_PLACES,
 )
-_EDIT_FIELDS = ("target_new", "paraphrase_prompts", "neighborhood_prompts", "rephrase_prompt", "locality")
+_LOCALITY_FIELDS = ("locality", "locality_prompt", "loc")  # their answers are not the fact's object
 _NO_GROUND_TRUTH = "<|endoftext|>"  # EasyEdit's placeholder
 _ENTITY_ID = re.compile(r"/[mg]/\w+|Q\d+")  # Freebase's or Wikidata's
 
 
 def unread_edit_fields(rows: Sequence[Row], schema: Schema) -> list[str]:
     """The fields of an editing set that the rows have and that no fact holds."""
-    keys = set(schema.unread_headers(rows))
-    for row in rows:
-        keys.update(
-            key for edit in row.values("requested_rewrite") if isinstance(edit, Mapping) for key in edit
-        )
-    mapped = {key for path in schema.mapped.values() for key in path.split(".")}
-    return [name for name in _EDIT_FIELDS if name in keys - mapped]
+    return [name for name in schema.unread_headers(rows) if name in _LOCALITY_FIELDS]
 
 
 def _derived_fields(row: Row) -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _derived_fields(row: Row) -> dict[str, Any]:
         fields |= _true_object(row)
     is_zsre = "src" in cells and "answers" in cells and "object" not in cells
     if "prompt" not in cells and is_zsre:
-        fields["prompt"] = cells["src"]
+        fields |= {"prompt": cells["src"], "target_new": cells.get("alt")}
     elif "prompt" not in cells and "relation" not in cells:
         lamas_relation = cells.get("predicate_id") or (cells.get("pred") if "sub" in cells else None)
         if lamas_relation:
@@ -87,7 +87,9 @@ def _from_counterfact(edits: Sequence[Any]) -> dict[str, Any]:
         raise RelrecallError(
             "requested_rewrite must hold records, not text. Save the file as JSON or Parquet."
         )
-    fields = {name: rewrite.get(name) for name in ("subject", "prompt", "template", "subject_offset")}
+    fields = {
+        name: rewrite.get(name) for name in ("subject", "prompt", "template", "subject_offset", "target_new")
+    }
     return fields | {"object": rewrite.get("target_true"), "relation": rewrite.get("relation_id")}
 
 
@@ -103,14 +105,20 @@ SCHEMA = Schema(
         "object": ("tail", "obj", "obj_label", "attribute", "answer", "target"),
         **TEMPLATE_SCHEMA.synonyms,
         **dict.fromkeys((*_OPTIONAL, *_LAYOUT_KEYS), ()),
+        "paraphrases": ("paraphrase_prompts",),
+        "neighbours": ("neighbors", "neighborhood_prompts", "neighbourhood_prompts"),
     },
     required=("subject", "object"),
     rare_synonyms={
         "object": ("ans",),
+        "context": ("passage",),
+        "paraphrases": ("rephrase_prompt", "rephrase"),
         "candidates": ("candidate_ans", "candidate_answers"),
         **TEMPLATE_SCHEMA.rare_synonyms,
     },
     repeated="requested_rewrite",
+    unshared=("paraphrases", "neighbours"),
+    open_prefix=SPAN_COLUMN,
     other_headers=(
         ("sub", "object"),
         ("subject", "answer_options"),

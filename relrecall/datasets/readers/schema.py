@@ -43,6 +43,8 @@ class Schema:
         required: The fields that a row needs.
         rare_synonyms: Headers that stand for a field only where none of its usual ones does.
         repeated: A field whose cell may list several records, each of which makes a row.
+        unshared: The fields that such rows lose, as nothing says which of the records they are for.
+        open_prefix: A header that begins with this, such as "spans.", is a field of its own.
         alternatives: Other sets of fields that will do.
         other_headers: Sets of fields that mark a table's header, though only `derive` can tell if they will do.
         derive: The fields that follow from a row in a public layout.
@@ -54,6 +56,8 @@ class Schema:
     required: Fields
     rare_synonyms: Mapping[str, Fields] = field(default_factory=dict)
     repeated: str = ""
+    unshared: Fields = ()
+    open_prefix: str = ""
     alternatives: tuple[Fields, ...] = ()
     other_headers: tuple[Fields, ...] = ()
     derive: Callable[[Row], dict[str, Any]] | None = None
@@ -71,7 +75,7 @@ class Schema:
         if not isinstance(columns, Mapping) or not all(isinstance(key, str) for key in columns.values()):
             raise RelrecallError("columns maps fields to your keys, as in columns={'subject': 'head.name'}.")
         for name in columns:
-            if name not in mappable:
+            if name not in mappable and not self._is_open(name):
                 raise RelrecallError(
                     f"columns names the field {name!r}. Its keys are relrecall's fields ({', '.join(mappable)}), "
                     "and its values are your own."
@@ -101,6 +105,7 @@ class Schema:
         lines = [values]
         if column and is_list(records := column.read(values)) and len(records) > 1:
             lines = [[*values[: column.number], [record], *values[column.number + 1 :]] for record in records]
+            columns = {name: column for name, column in columns.items() if name not in self.unshared}
         for line in lines:
             yield {name: column.read(line) for name, column in columns.items()}
 
@@ -167,7 +172,13 @@ class Schema:
             found = [number for number in usual or rare if number not in taken]
             if found and name not in self.mapped:
                 claims[name] = [Column(number) for number in found]
+        for number, header in enumerate(headers):
+            if self._is_open(text := str(header).strip()):
+                claims.setdefault(self.open_prefix + text[len(self.open_prefix) :], [Column(number)])
         return claims
+
+    def _is_open(self, name: str) -> bool:
+        return bool(self.open_prefix) and str(name).lower().startswith(self.open_prefix)
 
     def _with_derived_fields(self, row: Row) -> Row:
         if self.derive is None or row.problem:

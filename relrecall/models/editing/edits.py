@@ -7,12 +7,10 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError, require_choice, require_count, require_text
-
-SPANS = ("prefix", "subject", "relation", "last")  # together they cover a prompt, without overlap
+from relrecall.errors import RelrecallError, require_count, require_text
 
 
 @dataclass(frozen=True)
@@ -20,17 +18,28 @@ class Span:
     """Names a part of each prompt, for an edit's `token`. The edit acts on that part's last token.
 
     Attributes:
-        name: "prefix" (a BOS and a chat template's own tokens), "subject", "relation" (all others before the last)
-            or "last" (the position whose prediction is read). A prompt that lacks the part is left alone.
+        name: "prefix" (a BOS and a chat template's own tokens), "context" (a fact's passage), "subject", "relation"
+            (all others before the last) or "last" (the position whose prediction is read). Or "rival", for its
+            mentions in the context, or one of a fact's own `spans`. A prompt that lacks the part is left alone.
     """
 
     name: str
 
     def __post_init__(self) -> None:
-        require_choice("Span", self.name, SPANS)
+        require_text(name=self.name)
 
 
 Token = int | str | Span | None
+
+
+@dataclass(frozen=True)
+class Whole:
+    """Every token of a text or a span, where a `Token` is only its last."""
+
+    token: int | str | Span
+
+    def __repr__(self) -> str:
+        return repr(self.token)
 
 
 class _Declared:
@@ -52,7 +61,8 @@ class Ablate(_Declared):
     """Replace the output of heads or MLPs with zero or with its mean.
 
     Attributes:
-        heads: (layer, head) pairs, counted from 0. Each one's `z` is replaced, so the attention's bias stays.
+        heads: (layer, head) pairs, counted from 0, or a table such as `top_heads()`. Each one's `z` is replaced, so
+            the attention's bias stays.
         mlps: Layers whose MLP's whole output is replaced.
         mean_over: A list of texts, `Examples` or `Facts`. The mean is over all their tokens, with any
             earlier edits in force. By default the outputs become zero.
@@ -123,14 +133,72 @@ class Steer(_Declared):
     def __post_init__(self) -> None:
         require_count(0, layer=self.layer)
         _require_token(self.token)
-        if not isinstance(self.scale, Real) or not math.isfinite(self.scale):
-            raise RelrecallError(f"scale must be a finite number, not {self.scale!r}.")
+        _require_finite("scale", self.scale)
         object.__setattr__(self, "vector", _vector("vector", self.vector))
 
     def to_settings(self) -> dict[str, Any]:
         """The edit as a result's settings record it."""
         settings = {"edit": "Steer", "layer": int(self.layer), "scale": float(self.scale)}
         return settings | _token_settings(self.token) | {"vector": self.vector.tolist()}
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleHeads(_Declared):
+    """Multiply the output of some heads.
+
+    Attributes:
+        heads: (layer, head) pairs, or a table such as `top_heads()`. Each one's `z` is multiplied.
+        factor: The multiplier.
+        token: Where, as for `Steer`. By default at every token.
+    """
+
+    heads: Sequence[tuple[int, int]]
+    factor: float
+    _: KW_ONLY
+    token: Token = None
+
+    def __post_init__(self) -> None:
+        _prepare_scaling(self)
+
+    def to_settings(self) -> dict[str, Any]:
+        """The edit as a result's settings record it."""
+        return _scaling_settings(self)
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleAttention(_Declared):
+    """Multiply the attention that some heads pay from one token to others.
+
+    Attributes:
+        heads: (layer, head) pairs, or a table such as `top_heads()`.
+        to: The tokens that are attended to: a position, or every token of a `Span` or of a text.
+        factor: The multiplier.
+        token: The token that attends, as for `Steer`. With None, every token does.
+        before_softmax: Whether the scores are multiplied, as in Ortu et al.'s code; a factor over 1 then lowers a
+            score that is negative. Otherwise the attention weights are, and they no longer sum to 1.
+    """
+
+    heads: Sequence[tuple[int, int]]
+    to: int | str | Span
+    factor: float
+    _: KW_ONLY
+    token: Token = Span("last")
+    before_softmax: bool = False
+
+    def __post_init__(self) -> None:
+        _prepare_scaling(self)
+        if self.to is None:
+            raise RelrecallError(
+                "to names the tokens that are attended to. Give a Span, a text or a position."
+            )
+        _require_token(self.to)
+
+    def to_settings(self) -> dict[str, Any]:
+        """The edit as a result's settings record it."""
+        return _scaling_settings(self) | {
+            "to": _saved_token(self.to),
+            "before_softmax": bool(self.before_softmax),
+        }
 
 
 @dataclass(frozen=True)
@@ -164,7 +232,8 @@ class Hook:
         }
 
 
-Edit = Ablate | Steer | Hook
+Edit = Ablate | Steer | ScaleHeads | ScaleAttention | Hook
+_SAVED_EDITS = {kind.__name__: kind for kind in (Ablate, Steer, ScaleHeads, ScaleAttention)}
 
 
 def head_pairs(heads: Any) -> tuple[tuple[int, int], ...]:
@@ -189,24 +258,52 @@ def edits_from_settings(settings: Mapping[str, Any]) -> tuple[Edit, ...]:
                 f"This result was made with a Hook on {saved['name']}, and functions are not saved. Give the edited "
                 "model yourself: rr.load(path, model=model.with_edits(rr.Hook(...)))."
             )
-        if isinstance(saved.get("token"), Mapping):
-            arguments["token"] = Span(saved["token"]["span"])
-        edits.append(Ablate(**arguments) if saved["edit"] == "Ablate" else Steer(**arguments))
+        arguments |= {
+            name: Span(value["span"]) for name, value in saved.items() if isinstance(value, Mapping)
+        }
+        edits.append(_SAVED_EDITS[saved["edit"]](**arguments))
     return tuple(edits)
 
 
-def live_heads(edits: Sequence[Edit], n_layers: int, n_heads: int) -> Bool[Tensor, "layer head"]:
-    """False for the heads that end up zeroed at every token."""
-    live = torch.ones(n_layers, n_heads, dtype=torch.bool)
+def live_heads(edits: Sequence[Edit], n_layers: int, n_heads: int) -> Float[Tensor, "layer head"]:
+    """What the edits multiply each head's output by at every token: 0 for one that is zeroed, and by default 1."""
+    factors = torch.ones(n_layers, n_heads)
     for edit in edits:
-        for head in edit.heads if isinstance(edit, Ablate) else ():
-            live[head] = not (_is_zeroing(edit) and token_of(edit) is None)
-    return live
+        if isinstance(edit, Ablate | ScaleHeads) and edit.token is None:
+            for head in edit.heads:
+                factors[head] = (
+                    factors[head] * edit.factor if isinstance(edit, ScaleHeads) else not _is_zeroing(edit)
+                )
+    return factors
 
 
-def token_of(edit: Edit) -> Token:
-    """What the edit names to act on; None if it acts everywhere."""
-    return None if isinstance(edit, Hook) else edit.token
+def tokens_of(edit: Edit) -> list[int | str | Span | Whole]:
+    """All that the edit names in a prompt."""
+    keys = [Whole(edit.to)] if isinstance(edit, ScaleAttention) else []
+    return [*keys] if isinstance(edit, Hook) or edit.token is None else [edit.token, *keys]
+
+
+def _prepare_scaling(edit: ScaleHeads | ScaleAttention) -> None:
+    object.__setattr__(edit, "heads", head_pairs(edit.heads))
+    if not edit.heads:
+        raise RelrecallError(f"{type(edit).__name__} names no head. Give heads=[(layer, head), ...].")
+    _require_finite("factor", edit.factor)
+    _require_token(edit.token)
+
+
+def _scaling_settings(edit: ScaleHeads | ScaleAttention) -> dict[str, Any]:
+    heads = [list(head) for head in edit.heads]
+    return {
+        "edit": type(edit).__name__,
+        "heads": heads,
+        "factor": float(edit.factor),
+        "token": _saved_token(edit.token),
+    }
+
+
+def _require_finite(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise RelrecallError(f"{name} must be a finite number, not {value!r}.")
 
 
 def _require_token(token: Token) -> None:
@@ -216,9 +313,13 @@ def _require_token(token: Token) -> None:
 
 
 def _token_settings(token: Token) -> dict[str, Any]:
+    return {} if token is None else {"token": _saved_token(token)}
+
+
+def _saved_token(token: Token) -> Any:
     if isinstance(token, Span):
-        return {"token": {"span": token.name}}
-    return {} if token is None else {"token": token if isinstance(token, str) else int(token)}
+        return {"span": token.name}
+    return token if token is None or isinstance(token, str) else int(token)
 
 
 def _is_zeroing(edit: Any) -> bool:

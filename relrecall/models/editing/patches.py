@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.editing.edits import Ablate, Edit, Hook, Steer
+from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleHeads, Steer, Whole
 from relrecall.models.running.invariants import TOLERANCE, Invariants
 from relrecall.models.running.network import Network
 from relrecall.models.running.passes import Patch
@@ -30,14 +30,39 @@ class HookPointView(NamedTuple):
         return int(self.name.split(".")[1])
 
 
-def patches_of(edit: Edit, where: Where, network: Network, invariants: Invariants) -> list[Patch]:
-    """The patches that make an edit in one pass."""
+def patches_of(
+    edit: Edit,
+    named: Mapping[Any, Bool[Tensor, "batch key"]],
+    width: int,
+    network: Network,
+    invariants: Invariants,
+) -> list[Patch]:
+    """The patches that make an edit in a pass of `width` tokens. `named` marks those, after any that it attends to."""
     if isinstance(edit, Hook):
         return _hook_patches(edit, network, invariants)
+    where = None if edit.token is None else named[edit.token][:, -width:]
     if isinstance(edit, Steer):
         step = upload(edit.scale * edit.vector, network.device)
         return [Patch(("resid", edit.layer), functools.partial(_add, step, where))]
-    return _ablation_patches(edit, where, network.device)
+    if isinstance(edit, Ablate):
+        return _ablation_patches(edit, where, network.device)
+
+    patches = []
+    for layer in dict.fromkeys(layer for layer, _ in edit.heads):
+        heads = upload([(layer, head) in edit.heads for head in range(network.n_heads)], network.device)
+        if isinstance(edit, ScaleHeads):
+            site, chosen = "z", (heads if where is None else where[..., None] & heads)[..., None]
+        else:
+            site = "scores" if edit.before_softmax else "pattern"
+            chosen = heads[:, None, None] & named[Whole(edit.to)][:, None, None]
+            chosen = chosen if where is None else chosen & where[:, None, :, None]
+        patches.append(Patch((site, layer), functools.partial(_scale, edit.factor, chosen)))
+    return patches
+
+
+def _scale(factor: float, chosen: Tensor, state: Tensor) -> Tensor:
+    is_masked = state < torch.finfo(state.dtype).min / 2  # a score that hides a token must go on hiding it
+    return torch.where(chosen.to(state.device) & ~is_masked, factor * state, state)
 
 
 def _add(step: Tensor, where: Where, residual: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from relrecall.models.running.passes import Patch, Path, Tokens
 from relrecall.runs.transfers import upload
 
 NOWHERE = -1
+RANKED_IN_CACHE = 16  # rows of logits that a CPU ranks at once
 
 
 class Scorer:
@@ -55,9 +56,8 @@ class Scorer:
 
     def ranks(self, logits: Float[Tensor, "unembedded vocab"]) -> Int[Tensor, "target place"]:
         """Each token's rank; 1 where none is read."""
-        at_once = max(
-            len(logits), ROW_TOKENS
-        )  # many tokens may be read from one row, and each takes a copy of it
+        # Many tokens may be read from one row, and each takes a copy of it.
+        at_once = RANKED_IN_CACHE if logits.is_cpu else max(len(logits), ROW_TOKENS)
         pieces = zip(self._rows.split(at_once), self._tokens.split(at_once), strict=True)
         return self._spread(torch.cat([rank_of(logits[rows], tokens) for rows, tokens in pieces]), 1)
 
@@ -93,7 +93,7 @@ def score_paths(
 
 def rank_of(logits: Float[Tensor, "*batch vocab"], tokens: Int[Tensor, "*batch"]) -> Int[Tensor, "*batch"]:
     """Each token's rank, from 1. A tie counts against it, as half precision makes many."""
-    return (logits >= logits.gather(-1, tokens[..., None])).sum(-1)
+    return (logits >= logits.gather(-1, tokens[..., None])).sum(-1, dtype=torch.int32).long()
 
 
 def padded(rows: Sequence[Sequence[int]], filler: int) -> Int[Tensor, "row place"]:

@@ -73,6 +73,9 @@ class Past(DynamicCache):
 
     is_frozen = False
     rows: Tensor | None = None
+    edited: Int[Tensor, "batch key"] | None = (
+        None  # as in `Pass`, so that an edit finds the tokens attended to
+    )
 
     def freeze(self) -> None:
         self.is_frozen = True
@@ -89,10 +92,17 @@ class Past(DynamicCache):
         layer = self.layers[layer_idx]
         return self._joined(layer.keys, keys), self._joined(layer.values, values)
 
-    def _joined(self, earlier: Tensor, new: Tensor) -> Tensor:
+    def edited_with(self, new: Int[Tensor, "batch token"]) -> Int[Tensor, "batch key"]:
+        """`edited` for all that a pass attends over, given that of its own tokens."""
+        whole = new if self.edited is None else self._joined(self.edited, new, axis=1)
+        if not self.is_frozen:
+            self.edited = whole
+        return whole
+
+    def _joined(self, earlier: Tensor, new: Tensor, axis: int = 2) -> Tensor:
         if self.rows is not None:
             earlier = earlier.index_select(0, self.rows.to(earlier.device))
-        return torch.cat([earlier.expand(len(new), -1, -1, -1), new], dim=2)
+        return torch.cat([earlier.expand(len(new), *earlier.shape[1:]), new], dim=axis)
 
 
 class Packing(NamedTuple):

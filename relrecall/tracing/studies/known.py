@@ -15,6 +15,7 @@ from relrecall.models.resuming import Run
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
+from relrecall.options.recall import ContextOptions
 from relrecall.options.tracing import FactTraceOptions, MeasuringOptions, NoiseOptions
 from relrecall.questions.asking import Asked, ask_facts, with_rivals
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped
@@ -31,7 +32,15 @@ from relrecall.tracing.studies.study import Study, warn_of_unused_window
 from relrecall.tracing.trace import require_measure
 
 
-@analysis(FactTraceOptions, NoiseOptions, MeasuringOptions, MentionOptions, MemoryOptions, RunningOptions)
+@analysis(
+    ContextOptions,
+    FactTraceOptions,
+    NoiseOptions,
+    MeasuringOptions,
+    MentionOptions,
+    MemoryOptions,
+    RunningOptions,
+)
 def trace_facts(
     model: ModelLike,
     facts: FactsLike,
@@ -52,7 +61,8 @@ def trace_facts(
     sever: Sever | None = MeasuringOptions.sever,
     token: Token | None = MeasuringOptions.token,
     measure: Measure = MeasuringOptions.measure,
-    rival: str | None = MeasuringOptions.rival,
+    rival: str | bool | None = MeasuringOptions.rival,
+    context: bool | None = ContextOptions.context,
 ) -> KnownFacts:
     """Measure each fact on its own prompt, or its relation's base template, and trace those that pass.
 
@@ -63,9 +73,10 @@ def trace_facts(
         facts: `Facts`, or anything that `load_facts` takes. Those with several objects are left out, and counted.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)
+    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=None)
     require_threshold(threshold)
-    require_measure(measure, rival)
+    measure = "logit_diff" if rival is True and measure == MeasuringOptions.measure else measure
+    require_measure(measure, rival or None)
     if kinds is None:
         kinds = ["resid"] if sever else KINDS
     listed_kinds = list(dict.fromkeys(np.atleast_1d(kinds).tolist()))
@@ -74,10 +85,10 @@ def trace_facts(
         for kind in listed_kinds
     ]
     warn_of_unused_window(listed_kinds, window)
-    asked = ask_facts(runner, framing, facts)
+    asked = ask_facts(runner, framing, facts, rival)
     noise = Noise(noise_level(runner, noise_std, asked.facts), samples, seed)
     gated = GatedFacts(Study(Run(runner, cache, client), noise, memory_budget), asked, threshold)
-    return gated.traced(restorations, swap=swap, measure=measure, rival=rival)
+    return gated.traced(restorations, swap=swap, measure=measure, rival=rival or None)
 
 
 class GatedFacts:
@@ -100,7 +111,7 @@ class GatedFacts:
         *,
         swap: bool = False,
         measure: Measure = "probability",
-        rival: str | None = None,
+        rival: str | bool | None = None,
     ) -> KnownFacts:
         """The mean maps of the facts that pass. All the restorations have one `sever` and one `token`."""
         passing = self._passing if restorations else {}
