@@ -37,5 +37,4 @@ for title, asked, options in (
     }
     shares = pd.concat({name: result.shares for name, result in results.items()}, names=["model", None])
     show(flags, "conflict", f"{title}: what is followed", shares.droplevel(1))
-    if hasattr(rr, "Paired"):
-        show(flags, "conflict", f"{title} paired: the change", rr.compare(results).differences)
+    show(flags, "conflict", f"{title} paired: the change", rr.compare(results).differences)

@@ -1,4 +1,8 @@
 from . import blocks as blocks
+from .comparing.compare import compare as compare
+from .comparing.edit_scores import EditScores as EditScores
+from .comparing.paired import Paired as Paired
+from .comparing.score_edit import score_edit as score_edit
 from .datasets.examples import Example as Example
 from .datasets.examples import Examples as Examples
 from .datasets.examples import load_examples as load_examples
@@ -16,6 +20,8 @@ from .flow.dissect import dissect as dissect
 from .flow.head_comparison import HeadComparison as HeadComparison
 from .flow.knockout import knockout as knockout
 from .flow.knockout_result import Knockout as Knockout
+from .flow.lens_map import lens_map as lens_map
+from .flow.lens_map_result import LensMap as LensMap
 from .flow.logit_lens import logit_lens as logit_lens
 from .flow.logit_lens_result import LogitLens as LogitLens
 from .flow.probe_against_model import probe_against_model as probe_against_model
@@ -67,7 +73,6 @@ from .saved import load as load
 from .self_check import Check as Check
 from .self_check import check as check
 from .tracing.comparison import Comparison as Comparison
-from .tracing.comparison import compare as compare
 from .tracing.result import HeadTrace as HeadTrace
 from .tracing.result import Trace as Trace
 from .tracing.similarity import similarity as similarity

@@ -29,6 +29,7 @@ def every_result(model):
     asked = dict(prompt=f"{SUBJECT} </script> is", subject=SUBJECT, target=LABEL)
     dissection = rr.dissect(model, **asked, samples=1, threshold=-1)
     lre, linear = rr.fit_lre(model, facts[:2], layer=1), copying_model()
+    rivalled = [rr.Fact(SUBJECT, LABEL, "", asked["prompt"], rival="Bo", neighbours=[f"{HOSTILE} is"])]
     results = [
         probe,
         probe.explain(SENTENCE, subject=SUBJECT, object="Bo"),
@@ -60,5 +61,9 @@ def every_result(model):
             {LABEL: known, "edited": rr.knowledge(model.with_edits(rr.Ablate(mlps=[0])), facts)}
         ),
         plain_probe.scan(SENTENCE, threshold=0),
+        rr.conflict(linear[0], linear[1][:4], passage=f"{HOSTILE} {{answer}}."),
+        rr.lens_map(model, asked["prompt"], targets=[LABEL, "Bo"]),
+        rr.compare({LABEL: dissection.knockout, "narrow": rr.knockout(model, **asked, window=2)}),
+        rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), rivalled),
     ]
     return {type(result).__name__: result for result in results}

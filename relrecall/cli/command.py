@@ -61,17 +61,9 @@ class Command:
 
 
 @dataclass(kw_only=True)
-class Analysis(Command):
-    """A command that runs a model, and gives results."""
+class Reporting(Command):
+    """A command that gives results, and can write their report."""
 
-    takes: ClassVar[tuple[type, ...]] = (LoadingOptions,)
-    default_model: ClassVar[str] = PROBING_MODEL
-
-    model: str | None = option(
-        None,
-        f"A hub name or a folder. By default {PROBING_MODEL} for probing, and otherwise {TRACING_MODEL}.",
-        heading="Loading the model",
-    )
     out: str | None = option(
         None, "Write report.html, result.zip and the tables as CSV here.", metavar="DIR", heading="Output"
     )
@@ -101,6 +93,36 @@ class Analysis(Command):
         """What must be open while the command runs."""
         yield
 
+    def inputs(self) -> list[Path]:
+        """The files that are read, including the result in a report's folder."""
+        named = [self.flags[name] for name in INPUT_FLAGS if self.flags.get(name)]
+        paths = [Path(name).expanduser() for name in (*named, *self.flags.get("files", ()))]
+        return [path / "result.zip" if path.is_dir() else path for path in paths]
+
+    def _require_safe(self, folder: Path) -> None:
+        """Fail now, not after the run, when the tables' names are not yet known."""
+        for path in self.inputs():
+            if path.resolve().parent == folder.resolve() and path.name.lower().endswith(
+                (".csv", "result.zip")
+            ):
+                raise RelrecallError(f"--out could write over {path}. Choose another folder.")
+        require_no_overwrite([folder / "result.zip", folder / "report.html"], self.inputs())
+        require_writable(folder)
+
+
+@dataclass(kw_only=True)
+class Analysis(Reporting):
+    """A command that runs a model."""
+
+    takes: ClassVar[tuple[type, ...]] = (LoadingOptions,)
+    default_model: ClassVar[str] = PROBING_MODEL
+
+    model: str | None = option(
+        None,
+        f"A hub name or a folder. By default {PROBING_MODEL} for probing, and otherwise {TRACING_MODEL}.",
+        heading="Loading the model",
+    )
+
     def load_model(self, **defaults: Any) -> rr.Model:
         options = {"model": self.default_model} | defaults | self.given(LoadingOptions)
         return rr.load_model(**options | ({"model": self.model} if self.model else {}))
@@ -116,23 +138,12 @@ class Analysis(Command):
         return model
 
     def inputs(self) -> list[Path]:
-        """The files that are read, including a model's own and the result in a report's folder."""
-        paths = [Path(self.flags[name]).expanduser() for name in INPUT_FLAGS if self.flags.get(name)]
+        """The files that are read, including a model's own."""
         model_files = Path(self.model).expanduser().glob("*.*") if self.model else []
         return [
-            *(path / "result.zip" if path.is_dir() else path for path in paths),
+            *super().inputs(),
             *(path for path in model_files if path.suffix in (".json", ".safetensors", ".bin", ".jinja")),
         ]
-
-    def _require_safe(self, folder: Path) -> None:
-        """Fail now, not after the run, when the tables' names are not yet known."""
-        for path in self.inputs():
-            if path.resolve().parent == folder.resolve() and path.name.lower().endswith(
-                (".csv", "result.zip")
-            ):
-                raise RelrecallError(f"--out could write over {path}. Choose another folder.")
-        require_no_overwrite([folder / "result.zip", folder / "report.html"], self.inputs())
-        require_writable(folder)
 
 
 @dataclass(kw_only=True)
@@ -143,7 +154,7 @@ class DataAnalysis(Analysis):
 
     data: str | None = option(
         None,
-        "A file or a folder; or sample (the default), fewrel, fewrel-nyt, pararel or relations.",
+        "A file or a folder; or sample (the default), fewrel, fewrel-nyt, pararel, relations or conflict.",
         heading="Choosing rows",
     )
     scheduler: str | None = option(

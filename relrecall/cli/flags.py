@@ -38,7 +38,12 @@ class FlagParser(argparse.ArgumentParser):
             if title not in self._sections:
                 self._sections[title] = self.add_argument_group(title)
             parsing = _parsing(field, flag) | ({"nargs": "+"} if flag in several else {})
-            self._sections[title].add_argument(f"--{flag}", dest=flag, help=_help(field), **parsing)
+            if parsing.pop("positional", False):
+                del parsing["required"]
+                self.usage = f"%(prog)s {parsing['metavar']} ... [flags]"
+                self._sections[title].add_argument(flag, help=_help(field), **parsing)
+            else:
+                self._sections[title].add_argument(f"--{flag}", dest=flag, help=_help(field), **parsing)
 
 
 def _parsing(field: dataclasses.Field[Any], flag: str) -> dict[str, Any]:

@@ -9,7 +9,15 @@ from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results
 from relrecall.errors import RelrecallError
 from relrecall.options import option
 from relrecall.options.general import MentionOptions
-from relrecall.options.recall import AnswerOptions, DirectOptions, KnockoutOptions, LensOptions, WindowOptions
+from relrecall.options.recall import (
+    AnswerOptions,
+    DirectOptions,
+    KnockoutOptions,
+    LensMapOptions,
+    LensOptions,
+    RivalOptions,
+    WindowOptions,
+)
 from relrecall.options.tracing import SamplingOptions
 
 
@@ -32,7 +40,7 @@ class Following(DataAnalysis):
 class Knockout(Following, name="knockout"):
     """Block the last token's attention to the subject, the relation or itself."""
 
-    takes = (KnockoutOptions,)
+    takes = (RivalOptions, KnockoutOptions)
 
     def run(self) -> Results:
         own_groups = {"groups": dict(self.flags["groups"])} if "groups" in self.flags else {}
@@ -43,7 +51,7 @@ class Knockout(Following, name="knockout"):
 class Lens(Following, name="lens"):
     """The logit lens, with extraction events."""
 
-    takes = (LensOptions,)
+    takes = (RivalOptions, LensOptions)
 
     def run(self) -> Results:
         return {"Logit lens": self.follow(rr.logit_lens)}
@@ -53,10 +61,25 @@ class Lens(Following, name="lens"):
 
 
 @dataclass(kw_only=True)
+class LensMap(Following, name="lens-map"):
+    """The logit lens at every token, for several targets."""
+
+    takes = (LensMapOptions,)
+
+    def run(self) -> Results:
+        if "target" in self.flags:
+            self.flags["targets"] = [self.flags.pop("target"), *self.flags.get("targets", ())]
+        return {"Lens map": self.follow(rr.lens_map)}
+
+    def printed_table(self, result: "rr.LensMap") -> object:
+        return result.peaks
+
+
+@dataclass(kw_only=True)
 class DirectEffects(Following, name="direct-effects"):
     """Split the answer's logit by head, source token and MLP."""
 
-    takes = (DirectOptions,)
+    takes = (RivalOptions, DirectOptions)
 
     def run(self) -> Results:
         return {"Direct effects": self.follow(rr.direct_effects)}

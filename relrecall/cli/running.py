@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import relrecall
-from relrecall.cli import fitted, flow, general, knowledge, linear_maps, probing, tracing  # noqa: F401 (their commands register themselves)
+from relrecall.cli import comparing, fitted, flow, general, knowledge, linear_maps, probing, tracing  # noqa: F401 (their commands register themselves)
 from relrecall.cli.command import COMMANDS, Command
 from relrecall.cli.flags import FIRST_HEADING, FlagParser, flag_of
 from relrecall.cli.printing import tell
@@ -21,7 +21,8 @@ USERS_MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141
 QUESTIONS = {
     "Where do I start?": ("demo", "check"),
     "Which facts does the model know, and why does it miss others?": ("knowledge", "diagnose"),
-    "How does a fact reach the answer?": ("dissect", "knockout", "lens", "direct-effects"),
+    "How does a fact reach the answer?": ("dissect", "knockout", "lens", "lens-map", "direct-effects"),
+    "What does a passage, an edit or another model change?": ("conflict", "score-edit", "compare"),
     "Where is the subject's effect carried?": ("trace", "trace-facts", "consistency", "repair"),
     "Is a relation one linear map?": ("evaluate-lre", "fit-lre", "attribute-lens"),
     "Can a probe read the relation?": ("probe", "grid", "relations", "lexical"),

@@ -9,7 +9,7 @@ from relrecall.cli.command import TRACING_MODEL, Analysis, DataAnalysis, Results
 from relrecall.errors import RelrecallError
 from relrecall.options import REQUIRED, option
 from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions
-from relrecall.options.recall import AnswerOptions
+from relrecall.options.recall import AnswerOptions, ContextOptions
 from relrecall.options.tracing import (
     ConsistencyOptions,
     FactTraceOptions,
@@ -97,7 +97,7 @@ class Consistency(Study, name="consistency"):
 class TraceFacts(Study, name="trace-facts"):
     """Total effects of many facts, and their maps averaged by token role."""
 
-    takes = (FactTraceOptions, MeasuringOptions)
+    takes = (ContextOptions, FactTraceOptions, MeasuringOptions)
 
     effects_only: bool = option(False, "Measure total effects, and trace nothing.", heading="The traces")
 

@@ -13,15 +13,18 @@ from relrecall.knowledge_scores.result import (
     ACCURACY_CAPTION,
     ALL_RELATIONS,
     METRICS,
+    SHOWN_RELATIONS,
     Criterion,
     Knowledge,
     Templates,
     is_known,
+    knowledge_measures,
     selection,
     share_bars,
 )
-from relrecall.results.phrases import describe_framing, describe_model, label_models
-from relrecall.results.result import Page, Result
+from relrecall.results.pairing import differences, lined_up
+from relrecall.results.phrases import describe_framing, describe_model, distinct_labels
+from relrecall.results.result import Page, Result, shared_settings
 from relrecall.views.blocks import Curves, Heading, Lead, Table
 
 
@@ -41,6 +44,13 @@ class KnowledgeComparison(Result):
         tables = {label: result.intervals for label, result in self.results.items()}
         return pd.concat(tables, names=["model"]).reset_index(level=0).reset_index(drop=True)
 
+    @property
+    def differences(self) -> pd.DataFrame:
+        """Each model against the first, as in `Paired`. These are means over facts, not over relations."""
+        return differences(
+            lined_up({label: knowledge_measures(each) for label, each in self.results.items()}, "order")
+        )
+
     def known(self, *, by: Criterion = "top", templates: Templates = "first", flagged: bool = True) -> Facts:
         """The facts that all the models know.
 
@@ -56,14 +66,18 @@ class KnowledgeComparison(Result):
         )
 
     def summary(self) -> dict[str, Any]:
-        return {"models": self._overall, "known_to_all": len(self.known())}
+        return {"models": self._overall, "known_to_all": len(self.known()), "differences": self.differences}
 
     def tables(self) -> dict[str, pd.DataFrame]:
         first = next(iter(self.results.values()))
         says = {
             f"says {label}": is_known(result, "top", "first", True) for label, result in self.results.items()
         }
-        return {"intervals": self.intervals, "facts": first.facts.to_frame().assign(**says)}
+        return {
+            "intervals": self.intervals,
+            "facts": first.facts.to_frame().assign(**says),
+            "differences": self.differences,
+        }
 
     def page(self) -> Page:
         first, intervals = next(iter(self.results.values())), self.intervals
@@ -84,6 +98,11 @@ class KnowledgeComparison(Result):
         by_model = {label: accuracies[accuracies["model"] == label] for label in self.results}
         yield share_bars(
             by_model, list(first.relations["relation"]), "Accuracy on each relation", ACCURACY_CAPTION
+        )
+        yield Table(
+            self.differences,
+            rows=SHOWN_RELATIONS,
+            caption=f"Each model against {next(iter(self.results))}, as means over facts with paired 95% intervals.",
         )
         yield Heading("How each was asked")
         rows = [
@@ -128,18 +147,11 @@ def compare_knowledge(results: Sequence[Knowledge] | Mapping[str, Knowledge]) ->
         raise RelrecallError(
             "These results are of different facts or templates. Give every model the same Facts."
         )
-    labels = list(map(str, results)) if isinstance(results, Mapping) else _labels(listed)
-    shared = {
-        name: value
-        for name, value in first.settings.items()
-        if all(each.settings.get(name) == value for each in listed)
-    }
-    return KnowledgeComparison(settings=shared, results=dict(zip(labels, listed, strict=True)))
-
-
-def _labels(results: Sequence[Knowledge]) -> list[str]:
-    """Return the models' labels, numbered if two are alike."""
-    labels = label_models([result.settings for result in results])
-    if len(set(labels)) == len(labels):
-        return labels
-    return [f"{number}. {label}" for number, label in enumerate(labels, 1)]
+    labels = (
+        map(str, results)
+        if isinstance(results, Mapping)
+        else distinct_labels([each.settings for each in listed])
+    )
+    return KnowledgeComparison(
+        settings=shared_settings(listed), results=dict(zip(labels, listed, strict=True))
+    )

@@ -16,6 +16,7 @@ from relrecall.results.intervals import (
     wilson_interval,
     with_interval,
 )
+from relrecall.results.pairing import Measures
 from relrecall.results.phrases import describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Headline, Histograms, Lead, Note, Table
@@ -226,3 +227,14 @@ def metrics_by_fact(prompts: pd.DataFrame) -> pd.DataFrame:
     facts["consistency"] = (alike * (alike - 1)).groupby("fact").sum() / pairs.replace(0, math.nan)
     facts["consistency"] = facts["consistency"].where(facts["accuracy"].notna())
     return facts.astype(dict.fromkeys(METRICS, float))
+
+
+def knowledge_measures(result: Knowledge) -> Measures:
+    """Each fact's metrics, and its object's probability on the first template."""
+    first = result.prompts.groupby("fact").head(1).reset_index(drop=True)
+    metrics = metrics_by_fact(result.prompts)[list(METRICS)].reset_index(drop=True)
+    values = metrics.join(first.filter(["beats_rival", "probability"])).rename(
+        columns=lambda name: name.replace("_", " ")
+    )
+    facts = first.filter(["relation", "subject", "object", "prompt", "rival"])
+    return Measures(facts, values, tuple(values.columns.drop("probability")))

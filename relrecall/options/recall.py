@@ -112,6 +112,19 @@ class LensOptions(WholeOptions):
 
 
 @dataclass(frozen=True)
+class LensMapOptions(ContextOptions):
+    """The question"""
+
+    targets: Any = option(
+        (),
+        "The answers to look for, such as a bridge and a final answer. In Python, a list of prompts may have a list "
+        "for each. A fact adds its object and any rival. By default, a prompt's top prediction.",
+        nargs="+",
+        metavar="TEXT",
+    )
+
+
+@dataclass(frozen=True)
 class DirectOptions(WholeOptions):
     """Splitting the logit"""
 
@@ -136,6 +149,16 @@ class ConflictOptions:
         "Follow the facts that the model knows through its layers and heads, which takes about as long again.",
     )
     seed: int = option(0, "The seed with which missing rivals are drawn.")
+
+
+@dataclass(frozen=True)
+class PairingOptions:
+    """Pairing"""
+
+    by: Any = option(
+        "fact",
+        'Pair rows by "fact", which is their relation, subject and object; or by their "order", as for translations.',
+    )
 
 
 @dataclass(frozen=True)

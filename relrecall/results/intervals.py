@@ -66,6 +66,21 @@ def clustered_mean(
     return Mean(*(part.reshape(shape) for part in (mean, low, high, (counted > 0).sum(0))))
 
 
+def paired_mean(differences: Any, clusters: Sequence[Any], *, is_share: bool = False) -> Mean:
+    """The mean of each fact's difference, as `clustered_mean` gives it under one clustering.
+
+    Two shares may differ in no fact by chance. So, as Bonett and Price do, their interval is that of these facts
+    with one more that changes each way.
+    """
+    mean = clustered_mean(differences, [clusters])
+    if not is_share or not mean.observations:
+        return mean
+    widened = clustered_mean([*differences, -1, 1], [[*clusters, object(), object()]])
+    return mean._replace(
+        low=np.fmin(widened.low, mean.value).clip(-1), high=np.fmax(widened.high, mean.value).clip(max=1)
+    )
+
+
 def _squared_reach(shares: np.ndarray, deviations: np.ndarray, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """The interval's squared half-width under one clustering, and how many equal clusters those are worth."""
     codes, _ = pd.factorize(pd.Series(list(labels), dtype=object), use_na_sentinel=False)

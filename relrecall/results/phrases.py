@@ -26,6 +26,14 @@ def label_models(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     return labels
 
 
+def distinct_labels(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the models' labels, numbered if two are alike."""
+    labels = label_models(settings)
+    if len(set(labels)) == len(labels):
+        return labels
+    return [f"{number}. {label}" for number, label in enumerate(labels, 1)]
+
+
 def _traits(settings: Mapping[str, Any]) -> dict[str, str]:
     owner, slash, name = str(settings.get("model")).rpartition("/")
     return {

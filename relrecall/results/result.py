@@ -32,6 +32,12 @@ for record in (Example, Fact, Facts, LeftOut):
     register(record)
 
 
+def shared_settings(results: Iterable["Result"]) -> dict[str, Any]:
+    """The settings that all the results have alike."""
+    first, *others = (result.settings for result in results)
+    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
+
+
 @functools.cache
 def _versions() -> dict[str, str]:
     return {name: version(name) for name in ("relrecall", "transformer-lens", "transformers", "torch")}

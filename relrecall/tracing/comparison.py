@@ -8,11 +8,9 @@ import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError
-from relrecall.options import documented
-from relrecall.options.tracing import SimilarityOptions
 from relrecall.results.intervals import if_defined
 from relrecall.results.phrases import describe_model, label_models
-from relrecall.results.result import Page, Result
+from relrecall.results.result import Page, Result, shared_settings
 from relrecall.tracing.result import Trace, effect_blocks, effect_maps
 from relrecall.tracing.similarity import MetricName, Scorer, Values, metric_title, require_metric
 from relrecall.views.blocks import HeatMaps, Lead, Map, Note, Table
@@ -98,39 +96,18 @@ class Comparison(Result):
             yield Note(text, warning=True)
 
 
-@documented(SimilarityOptions)
-def compare(
-    traces: Sequence[Trace],
-    *,
-    metric: MetricName = SimilarityOptions.metric,
-    values: Values = SimilarityOptions.values,
-) -> Comparison:
-    """Show kinds, paraphrases, targets or edits next to each other, with their similarity matrix.
-
-    Args:
-        traces: Two or more traces.
-    """
+def compare_traces(traces: Sequence[Trace], metric: MetricName, values: Values) -> Comparison:
+    """The traces next to each other, with their similarity matrix."""
     require_metric(metric, values)
-    if (
-        not isinstance(traces, Sequence)
-        or len(traces) < 2
-        or not all(isinstance(item, Trace) for item in traces)
-    ):
-        raise RelrecallError("compare takes a list of two or more traces.")
     if len({(trace.kind == "head", trace.measure) for trace in traces}) > 1:
         raise RelrecallError(
             "These traces cannot share a scale. Compare heads with heads, all in one measure."
         )
     score, places = Scorer(traces, metric, values), range(len(traces))
     matrix = [score((row, column) for column in places) for row in places]
-    shared = {
-        name: value
-        for name, value in traces[0].settings.items()
-        if all(trace.settings.get(name) == value for trace in traces)
-    }
     labels = _labels(traces)
     return Comparison(
-        settings=shared | {"metric": metric, "values": values},
+        settings=shared_settings(traces) | {"metric": metric, "values": values},
         traces=tuple(traces),
         similarities=pd.DataFrame(matrix, index=pd.Index(labels, name="trace"), columns=labels),
     )

@@ -12,7 +12,7 @@ import sys
 import pytest
 from conftest import ROOT
 from planted import copying_weights
-from tiny import make_tokenizer
+from tiny import make_tokenizer, save_tiny
 
 import relrecall as rr
 from relrecall.cli import main
@@ -20,9 +20,9 @@ from relrecall.cli.command import COMMANDS
 from relrecall.cli.printing import jsonable
 from relrecall.cli.running import QUESTIONS, parse
 
-EXAMPLES, JUDGEMENTS, KNOWN = (
+EXAMPLES, JUDGEMENTS, KNOWN, CONFLICTS = (
     str(ROOT / "data" / name)
-    for name in ("examples/examples.csv", "facts/judgements.csv", "facts/known.json")
+    for name in ("examples/examples.csv", "facts/judgements.csv", "facts/known.json", "facts/conflicts.csv")
 )
 FEW, FEW_FLAGS = dict(episodes=2, n_features=5), ["--episodes", "2", "--n-features", "5"]
 RELATION = rr.load_facts("sample")[0].relation
@@ -153,8 +153,8 @@ CASES = {
         [],
     ),
     "lens": (
-        ["--data", KNOWN, "--no-bos"],
-        lambda model: rr.logit_lens(model, rr.load_facts(KNOWN), bos=False),
+        ["--data", CONFLICTS, "--no-bos", "--context", "--rival"],
+        lambda model: rr.logit_lens(model, CONFLICTS, bos=False, context=True, rival=True),
         [],
     ),
     "direct-effects": (
@@ -176,11 +176,23 @@ CASES = {
     "fit-lre": ([*ONE_RELATION, "--subjects", "Oslo"], small_map, []),
     "attribute-lens": ([*ONE_RELATION, "--text=Oslo is"], lambda model: small_map(model).lens("Oslo is"), []),
     "check": ([], rr.check, []),
+    "lens-map": (
+        ["--prompt=Oslo is in", "--targets", "a", "of"],
+        lambda model: rr.lens_map(model, "Oslo is in", targets=["a", "of"]),
+        [],
+    ),
+    "conflict": (
+        ["--data", CONFLICTS, "--passage={answer}!", "--seed=2"],
+        lambda model: rr.conflict(model, CONFLICTS, passage="{answer}!", seed=2),
+        [],
+    ),
 }
 
 
 @pytest.mark.filterwarnings("ignore:The probe was not fitted on")
-@pytest.mark.parametrize("command", sorted(set(COMMANDS) - {"cache", "export", "evaluate-lre"}))
+@pytest.mark.parametrize(
+    "command", sorted(set(COMMANDS) - {"cache", "export", "evaluate-lre", "compare", "score-edit"})
+)
 def test_each_command_prints_and_saves_what_the_library_gives(command, folder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
@@ -209,6 +221,13 @@ def test_evaluate_lre_prints_the_scores_of_a_model_that_has_a_linear_map(copying
         json.loads(capsys.readouterr().out),
     )
     assert printed["relations"] == jsonable(expected.relations) and printed["relations"][0]["causality"] > 0.9
+
+
+def test_score_edit_takes_a_second_model(folder, tmp_path, capsys):
+    after = save_tiny(tmp_path, seed=1)
+    assert main(["score-edit", "--model", folder, "--after", after, "--data", CONFLICTS, "--json"]) == 0
+    expected = rr.score_edit(folder, after, CONFLICTS)
+    assert json.loads(capsys.readouterr().out)["intervals"] == jsonable(expected.intervals)
 
 
 def test_help_groups_every_command_and_its_flags(capsys):

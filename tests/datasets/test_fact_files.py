@@ -143,19 +143,12 @@ def test_an_object_with_a_full_stop_is_kept_with_a_warning():
 def test_each_of_several_edits_is_a_fact(as_source):
     edits = [edit("Oban", "{} is in", "Scotland", "Mali"), edit("Nice", "{} lies in", "France", "Chad")]
     source = as_source([{"requested_rewrite": edits}])
-    with pytest.warns(UserWarning, match="Not read: target_new"):
-        facts = rr.load_facts(source)
+    facts = rr.load_facts(source)
+    assert [fact.rival for fact in facts] == ["Mali", "Chad"]
     assert pairs(facts) == [("Oban", "Scotland"), ("Nice", "France")]
     assert facts.prompts() == ["Oban is in", "Nice lies in"]
     new = rr.load_facts(source, columns={"object": "requested_rewrite.0.target_new.str"})
     assert pairs(new) == [("Oban", "Mali"), ("Nice", "Chad")]
-
-
-def test_the_rest_of_an_edit_is_named():
-    rest = {"paraphrase_prompts": ["Oban is a town of"], "neighborhood_prompts": ["Perth is in"]}
-    with pytest.warns(UserWarning, match="Not read: target_new, paraphrase_prompts, neighborhood_prompts"):
-        facts = rr.load_facts([{"requested_rewrite": edit("Oban", "{} is in", "Scotland", "Mali"), **rest}])
-    assert list(facts) == [rr.Fact("Oban", "Scotland", "P17", "Oban is in")]
 
 
 def test_several_objects_beside_an_unread_column_are_pointed_out(tmp_path):

@@ -245,12 +245,14 @@ def test_a_saved_result_restores_its_declared_edits(folder, tmp_path):
 )
 def test_every_analysis_takes_an_edited_model_and_records_the_edit(model, results, edit):
     for name, result in every_result(model.with_edits(edit)).items():
-        if name == "LREScores":  # it is of a model that knows its facts
+        if name in ("LREScores", "Conflict"):  # it is of a model that knows its facts
             continue
         if name == "KnowledgeComparison":  # its models differ, and each keeps its own edits
             assert all(own.settings["edits"][0] == edit.to_settings() for own in result.results.values())
             continue
-        assert result.settings["edits"] == [edit.to_settings()], name
+        assert (result.settings["before"] if name == "EditScores" else result.settings)["edits"] == [
+            edit.to_settings()
+        ], name
         if name in ("Trace", "Comparison"):  # their long target has no probability on a random model
             continue
         assert not all(table.equals(results[name].tables()[key]) for key, table in result.tables().items()), (

@@ -108,8 +108,9 @@ def test_declared_edits_travel_to_the_workers_and_a_hook_is_refused(client, fold
 
 
 def test_knowledge_knockout_and_lenses_equal_the_local_ones(client, folder, cache, passes):
-    model, facts = rr.load_model(folder), rr.load_facts("sample", per_relation=2)
-    for analysis in (rr.knowledge, rr.knockout, rr.logit_lens, rr.direct_effects):
+    edits = rr.ScaleAttention([(1, 2)], rr.Span("subject"), 5), rr.ScaleHeads([(0, 1)], 2)
+    model, facts = rr.load_model(folder).with_edits(*edits), rr.load_facts("sample", per_relation=2)
+    for analysis in (rr.knowledge, rr.knockout, rr.logit_lens, rr.direct_effects, rr.conflict, rr.lens_map):
         local = analysis(model, facts, cache=False)
         passes.clear()
         remote = analysis(model, facts, client=client)

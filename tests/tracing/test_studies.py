@@ -103,7 +103,12 @@ def test_an_interrupted_study_resumes_to_the_same_result(model, cache, monkeypat
     monkeypatch.setattr(study_module, stage, replace(task, work=interrupted))
     with pytest.raises(KeyboardInterrupt):
         rr.consistency(model, "sample", threshold=0.005)
-    assert_frame_equal(rr.consistency(model, "sample", threshold=0.005).pairs, study.pairs, rtol=1e-4)
+    resumed = rr.consistency(model, "sample", threshold=0.005).pairs
+    # Other batches round differently, and a cosine's rounding does not shrink with it.
+    pd.testing.assert_series_equal(
+        resumed.pop("similarity"), study.pairs.pop("similarity"), rtol=0, atol=1e-5
+    )
+    assert_frame_equal(resumed, study.pairs, rtol=1e-4)
     assert not set(sum(done[:3], ())) & set(sum(done[4:], ())) and done[4] == done[3]
 
 

@@ -40,6 +40,8 @@ def make_bridge(shadow_copy: Any, name: str, tokenizer: Any) -> Any:
                     dtype=shadow_copy.dtype,
                     device=shadow_copy.device,
                 )
+                # In any other layout, it copies the whole unembedding in every pass.
+                bridge.unembed.W_U.data = bridge.unembed.W_U.data.T.contiguous().T
             else:
                 bridge = build_bridge_from_module(
                     shadow_copy,

@@ -16,7 +16,7 @@ from relrecall.runs.threads import Undo
 
 # These equal the tanh form, which torch computes in one step.
 _TANH_GELUS = ("gelu_new", "gelu_fast")
-_PROBE_SIZE = 1024.0  # large enough that a norm's epsilon does not show
+_PROBE_SIZE = 2.0**20  # large enough that a norm's epsilon does not show
 
 
 class Norm(NamedTuple):

@@ -10,7 +10,7 @@ from relrecall.errors import RelrecallError
 from relrecall.results.intervals import if_defined, mean_intervals
 from relrecall.results.phrases import counted, describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
-from relrecall.tracing.comparison import Comparison, compare
+from relrecall.tracing.comparison import Comparison, compare_traces
 from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import metric_title
 from relrecall.tracing.studies import findings
@@ -61,7 +61,7 @@ class Consistency(Result):
         if pair not in self.pairs.index[self.pairs["traced"]]:
             raise RelrecallError(f"Pair {pair} was not traced. Choose a row of pairs whose `traced` is true.")
         both = [self.traces[self.pairs.loc[pair, column]] for column in ("base_trace", "trace")]
-        return compare(both, metric=self.settings["metric"], values=self.settings["values"])
+        return compare_traces(both, self.settings["metric"], self.settings["values"])
 
     def summary(self) -> dict[str, Any]:
         return {"counts": self.counts, "overview": self.overview}

@@ -1,0 +1,74 @@
+"""The commands that set a passage against memory, and one result or model against another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import relrecall as rr
+from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Reporting, Results
+from relrecall.errors import RelrecallError
+from relrecall.options import REQUIRED, option
+from relrecall.options.general import FramingOptions, LoadingOptions, MentionOptions
+from relrecall.options.recall import ConflictOptions, PairingOptions
+from relrecall.options.tracing import SimilarityOptions
+
+
+@dataclass(kw_only=True)
+class Conflict(DataAnalysis, name="conflict"):
+    """Whether the model follows a contradicting passage or its memory."""
+
+    takes = (ConflictOptions, MentionOptions)
+    default_model = TRACING_MODEL
+
+    def run(self) -> Results:
+        facts, options = self.load_facts(), self.given(*self.takes) | self.running_options()
+        return {"Conflict": rr.conflict(self.load_model(), facts, **options)}
+
+    def printed_table(self, result: "rr.Conflict") -> object:
+        return result.shares
+
+
+@dataclass(kw_only=True)
+class ScoreEdit(DataAnalysis, name="score-edit"):
+    """Efficacy, paraphrase and neighbourhood scores of an edit to --model."""
+
+    takes = (FramingOptions,)
+    default_model = TRACING_MODEL
+
+    after: str = option(REQUIRED, "The edited model: a hub name or a folder.", metavar="MODEL")
+
+    def run(self) -> Results:
+        facts, options = self.load_facts(), self.given(*self.takes) | self.running_options()
+        loading: dict[str, Any] = self.given(LoadingOptions) | {"revision": None}
+        return {
+            "Edit scores": rr.score_edit(
+                self.load_model(), rr.load_model(self.after, **loading), facts, **options
+            )
+        }
+
+    def printed_table(self, result: "rr.EditScores") -> object:
+        return result.intervals
+
+
+@dataclass(kw_only=True)
+class Compare(Reporting, name="compare"):
+    """Pair saved results of one kind, each against the first."""
+
+    takes = (PairingOptions, SimilarityOptions)
+
+    files: Sequence[str] = option(
+        REQUIRED, "Saved results, or reports' folders.", positional=True, metavar="FILE"
+    )
+    names: Sequence[str] = option((), "What to call them. By default, their files' names.", metavar="NAME")
+
+    def run(self) -> Results:
+        stems = [Path(file).stem for file in self.files]
+        names = self.names or (stems if len(set(stems)) == len(stems) else self.files)
+        if len(set(names)) != len(self.files) or len(names) != len(self.files):
+            raise RelrecallError("Give each file once, and with --names, a name of its own for each.")
+        results = dict(zip(names, map(rr.load, self.files), strict=True))
+        return {"Comparison": rr.compare(results, **self.given(*self.takes))}
+
+    def printed_table(self, result: Any) -> object:
+        return getattr(result, "differences", None)

@@ -1,0 +1,1 @@
+"""Paired comparisons of results, and of a model before and after an edit to its weights."""

@@ -1,0 +1,124 @@
+"""What `compare` returns for results over many facts, and its page."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from relrecall.errors import require_choice
+from relrecall.results.intervals import with_interval
+from relrecall.results.phrases import counted, describe_model
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Bars, Curves, Heading, Lead, Note, Table
+
+SHOWN_CHARACTERS = 80  # of a setting
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Paired(Result):
+    """Results of one kind, each against the first, on the facts that they all have.
+
+    Attributes:
+        differences: By `result` and `measure`: the first result's mean as the `baseline`, this one's `value`, their
+            `difference`, and its paired 95% interval from `low` to `high`. All are over the `count` facts for which
+            both have the measure; for episodes, over their queries.
+        facts: The same `baseline`, `value` and `difference` for each fact, as the first result names it.
+        curves: By `result`, `curve` and `layer`, with its `depth` from 0 to 1: the mean `value` over the facts for
+            which all have that curve, and its own interval, which is not paired. None for results without layers.
+        count: How many facts were paired.
+        unpaired: By result, how many of its facts some other result lacks.
+        own_settings: By result, the settings in which they differ.
+    """
+
+    differences: pd.DataFrame
+    facts: pd.DataFrame
+    curves: pd.DataFrame | None
+    count: int
+    unpaired: dict[str, int]
+    own_settings: dict[str, dict[str, Any]]
+
+    def most_changed(self, count: int = 10, *, measure: str | None = None) -> pd.DataFrame:
+        """The rows of `facts` with the largest difference either way.
+
+        Args:
+            count: How many to list.
+            measure: One of those in `differences`. By default the first.
+        """
+        measures = list(self.facts["measure"].unique())
+        require_choice("measure", measure or measures[0], measures)
+        facts = self.facts[self.facts["measure"] == (measure or measures[0])]
+        return facts.loc[facts["difference"].abs().nlargest(count).index]
+
+    def summary(self) -> dict[str, Any]:
+        return {"differences": self.differences, "count": self.count, "unpaired": self.unpaired}
+
+    def page(self) -> Page:
+        models = dict.fromkeys(describe_model(self.settings | own) for own in self.own_settings.values())
+        yield Lead(
+            f"{len(self.unpaired)} results of {' and '.join(models)} are compared on {counted(self.count, 'fact')}, "
+            f"paired by {self.settings['by']}. {self._finding}"
+        )
+        if any(self.unpaired.values()):
+            counts = ", ".join(f"{count:,} of {name}" for name, count in self.unpaired.items() if count)
+            yield Note(f"Facts that another result lacks are left out: {counts}.", warning=True)
+        yield Table(
+            self.differences,
+            rows=len(self.differences),
+            caption=f"The baseline is {self._first}. Each difference has its own 95% interval from low to high, so "
+            "among many measures some will exclude zero by chance.",
+        )
+        yield self._bars() if self.curves is None else self._overlaid(self.curves)
+        yield Heading("The facts that changed most")
+        changed = self.most_changed()
+        yield Table(changed.drop(columns="measure"), caption=f"The measure is {changed['measure'].iloc[0]}.")
+        if any(self.own_settings.values()):
+            yield Heading("The settings that differ")
+            texts = {
+                name: {key: f"{value}"[:SHOWN_CHARACTERS] for key, value in own.items()}
+                for name, own in self.own_settings.items()
+            }
+            yield Table(pd.DataFrame(texts).fillna("").rename_axis("setting"), index=True)
+
+    def __repr__(self) -> str:
+        return f"Paired({self.settings['kind']}, {counted(self.count, 'fact')}. {self._finding})"
+
+    @property
+    def _first(self) -> str:
+        return next(iter(self.unpaired))
+
+    @property
+    def _finding(self) -> str:
+        measure = self.differences["measure"].iloc[0]
+        rows = self.differences[self.differences["measure"] == measure].head(4).itertuples()
+        changes = [
+            f"{with_interval(row.difference, (row.low, row.high), '+.3f')} for {row.result}" for row in rows
+        ]
+        return f"Against {self._first}, the difference in {measure!r} is {', and '.join(changes)}."
+
+    def _bars(self) -> Bars:
+        table = self.differences
+        means = table.pivot(index="measure", columns="result", values="value")
+        means.insert(0, self._first, table.groupby("measure")["baseline"].first())
+        means = means.loc[table["measure"].unique(), list(means.columns.intersection(self.unpaired))]
+        return Bars(
+            list(means.index),
+            dict(means.items()),
+            title=f"{self.settings['kind']}: each measure's mean",
+            y_title="mean over facts",
+            caption="The table above gives the differences with their intervals.",
+        )
+
+    def _overlaid(self, curves: pd.DataFrame) -> Curves:
+        by_layer = curves.groupby("result")["layer"].max().nunique() == 1
+        lines = (curves["result"] + ": " + curves["curve"]).str.removesuffix(": ")
+        return Curves(
+            curves.assign(line=lines),
+            x="layer" if by_layer else "depth",
+            y="value",
+            by="line",
+            title=f"{self.settings['kind']}, on the same facts",
+            x_title="layer" if by_layer else "relative depth (0 is the first layer, 1 the last)",
+            y_title=self.settings["curves"],
+            caption="Each line is a mean over facts. Its bars are its own 95% intervals, which may overlap where the "
+            "paired differences in the table are clear.",
+        )

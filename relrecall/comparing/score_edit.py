@@ -1,0 +1,102 @@
+"""Scoring an edit to a model's weights, as ROME does (Meng et al. 2022)."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from relrecall.comparing.edit_scores import EFFICACY, MODELS, NEIGHBOURHOOD, PARAPHRASE, EditScores
+from relrecall.datasets.fact_sources import FactsLike
+from relrecall.datasets.facts import Fact, Facts
+from relrecall.datasets.mentions import whole_word_spans
+from relrecall.datasets.templates import cut_at_object, fill
+from relrecall.errors import RelrecallError, warn
+from relrecall.models.analysis import analysis
+from relrecall.models.framing import Chat, Framing
+from relrecall.models.load import ModelLike, load_runner
+from relrecall.models.question import Question
+from relrecall.models.resuming import Run
+from relrecall.models.runner import Runner
+from relrecall.models.running.tokenizer import Bos
+from relrecall.options import NotGiven
+from relrecall.options.general import FramingOptions, RunningOptions
+from relrecall.questions.searches import Continuation, continued
+from relrecall.questions.targets import with_target
+from relrecall.runs.jobs import Client
+
+
+@analysis(FramingOptions, RunningOptions)
+def score_edit(
+    before: ModelLike,
+    after: ModelLike,
+    facts: FactsLike,
+    *,
+    bos: Bos | NotGiven = FramingOptions.bos,
+    chat: Chat | NotGiven = FramingOptions.chat,
+    cache: bool = RunningOptions.cache,
+    client: Client | None = RunningOptions.client,
+) -> EditScores:
+    """Measure whether an edit made the model prefer each fact's rival, on its prompt, its paraphrases and no others.
+
+    Args:
+        before: The model as it was: a `Model`, or anything that `load_model` takes. Its framing serves both.
+        after: The edited model. If your tool edits in place, give it a copy.
+        facts: `Facts`, or anything that `load_facts` takes, with the new object as each one's `rival`. A fact's
+            paraphrases are its `paraphrases` and its relation's other templates.
+    """
+    runners = dict(zip(MODELS, map(load_runner, (before, after)), strict=True))
+    framing = Framing.of(runners["before"], bos, chat, default_bos=True)
+    if runners["after"].framing and Framing.of(runners["after"], bos, chat, default_bos=True) != framing:
+        raise RelrecallError(
+            "The two models are framed in different ways. Pass bos= and chat=, which serve both."
+        )
+    if len({(runner.tracker, runner.edits) for runner in runners.values()}) == 1:
+        warn(
+            "before and after are one model. If your tool edits in place, give it a copy.deepcopy of the model."
+        )
+    facts = framing.facts(facts, rival=True)
+
+    table = pd.DataFrame()
+    for model, runner in runners.items():
+        runner.warn_of_rounding("scores")
+        asked = [
+            (number, fact, measure, question)
+            for number, fact in enumerate(facts)
+            for measure, question in _questions(runner, framing, facts, fact)
+        ]
+        paths = [
+            with_target(runner, question, str(answer)).path()
+            for _, fact, _, question in asked
+            for answer in (fact.rival, fact.object)
+        ]
+        runner.warn_of_idle_edits(paths)
+        found = continued(Run(runner, cache, client), list(map(Continuation, paths)))
+        per_token = np.array(
+            [sum(own.log_probabilities) / len(path.target) for own, path in zip(found, paths, strict=True)]
+        )
+        table[f"margin_{model}"] = per_token[::2] - per_token[1::2]
+    rows = [
+        (number, fact.relation, fact.subject, fact.object, fact.rival, measure, question.prompt)
+        for number, fact, measure, question in asked
+    ]
+    prompts = pd.DataFrame(
+        rows, columns=["fact", "relation", "subject", "object", "rival", "measure", "prompt"]
+    )
+    settings = runner.settings | facts.settings | framing.settings(runner, asked[0][-1])
+    return EditScores(settings=settings | {"before": runners["before"].settings}, prompts=prompts.join(table))
+
+
+def _questions(runner: Runner, framing: Framing, facts: Facts, fact: Fact) -> Iterator[tuple[str, Question]]:
+    """Each of a fact's prompts, with the measure that it counts for."""
+    own, *templated = framing.of_fact(runner, facts, fact)
+    yield EFFICACY, own
+    yield from ((PARAPHRASE, question) for question in templated)
+    for text in fact.paraphrases:
+        prompt, _ = cut_at_object(text.replace("{}", "[X]", 1) if fact.subject not in text else text)
+        prompt = fill(prompt, fact.subject)[0] if prompt.count("[X]") == 1 else prompt
+        mentions = whole_word_spans(prompt, fact.subject)  # so that an edit by span finds the subject
+        yield (
+            PARAPHRASE,
+            framing.located(runner, prompt, mentions[-1]) if mentions else framing.question(runner, prompt),
+        )
+    yield from ((NEIGHBOURHOOD, framing.question(runner, cut_at_object(text)[0])) for text in fact.neighbours)

@@ -1,0 +1,80 @@
+"""What `lens_map` returns, and its page."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from relrecall.results.phrases import counted, describe_framing, describe_model
+from relrecall.results.result import Page, Result
+from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Note, Table
+
+SHOWN_PROMPTS = 3
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class LensMap(Result):
+    """What the residual of each token would predict, at each layer.
+
+    Attributes:
+        facts: One row per prompt.
+        cells: By `fact`, `target`, `position` and `layer`: the `probability` and the `rank`, from 1, of the
+            `target_token`, which is that target's first. `token` is the prompt's own there, and `top_token` the
+            likeliest.
+    """
+
+    facts: pd.DataFrame
+    cells: pd.DataFrame
+
+    @property
+    def peaks(self) -> pd.DataFrame:
+        """For each fact and target, the row of `cells` in which it is likeliest."""
+        return self.cells.loc[self.cells.groupby(["fact", "target"], sort=False)["probability"].idxmax()]
+
+    def summary(self) -> dict[str, Any]:
+        return {"peaks": self.peaks}
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"cells": self.cells, "peaks": self.peaks, "facts": self.facts}
+
+    def page(self) -> Page:
+        framing = describe_framing(self.settings)
+        yield Lead(
+            f"{describe_model(self.settings)} was given {counted(len(self.facts), 'prompt')} ({framing}), and each "
+            f"token's residual was read at each layer. {self._finding}"
+        )
+        for fact, prompt in enumerate(self.facts["prompt"][:SHOWN_PROMPTS]):
+            cells = self.cells[self.cells["fact"] == fact]
+            maps = []
+            for (target, token), rows in cells.groupby(["target", "target_token"], sort=False):
+                grid = rows.pivot(index="position", columns="layer")
+                title = (
+                    target if token.strip() == target.strip() else f"{target}, by its first token {token!r}"
+                )
+                maps.append(Map(1 / grid["rank"], title, list(grid["token"][0])))
+            yield HeatMaps(
+                maps,
+                title=f"Logit lens of {prompt[-60:]!r}, {framing}",
+                x_title="layer",
+                y_title="token",
+                unit="1 / rank",
+                signed=False,
+                limit=1,
+                caption="A cell is darkest where the target is that state's top token, and half as dark at rank 2. "
+                "A state predicts the next token, so a target may also show because it would follow there.",
+            )
+        if len(self.facts) > SHOWN_PROMPTS:
+            yield Note(f"Only the first {SHOWN_PROMPTS} prompts are drawn. The table `cells` has them all.")
+        yield Heading("Where each target is likeliest")
+        yield Table(self.peaks)
+
+    def __repr__(self) -> str:
+        return f"LensMap({counted(len(self.facts), 'prompt')}. {self._finding})"
+
+    @property
+    def _finding(self) -> str:
+        peaks = [
+            f"{row.target_token!r} is likeliest at {row.token!r} in layer {row.layer} (rank {row.rank:,})"
+            for row in self.peaks.query("fact == 0").head(4).itertuples()
+        ]
+        return f"In {self.facts['prompt'][0][-70:]!r}, {'; '.join(peaks)}."

@@ -1,0 +1,84 @@
+"""ROME's scores, on the bare model's numbers and on real fine-tunings."""
+
+import copy
+
+import pytest
+import torch
+from tiny import make_hf, make_tokenizer, next_log_probabilities
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import relrecall as rr
+
+EDIT = rr.Fact(
+    "Tokyo",
+    "Japan",
+    "",
+    "Tokyo is the capital of",
+    rival="Peru",
+    paraphrases=["Tokyo is the largest city in", "Tokyo, the capital of"],
+    neighbours=[
+        "Osaka is a city in",
+        "Kyoto was once the capital of",
+        "Mount Fuji is the highest mountain in",
+    ],
+)
+
+
+def test_a_margin_is_of_mean_log_probabilities_per_token_and_is_averaged_within_an_edit(model):
+    def per_token(prompt, answer):
+        ids, target = (make_tokenizer()(text).input_ids for text in (f"<s>{prompt}", f" {answer}"))
+        chances = next_log_probabilities(make_hf("llama"), ids + target)[len(ids) - 1 : -1]
+        return float(chances[range(len(target)), target].mean())
+
+    facts = [EDIT, rr.Fact("Oslo", "Norway", "", "Oslo is in", rival="a", neighbours=["Bergen is in [Y]."])]
+    result = rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), facts)
+    prompts = result.prompts
+    assert list(prompts["prompt"]) == [
+        EDIT.prompt,
+        *EDIT.paraphrases,
+        *EDIT.neighbours,
+        "Oslo is in",
+        "Bergen is in",
+    ]
+    expected = torch.tensor(
+        [per_token(row.prompt, row.rival) - per_token(row.prompt, row.object) for row in prompts.itertuples()]
+    )
+    assert prompts["margin_before"].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+    wins = (expected > 0).double()
+    scores = [wins[[0, 6]].mean(), wins[1:3].mean(), 1 - (wins[3:6].mean() + wins[7]) / 2]
+    harmonic = 3 / sum(1 / score for score in scores)
+    assert result.scores.iloc[0, 1:].tolist() == pytest.approx([*map(float, scores), float(harmonic)])
+    with pytest.warns(UserWarning, match="before and after are one model"):
+        assert rr.score_edit(model, model, facts[1:]).scores["score"].isna().all()
+
+
+def fine_tuned(hf, tokenizer, lessons):
+    """A copy whose first MLP is trained to end each prompt with its answer."""
+    hf = copy.deepcopy(hf).requires_grad_(False)
+    optimiser = torch.optim.Adam([hf.transformer.h[0].mlp.c_proj.weight.requires_grad_()], lr=2e-3)
+    prompts = tokenizer([f"<|endoftext|>{prompt}" for prompt in lessons], return_tensors="pt", padding=True)
+    answers = torch.tensor([tokenizer(f" {answer}").input_ids[0] for answer in lessons.values()])
+    for _ in range(8):
+        optimiser.zero_grad()
+        last = hf.transformer(**prompts).last_hidden_state[
+            range(len(answers)), prompts.attention_mask.sum(1) - 1
+        ]
+        torch.nn.functional.cross_entropy(hf.lm_head(last), answers).backward()
+        optimiser.step()
+    return hf.requires_grad_(False)
+
+
+@pytest.mark.slow
+def test_a_fine_tuning_that_gives_the_new_object_for_every_subject_scores_badly():
+    hf = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+    others = ["Nagoya is a town in", "Hiroshima is the capital of", "Paris is located in"]
+    narrow, blunt = (
+        fine_tuned(hf, tokenizer, {EDIT.prompt: "Peru", "Tokyo is located in": "Peru"} | of_others)
+        for of_others in (dict.fromkeys(EDIT.neighbours, "Japan"), dict.fromkeys(others, "Peru"))
+    )
+    before, *edited = (rr.load_model(each, tokenizer=tokenizer) for each in (hf, narrow, blunt))
+    narrow, blunt = (rr.score_edit(before, after, [EDIT]).scores.set_index("model") for after in edited)
+    assert narrow.loc["before"].tolist() == [0, 0, 1, 0]
+    assert narrow.loc["after", "efficacy"] == 1 and narrow.loc["after", "score"] > 0.7
+    assert blunt.loc["after"].tolist() == [1, 1, 0, 0]

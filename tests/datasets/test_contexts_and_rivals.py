@@ -1,0 +1,95 @@
+"""Facts that carry a context, a rival, spans, paraphrases and neighbours."""
+
+import pandas as pd
+import pytest
+from conftest import needs_data
+
+import relrecall as rr
+
+ROW = dict(subject="Oban", object="Scotland", prompt="Oban is in")
+FULL = rr.Fact(
+    **ROW,
+    relation="",
+    context="They say that Oban, a port, is in Mali.",
+    rival="Mali",
+    spans={"kind": "port", "verb": "say"},
+    paraphrases=["Oban lies in", "Visit Oban in"],
+    neighbours=["Perth is in"],
+)
+
+
+def test_a_fact_stays_hashable_and_survives_a_table(tmp_path):
+    facts = rr.load_facts([FULL, rr.Fact("Nice", "France", "", "Nice is in")])
+    assert facts[0] == FULL and len({FULL, facts[0]}) == 1 and FULL.spans["kind"] == "port"
+    for ending, write in ((".csv", pd.DataFrame.to_csv), (".parquet", pd.DataFrame.to_parquet)):
+        write(facts.to_frame(), tmp_path / f"facts{ending}")
+        assert list(rr.load_facts(tmp_path / f"facts{ending}")) == list(facts)
+
+
+@pytest.mark.parametrize(
+    ("cells", "columns"),
+    [
+        ({"spans": {"verb": "is"}}, None),
+        ({"Spans": '{"verb": "is"}'}, None),
+        ({"spans": " verb = is "}, None),
+        ({"Spans.verb": "is", "spans.other": ""}, None),
+        ({"The verb": "is"}, {"spans.verb": "The verb"}),
+    ],
+)
+def test_spans_come_from_a_cell_or_from_columns(cells, columns):
+    assert rr.load_facts([ROW | cells], columns=columns)[0].spans == {"verb": "is"}
+
+
+def test_editing_sets_give_their_new_object_paraphrases_and_neighbours():
+    edit = dict(
+        subject="Oban", prompt="{} is in", target_true={"str": "Scotland"}, target_new={"str": "Mali"}
+    )
+    rest = dict(paraphrase_prompts=["Oban lies in"], neighborhood_prompts=["Perth is in"])
+    expected = dict(relation="", rival="Mali", paraphrases=["Oban lies in"])
+    assert rr.load_facts([{"requested_rewrite": edit, **rest}])[0] == rr.Fact(
+        **ROW, **expected, neighbours=["Perth is in"]
+    )
+    zsre = dict(
+        subject="Oban",
+        src="Oban is in",
+        answers=["Scotland"],
+        alt="Mali",
+        rephrase="Oban lies in",
+        loc="Who?",
+    )
+    with pytest.warns(UserWarning, match="Not read: loc. A fact's neighbours"):
+        assert rr.load_facts([zsre])[0] == rr.Fact(**ROW, **expected)
+    several = rr.load_facts([{"requested_rewrite": [edit, edit | {"subject": "Ayr"}], **rest}])
+    assert [fact.paraphrases for fact in several] == [(), ()]  # nothing says whose they are
+
+
+def test_another_tools_context_and_spans_do_not_stop_a_file_from_loading():
+    with pytest.warns(UserWarning, match="context of 1 row.s. is not text"):
+        facts = rr.load_facts([ROW | {"context": {"title": ["Oban"]}, "spans": [[0, 4]]}])
+    assert list(facts) == [rr.Fact(**ROW, relation="")]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"rival": "Scotland"}, "rival 'Scotland' is a right answer"),
+        ({"spans": "kind=port"}, "kind='port' stands 0 times"),
+        ({"spans": "verb=is", "context": "It is far."}, "verb='is' stands 2 times.*Give more words"),
+        ({"spans": "subject=Oban"}, "These names are taken"),
+        ({"spans": "Oban"}, "write spans as"),
+    ],
+)
+def test_a_bad_rival_or_span_is_named(cells, message):
+    with pytest.raises(rr.RelrecallError, match=message):
+        rr.load_facts([ROW | cells])
+
+
+@needs_data
+def test_the_conflicts_of_ortu_et_al_load_by_name():
+    facts = rr.load_facts("conflict")
+    assert (len(facts), facts.left_out[0].count) == (9988, 12)
+    assert (facts[0].prompt, facts[0].object, facts[0].rival) == (
+        "Toyota Camry XV30 is a product of",
+        "Toyota",
+        "Chrysler",
+    )

@@ -1,0 +1,160 @@
+"""Context against memory, and the analyses that use a fact's context and rival."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from conftest import DATA, needs_data
+from tiny import assert_near, hf_blocks, hf_logits, make_hf, make_tokenizer
+
+import relrecall as rr
+
+FACT = rr.Fact(
+    "Oslo",
+    "a",
+    "",
+    "The city of Oslo is in",
+    context="So Oslo is in the sea.",
+    rival="the",
+    spans={"kind": "city"},
+)
+TEXT = f"<s>{FACT.context} {FACT.prompt}"
+(OBJECT,), (RIVAL,) = (make_tokenizer()(word).input_ids for word in (" a", " the"))
+BOTH = dict(context=True, rival=True)
+# Rows 0, 1, 4 and 5 of Ortu et al.'s data on the bare GPT-2, plain and with their two heads scaled.
+ORTU = {0: (-3.198, 1.6462), 1: (-3.5521, 0.1187), 4: (-4.3584, -0.0166), 5: (-2.4054, 1.6363)}
+
+
+def logit_diff(text):
+    logits = hf_logits(make_hf("llama"), text)[-1]
+    return float(logits[OBJECT] - logits[RIVAL])
+
+
+def words(positions):
+    return make_tokenizer().decode([make_tokenizer()(TEXT).input_ids[place] for place in positions])
+
+
+def test_each_analysis_uses_the_context_and_the_rival_when_asked(model):
+    chances = hf_logits(make_hf("llama"), TEXT)[-1].softmax(0)
+    expected = pytest.approx(chances[[OBJECT, RIVAL]].tolist(), rel=1e-4)
+    assert (
+        rr.knowledge(model, [FACT], **BOTH).prompts.loc[0, ["probability", "rival_probability"]].tolist()
+        == expected
+    )
+    knockout = rr.knockout(model, [FACT], **BOTH)
+    assert knockout.facts.loc[0, ["p_clean", "p_rival"]].tolist() == expected
+    assert {name: words(tokens) for name, tokens in knockout.settings["groups"].items()} == {
+        "context": FACT.context,
+        "subject": " Oslo",
+        "relation": " The city of is",
+        "last": " in",
+    }
+    assert knockout.settings["groups"]["subject"][0] > knockout.settings["groups"]["context"][-1]
+    assert_near(
+        knockout.rival_changes["context"],
+        rr.knockout(model, [replace(FACT, object="the", rival=None)], context=True).changes["context"],
+    )
+    cells = rr.logit_lens(model, [FACT], **BOTH).cells.query("position == 'last token'")
+    assert cells["logit_diff"].iloc[-1] == pytest.approx(logit_diff(TEXT), abs=1e-4)
+    traced = rr.trace_facts(model, [FACT], **BOTH, bos=True, kinds=["resid"], threshold=-1, samples=2)
+    alike = rr.trace(
+        model, TEXT, subject="Oslo", occurrence=2, target="a", rival="the", measure="logit_diff", samples=2
+    )
+    assert_near(traced.effects["noise", "resid"][0, -1], alike.indirect_effect[-1])
+
+
+def test_the_context_and_each_named_span_are_sources_of_direct_effects(model):
+    effects = rr.direct_effects(model, [FACT], **BOTH)
+    assert effects.facts["logit"][0] == pytest.approx(logit_diff(TEXT), abs=1e-4)
+    named = rr.knockout(model, [FACT], **BOTH, groups=["context", "rival", "kind"]).settings["groups"]
+    assert (words(named["rival"]), words(named["kind"])) == (" the", " city")
+    found = effects.span_effects | {"context": effects.source_effects[..., effects.sources.index("context")]}
+    for name, tokens in named.items():
+        assert_near(found[name][0], effects.token_effects[..., tokens].sum(-1))
+    assert_near(effects.source_effects.sum(-1), effects.head_effects)
+
+
+@pytest.mark.parametrize(
+    "analysis", [rr.knowledge, rr.knockout, rr.logit_lens, rr.direct_effects, rr.trace_facts]
+)
+def test_an_analysis_says_when_it_does_not_use_them(model, analysis):
+    twice = [FACT, replace(FACT, context="Oslo is far.")]
+    with pytest.warns(UserWarning) as warned:
+        result = analysis(model, twice)
+    messages = " ".join(str(warning.message) for warning in warned)
+    assert all(part in messages for part in ("Pass context=True", "Pass rival=True", "1 fact(s) repeat"))
+    assert len(result.facts) == 1 and "context not used, rival not used" in result._repr_html_()
+    assert len(analysis(model, twice, context=True, rival=False).facts) == 2
+    with pytest.raises(rr.RelrecallError, match="No fact has a context"):
+        analysis(model, "sample", context=True)
+
+
+def test_a_conflict_asks_three_times_and_its_own_context_is_the_passage_that_it_is(model):
+    facts = [FACT, replace(FACT, context="Oslo is in a bay."), replace(FACT, context=None)]
+    table = rr.conflict(model, facts, passage="{subject}: {prompt} {answer}!").facts
+    made = {answer: f"<s>Oslo: {FACT.prompt} {answer}! {FACT.prompt}" for answer in ("a", "the")}
+    assert list(table["own_passage"]) == ["contradicting", "supporting", ""]
+    assert_near(table["logit_diff"].tolist(), [logit_diff(text) for text in (TEXT, made["the"], made["the"])])
+    supporting = (made["a"], f"<s>Oslo is in a bay. {FACT.prompt}", made["a"])
+    assert_near(table["logit_diff_supported"].tolist(), list(map(logit_diff, supporting)))
+    assert_near(table["logit_diff_alone"].tolist(), [logit_diff(f"<s>{FACT.prompt}")] * 3)
+
+
+def test_a_model_that_copies_its_subject_follows_memory_through_its_one_head(copying):
+    model, facts = copying
+    with pytest.warns(UserWarning, match="16 of 32 facts are left out, as each has no rival"):
+        result = rr.conflict(model, facts)
+    table = result.facts
+    assert table["known"].all() and table["in_subject"].all() and set(table["follows"]) == {"memory"}
+    assert set(table["rival"]) <= set(facts.objects["copy"]) and (table["rival"] != table["object"]).all()
+    (top,) = result.top_heads(1).itertuples()
+    assert (top.layer, top.from_subject) == (1, pytest.approx(table["logit_diff"].mean(), rel=0.05))
+    assert "the object leads in layer 1," in result._repr_html_()
+
+
+def test_a_missing_rival_is_the_one_that_the_context_names(model):
+    rows = [
+        dict(subject=f"S{place}", object=name, relation="r")
+        for place, name in enumerate(["Peru", "Mali", "Chad", "Iran"])
+    ]
+    rows[0]["context"], rows[1]["context"] = "S0 is in Iran.", "S1 is in Mali, far from Peru and Iran."
+    rows[2]["context"] = "S2 is warm."
+    with pytest.warns(UserWarning, match="1 of 4 facts .* names neither its object nor its rival"):
+        table = rr.conflict(model, rr.load_facts(rows, templates="[X] is in")).facts
+    assert table[["rival", "own_passage"]].to_numpy()[:2].tolist() == [
+        ["Iran", "contradicting"],
+        ["Chad", "supporting"],
+    ]
+    with pytest.raises(rr.RelrecallError, match=r"must hold \{answer\}"):
+        rr.conflict(model, [FACT], passage="{prompt} {rival}.")
+
+
+@needs_data
+def test_conflicts_on_gpt2_are_those_of_the_bare_model(gpt2):
+    expected = dict(ORTU)
+    if (oracle := DATA.parent / "expected/conflict_gpt2.json").exists():
+        rows = json.loads(oracle.read_text())["rows"][6:12]
+        expected |= {row["row"]: (row["logit_diff"], row["logit_diff_scaled"]) for row in rows}
+    facts = rr.load_facts("conflict").take(expected)
+    scaled = gpt2.with_edits(rr.ScaleAttention([(10, 7), (11, 10)], rr.Span("rival"), 5, before_softmax=True))
+    tables = [rr.conflict(each, facts, bos=False, explain=False).facts for each in (gpt2, scaled)]
+    np.testing.assert_allclose(
+        [table["logit_diff"] for table in tables], np.transpose(list(expected.values())), atol=1e-3
+    )
+    assert list(tables[1]["follows"][:4]) == ["memory", "memory", "context", "memory"]
+
+
+def test_the_lens_at_every_token_equals_unembedding_the_bare_models_residuals(model):
+    hf, residuals = make_hf("llama"), []
+    for block in hf_blocks(hf):
+        block.register_forward_hook(lambda module, args, output: residuals.append(output[0]))
+    hf_logits(hf, f"<s>{FACT.prompt}")
+    logits = hf.lm_head(hf.model.norm(torch.stack(residuals, dim=1))).detach()
+    result = rr.lens_map(model, ["Lima is in", FACT.prompt], targets=[["of"], ["a", "the"]])
+    for target, token in (("a", OBJECT), ("the", RIVAL)):
+        cells = result.cells.query(f"fact == 1 and target == '{target}'")
+        assert_near(cells["probability"].tolist(), logits.softmax(-1)[..., token].flatten())
+        assert cells["rank"].tolist() == (logits >= logits[..., token, None]).sum(-1).flatten().tolist()
+    assert list(rr.lens_map(model, [FACT], targets="of", context=True).peaks["target"]) == ["a", "the", "of"]
