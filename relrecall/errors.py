@@ -12,6 +12,10 @@ class RelrecallError(ValueError):
     """Something the user can fix. The message names the cause and the fix."""
 
 
+class Unsupported(RelrecallError):
+    """An analysis would not be exact on a model as it stands. Others may be."""
+
+
 def warn(message: str) -> None:
     """Warn at the line that called into the package."""
     ours = (os.path.dirname(__file__) + os.sep, contextlib.__file__)

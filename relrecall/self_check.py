@@ -34,18 +34,18 @@ INVARIANTS = {
     "heads": _Invariant("heads sum to the attention output", "head features are refused", required=True),
     "tokens": _Invariant("tokens sum to heads", "TokenScore and the e1 features are refused", required=True),
     "patches": _Invariant("patches take effect", "tracing and ablation are refused", required=True),
-    "scores": _Invariant("edits to attention scores take effect", "faithfulness and knockout are refused"),
+    "scores": _Invariant("edits to attention scores take effect", "they cannot be read or edited"),
     "activation": _Invariant("pre-activations give the MLP's activation", "all MLP features are refused"),
     "propagation": _Invariant("the MLP reads this layer's attention", "propagated MLP features are refused"),
     "additive": _Invariant(
         "a block adds its sublayers' outputs",
-        "direct effects are refused, and mlp traces take the plain path",
+        "direct effects and MLP ablation are refused",
     ),
     "unembedding": _Invariant(
         "the last residual gives the logits", "unembed, lenses and linear maps are refused"
     ),
     "prefix": _Invariant("a shared prefix can be reused", "whole prompts are run"),
-    "packing": _Invariant("sequences can be packed and resumed", "traces take the plain path"),
+    "packing": _Invariant("sequences can be packed and resumed", "whole prompts are batched as rows"),
 }
 SENTENCES = [("Oslo is in Norway.", "Oslo", "Norway"), ("Lima is the capital city of Peru.", "Lima", "Peru")]
 
@@ -112,6 +112,8 @@ def check(model: ModelLike) -> Check:
     add(own_forward, _own_forward_error(runner), TOLERANCE)
     for name, invariant in INVARIANTS.items():
         add(invariant, runner.error(name), TOLERANCE)
+    hiding = _Invariant("a token can be hidden from attention", "faithfulness and knockout are refused")
+    add(hiding, runner.error("scores" if runner.holds("scores") else "mask"), TOLERANCE)
 
     fast_paths = {}
     if runner.holds("heads"):

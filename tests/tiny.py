@@ -27,6 +27,84 @@ ARCHITECTURES = {
     "olmo2": GROUPED,
     "gpt_neox": SIZES,
 }
+EXPERTS = dict(GROUPED, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+DELTA_NET = dict(
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    head_dim=8,
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+)
+GEMMA_4 = dict(
+    GROUPED,
+    num_hidden_layers=4,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    head_dim=8,
+    global_head_dim=16,
+    final_logit_softcapping=8.0,
+    vocab_size_per_layer_input=1200,
+    hidden_size_per_layer_input=0,
+)
+VISION = dict(SIZES, num_hidden_layers=1)
+OPT = dict(SIZES, ffn_dim=48, word_embed_proj_dim=32)
+# Only the support table's tests run on all of these. A name is a `model_type`, unless its options give one.
+MORE_ARCHITECTURES = {
+    "gemma3_text": dict(GROUPED, head_dim=8, sliding_window=6, sliding_window_pattern=2),
+    "gemma4": dict(
+        text_config=dict(
+            GEMMA_4,
+            hidden_size_per_layer_input=8,
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+            sliding_window=6,
+        ),
+        vision_config=dict(VISION, num_key_value_heads=4, head_dim=8, position_embedding_size=16),
+    ),
+    "gemma4_text": dict(GEMMA_4, attention_k_eq_v=True, num_global_key_value_heads=1),
+    "gemma4_moe": dict(
+        GEMMA_4,
+        model_type="gemma4_text",
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=16,
+    ),
+    "qwen3_5_text": GROUPED | DELTA_NET,
+    "qwen3_next": dict(EXPERTS, **DELTA_NET, shared_expert_intermediate_size=16),
+    "lfm2": dict(GROUPED, layer_types=["conv", "full_attention", "conv"], block_auto_adjust_ff_dim=False),
+    "deepseek_v3": dict(
+        SIZES,
+        num_key_value_heads=4,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+        n_group=1,
+        topk_group=1,
+        moe_intermediate_size=16,
+        first_k_dense_replace=1,
+        kv_lora_rank=8,
+        q_lora_rank=16,
+        qk_rope_head_dim=4,
+        qk_nope_head_dim=8,
+        v_head_dim=6,
+    ),
+    "llama4_text": dict(
+        GROUPED, head_dim=8, intermediate_size_mlp=48, num_local_experts=4, no_rope_layers=[1, 0, 1]
+    ),
+    "mixtral": dict(GROUPED, num_local_experts=4),
+    "qwen3_moe": EXPERTS,
+    "olmoe": EXPERTS,
+    "gpt_oss": dict(GROUPED, head_dim=8, num_local_experts=4, num_experts_per_tok=2),
+    "granite": dict(GROUPED, residual_multiplier=0.3, logits_scaling=4.0, embedding_multiplier=3.0),
+    "cohere": GROUPED,
+    "phi": SIZES,
+    "falcon": SIZES,
+    "gptj": dict(n_embd=32, n_layer=3, n_head=4, rotary_dim=4),
+    "bloom": dict(hidden_size=32, n_layer=3, n_head=4),
+    "mpt": dict(d_model=32, n_layers=3, n_heads=4),
+    "opt": OPT,
+    "opt_350m": dict(OPT, model_type="opt", word_embed_proj_dim=16, do_layer_norm_before=False),
+}
 
 
 def corpus():
@@ -74,7 +152,11 @@ def make_hf(architecture, seed=0, **changes):
     common = dict(
         vocab_size=1200, max_position_embeddings=256, bos_token_id=0, eos_token_id=1, pad_token_id=1
     )
-    config = AutoConfig.for_model(architecture, **common | ARCHITECTURES.get(architecture, {}) | changes)
+    options = {"model_type": architecture} | (ARCHITECTURES | MORE_ARCHITECTURES).get(architecture, {})
+    if "text_config" in options:
+        config = AutoConfig.for_model(**options | {"text_config": common | options["text_config"] | changes})
+    else:
+        config = AutoConfig.for_model(**common | options | changes)
     hf = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in hf.parameters():
@@ -82,6 +164,9 @@ def make_hf(architecture, seed=0, **changes):
                 parameter.add_(0.2 * torch.randn_like(parameter))
             else:
                 parameter.normal_(std=0.2)
+        for name, buffer in hf.named_buffers():
+            if name.endswith("layer_scalar"):  # Gemma 4's checkpoints hold it
+                buffer.uniform_(0.5, 1.5)
     return hf
 
 
@@ -118,8 +203,9 @@ def assert_far(found, other, distance=1e-2):
 
 
 def hf_blocks(hf):
-    base = hf.base_model
-    return base.h if hasattr(base, "h") else base.layers
+    return hf_part(
+        hf.base_model, "h", "layers", "blocks", "model.layers", "decoder.layers", "language_model.layers"
+    )
 
 
 def hf_part(block, *names):

@@ -76,6 +76,11 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
     totals = pd.DataFrame(
         torch.stack([split.totals for split in splits]).double().numpy(), columns=list(TOTALS)
     )
+    if not runner.network.having("layer_embedding"):
+        totals = totals.drop(columns="layer_embeddings")
+    mixers = torch.stack([split.mixers for split in splits]) if runner.network.layers.recurrent else None
+    if mixers is not None:
+        totals["mixers"] = mixers.sum(1).numpy()
     table = (
         asked.table(runner)
         .join(totals)
@@ -102,6 +107,7 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
         facts=table.assign(rival=rivals) if rivals else table,
         head_effects=heads,
         mlp_effects=mlps,
+        mixer_effects=mixers,
         source_effects=torch.stack(by_span) if by_source else None,
         tokens=questions[0].pieces(runner.tokenizer, splits[0].by_token.shape[-1]) if is_single else (),
         token_effects=splits[0].by_token if is_single else None,

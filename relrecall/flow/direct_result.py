@@ -9,13 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.flow.phrases import describe_question, over_facts, what_is_read
+from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis
 from relrecall.results.phrases import describe_framing
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, HeatMaps, Lead, Map, Note, Table, TokenView
 
 SOURCES = ("prefix", "subject", "relation", "last")
-PARTS = ("embedding", "biases", "edits", "heads", "mlps")
+PARTS = ("embedding", "biases", "edits", "layer_embeddings", "heads", "mixers", "mlps")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -25,12 +26,15 @@ class DirectEffects(Result):
     Attributes:
         facts: One row per prompt. `token` is what is read of the target, as in `LogitLens`; the logits of several
             tokens are summed. That `logit` is the sum of the `embedding`, the `biases`, what `edits` add to the
-            residual stream, all `heads` and all `mlps`. `whole_probability` is that of the whole target.
+            residual stream, all `heads` and all `mlps`; and where the model has them, of its `mixers` and its
+            `layer_embeddings`. `whole_probability` is that of the whole target.
         head_effects: [fact, layer, head].
         mlp_effects: [fact, layer].
         source_effects: [fact, layer, head, source]: each head's effect by the tokens that it reads: the prefix (a
             BOS and a chat template's own tokens), the subject, the relation (all others) and the last token, which
             includes any of the target's own.
+        mixer_effects: In a hybrid model, [fact, layer]: the effect of each recurrent or convolutional layer, which
+            has no heads.
         tokens: For one prompt, each token's text.
         token_effects: For one prompt, [layer, head, token].
     """
@@ -39,6 +43,7 @@ class DirectEffects(Result):
     head_effects: Float[Tensor, "fact layer head"]
     mlp_effects: Float[Tensor, "fact layer"]
     source_effects: Float[Tensor, "fact layer head source"] | None
+    mixer_effects: Float[Tensor, "fact layer"] | None = None
     tokens: tuple[str, ...] = ()
     token_effects: Float[Tensor, "layer head token"] | None = None
 
@@ -52,7 +57,7 @@ class DirectEffects(Result):
             table[[f"from_{source}" for source in SOURCES]] = (
                 self.source_effects.mean(0).flatten(0, 1).numpy()
             )
-        return table
+        return existing_heads(table, self.settings)
 
     @property
     def mlps(self) -> pd.DataFrame:
@@ -64,7 +69,7 @@ class DirectEffects(Result):
     @property
     def parts(self) -> pd.DataFrame:
         """Each `part`'s mean `effect`, with its 95% interval. They sum to the mean logit."""
-        parts = self.facts[list(PARTS)]
+        parts = self.facts.filter(PARTS)
         if self.source_effects is not None:
             by_source = pd.DataFrame(self.source_effects.sum((1, 2)).numpy(), columns=list(SOURCES))
             parts = parts.drop(columns="heads").join(by_source.add_prefix("heads, from "))
@@ -89,10 +94,16 @@ class DirectEffects(Result):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {"heads": self.heads, "mlps": self.mlps, "parts": self.parts, "facts": self.facts}
+        if self.mixer_effects is not None:
+            mixers = mean_over_first_axis(
+                self.mixer_effects, "effect", clusters=fact_clusters(self.facts), layer=None
+            )
+            tables["mixers"] = mixers[~mixers["layer"].isin(self.settings["attention_layers"])]
         if self.token_effects is not None:
             cells = mean_over_first_axis(
                 self.token_effects[None], "effect", layer=None, head=None, position=None
             )
+            cells = existing_heads(cells, self.settings)
             tables["tokens"] = cells.drop(columns=["low", "high"]).assign(
                 token=np.array(self.tokens)[cells["position"]]
             )
@@ -118,9 +129,13 @@ def describe_writers(result: DirectEffects) -> str:
         heads = [
             f"{head}, most of all from the {source}" for head, source in zip(heads, largest, strict=True)
         ]
+    mixers = (
+        f", layers without heads {result.facts['mixers'].mean():+.2f}" if "mixers" in result.facts else ""
+    )
     return (
         f"The logit of the {what_is_read(result.facts)} is {means['logit']:+.2f} against {against}, to which heads add "
-        f"{means['heads']:+.2f} and MLPs {means['mlps']:+.2f}. The heads that add most are {'), '.join(heads)})."
+        f"{means['heads']:+.2f}{mixers} and MLPs {means['mlps']:+.2f}. "
+        f"The heads that add most are {'), '.join(heads)})."
     )
 
 

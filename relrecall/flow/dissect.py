@@ -1,8 +1,12 @@
 """Every way of following a fact, in one call."""
 
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, Unsupported
 from relrecall.flow.direct import effects_of
 from relrecall.flow.knockout import knock_out
 from relrecall.flow.logit_lens import lens_of
@@ -22,7 +26,7 @@ from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets,
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.questions.targets import spaced_answer
 from relrecall.runs.jobs import Client
-from relrecall.tracing.engine.dispatch import trace_cases
+from relrecall.tracing.engine.dispatch import require_traceable, trace_cases
 from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever
 from relrecall.tracing.gate import require_threshold
 from relrecall.tracing.result import Trace, make_trace
@@ -30,6 +34,7 @@ from relrecall.tracing.studies.known import GatedFacts
 from relrecall.tracing.studies.known_result import KnownFacts
 from relrecall.tracing.studies.study import Study
 
+Part = TypeVar("Part")
 TRACES: dict[str, tuple[Kind, Sever | None]] = {
     "resid": ("resid", None),
     "mlp severed": ("resid", "mlp"),
@@ -57,6 +62,8 @@ def dissect(
 ) -> Dissection:
     """Tell a fact's story: is it known, where is the subject enriched, when does it travel, and who writes it?
 
+    A part that would not be exact on the model is left out, and named with its reason.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that
@@ -77,18 +84,37 @@ def dissect(
             "Several prompts are dissected as facts, so give each once, as a text with a target in words."
         )
 
-    # The quick parts come first, so that what is refused is refused early.
-    effects = effects_of(run, asked, by_source=runner.holds("tokens"))
-    knocked_out = knock_out(run, asked, KnockoutOptions.groups, window)
+    left_out: dict[str, str] = {}
+
+    def if_supported(name: str, compute: Callable[[], Part]) -> Part | None:
+        try:
+            return compute()
+        except Unsupported as refusal:
+            left_out[name] = str(refusal)
+            return None
+
+    # The quick parts come first, so that a mistake is found early.
     lens = lens_of(run, asked, LensOptions.top)
-    restorations = {
-        name: Restoration.of(
-            runner.n_layers, kind, None, subject_only=False, sever=sever, token="subject" if sever else None
+    knocked_out = if_supported("knockout", lambda: knock_out(run, asked, KnockoutOptions.groups, window))
+    effects = if_supported("direct effects", lambda: effects_of(run, asked, by_source=runner.holds("tokens")))
+    if effects is not None:
+        if_supported(
+            "direct effects by source", lambda: runner.require("tokens", "The split by source token")
         )
-        for name, (kind, sever) in TRACES.items()
-    }
+    restorations = {}
+    for name, (kind, sever) in TRACES.items():
+        if_supported(f"{name} trace", functools.partial(require_traceable, runner, kind))
+        if f"{name} trace" not in left_out:
+            restorations[name] = Restoration.of(
+                runner.n_layers,
+                kind,
+                None,
+                subject_only=False,
+                sever=sever,
+                token="subject" if sever else None,
+            )
     traces: dict[str, Trace | KnownFacts] = {}
-    if is_one_prompt:
+    if restorations and is_one_prompt:
         (question,) = asked.questions
         (by_restoration,) = runner.without_waiting(
             lambda deferring: trace_cases(deferring, [Case(question)], noise, list(restorations.values()))
@@ -96,16 +122,17 @@ def dissect(
         for (name, restoration), runs in zip(restorations.items(), by_restoration, strict=True):
             settings = asked.settings | restoration.settings | vars(noise) | {"threshold": threshold}
             traces[name] = make_trace(runner, question, restoration, runs, settings, "probability")
-    else:
+    elif restorations:
         gated = GatedFacts(Study(run, noise), asked._replace(facts=facts), threshold)
         traces |= {name: gated.traced([restoration]) for name, restoration in restorations.items()}
     return Dissection(
-        settings=knocked_out.settings | {"samples": samples, "seed": seed, "threshold": threshold},
+        settings=(knocked_out or asked).settings | {"samples": samples, "seed": seed, "threshold": threshold},
         knowledge=None if facts is None else knowledge_of(run, facts, framing),
         traces=traces,
         knockout=knocked_out,
         lens=lens,
         direct_effects=effects,
+        left_out=left_out,
     )
 
 

@@ -66,7 +66,7 @@ def knockout(
 
 def knock_out(run: Run, asked: Asked, groups: Groups, window: int | None, *, fast: bool = True) -> Knockout:
     runner = run.runner
-    runner.require("scores", "Knockout")
+    runner.hiding_site("Knockout")  # which refuses a model before any work
     window = default_window(runner.n_layers) if window is None else window
     require_count(window=window)
     groups = [groups] if isinstance(groups, str) else groups
@@ -83,6 +83,7 @@ def knock_out(run: Run, asked: Asked, groups: Groups, window: int | None, *, fas
 
     changes = torch.expm1(log_blocked - log_clean[:, None, None])  # p_blocked / p_clean - 1
     changes[torch.tensor([[not tokens for tokens in item.groups] for item in items])] = torch.nan
+    changes[..., [set(layers).isdisjoint(runner.attention_layers) for layers in windows]] = torch.nan
     return Knockout(
         settings=asked.settings
         | {"window": window, "groups": blocked[0] if len(blocked) == 1 else list(blocked[0])},
@@ -141,7 +142,7 @@ def _blocking_patches(batch: Batch) -> list[Patch]:
         )
 
     return [
-        Patch(("scores", layer), functools.partial(hide, layer))
+        Patch((runner.hiding_site(), layer), functools.partial(hide, layer))
         for layer in np.flatnonzero(acts.any(1)).tolist()
     ]
 

@@ -22,7 +22,7 @@ class Knockout(Result):
     Attributes:
         facts: One row per prompt, with its target's `p_clean`.
         changes: By group, [fact, layer]: `p_blocked / p_clean - 1`, for the window centred on that layer. It is
-            NaN where a prompt has no token of the group.
+            NaN where a prompt has no token of the group, and where the window holds no layer with attention.
     """
 
     facts: pd.DataFrame

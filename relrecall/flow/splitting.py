@@ -21,11 +21,10 @@ from relrecall.models.question import Question
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Tokens
-from relrecall.models.running.weights import Unembedding
+from relrecall.models.running.weights import Unembedding, scales_to_the_end
 from relrecall.runs.transfers import upload
 
-TOTALS = ("logit", "embedding", "biases", "edits")
-INEXACT = "Direct effects would not be exact on this model, with its edits: "
+TOTALS = ("logit", "embedding", "biases", "edits", "layer_embeddings")
 
 
 class Split(NamedTuple):
@@ -34,6 +33,7 @@ class Split(NamedTuple):
     Attributes:
         totals: Those that `TOTALS` names. The edits' part is what they add to the residual stream directly.
         mlps: Each MLP's part.
+        mixers: Each recurrent layer's, which has no heads; zero for the others.
         heads: Each head's.
         by_token: Each head's, by the token that it reads. Unless that was asked for, there are no tokens.
         whole_log_probability: The model's own, of the whole target.
@@ -41,6 +41,7 @@ class Split(NamedTuple):
 
     totals: Float[Tensor, " total"]
     mlps: Float[Tensor, " layer"]
+    mixers: Float[Tensor, " layer"]
     heads: Float[Tensor, "layer head"]
     by_token: Float[Tensor, "layer head token"]
     whole_log_probability: Float[Tensor, ""]
@@ -67,7 +68,7 @@ def _split(runner: Runner, questions: Sequence[Question], by_source: bool, fast:
 
 
 _SPLITTING = Task(
-    "direct effects", 1, "Splitting logits", _split, Split, lambda question, **_: len(question.ids)
+    "direct effects", 2, "Splitting logits", _split, Split, lambda question, **_: len(question.ids)
 )
 
 
@@ -80,14 +81,8 @@ def _split_batch(
     owners, places = upload(readings, runner.device).T
     numbers = batch.numbers(question.read_positions for question in questions)
     read = batch.numbered(numbers)
-    sites = [
-        "resid_pre",
-        "resid",
-        "attn",
-        "mlp",
-        "z",
-        *(name for name in runner.norm_names if name == "ln1_post"),
-    ]
+    sites = ["resid_pre", "resid", "attn", "mlp", "z"]
+    sites += runner.network.having("ln1_post", "z_gate", "layer_embedding")
     wanted: dict[str, Callable[[Tensor], Tensor]] = dict.fromkeys(sites, read.of)
     if by_source:
         wanted |= {"pattern": lambda pattern: read.of(pattern.transpose(1, 2)), "v": lambda values: values}
@@ -102,31 +97,36 @@ def _split_batch(
     direction, total, final_bias = _direction(
         runner, final, residual, answers, logits[scorer.rows[owners, places]]
     )
-    pulled, attention_biases = _through_attention(runner, direction, states.get("ln1_post"))
+    directions = direction[:, None] * scales_to_the_end(runner.network)[:, None]
+
+    def effect_of(site: str) -> Float[Tensor, "reading layer"]:
+        return einsum(states[site], directions, "reading layer d, reading layer d -> reading layer")
+
+    pulled, attention_biases = _through_attention(runner, directions, states.get("ln1_post"))
     heads = (states["z"] * pulled).sum(-1)
-    attention, mlps = (
-        einsum(states[site], direction, "reading layer d, reading d -> reading layer")
-        for site in ("attn", "mlp")
-    )
-    embedding = (states["resid_pre"][:, 0] * direction).sum(-1)
-    tolerance = runner.rounding * (heads.abs().sum((1, 2)) + mlps.abs().sum(1) + embedding.abs())
+    attention, mlps, embedding = effect_of("attn"), effect_of("mlp"), effect_of("resid_pre")[:, 0]
+    mixers = attention * upload([not weights.has_heads for weights in runner.weights], runner.device)
+    by_layer = effect_of("layer_embedding") if "layer_embedding" in states else torch.zeros_like(mlps)
+    sizes = heads.abs().sum(2) + mlps.abs() + mixers.abs() + by_layer.abs()
+    tolerance = runner.rounding * (sizes.sum(1) + embedding.abs())
 
     def require_zero(errors: Tensor, why: str) -> None:
         runner.require_true(
-            (errors.abs().reshape(len(readings), -1).sum(1) <= tolerance).all(), INEXACT + why
+            (errors.abs().reshape(len(readings), -1).sum(1) <= tolerance).all(), _inexact(runner, why)
         )
 
     require_zero(
-        heads.sum(2) + attention_biases - attention, "its heads do not sum to the attention's output."
+        heads.sum(2) + attention_biases + mixers - attention,
+        "its heads do not sum to the attention's output.",
     )
-    of_edits = total - final_bias - embedding - attention.sum(1) - mlps.sum(1)
+    of_edits = total - final_bias - embedding - (attention + mlps + by_layer).sum(1)
     if not runner.edits:
         require_zero(of_edits, "its sublayers do not sum to the last residual.")
         of_edits = torch.zeros_like(total)
 
     by_token = heads[..., None][..., :0]
     if by_source:
-        live = pulled * upload(runner.live_heads, runner.device)[..., None]
+        live = pulled * upload(runner.live_heads, runner.device)[..., None] * states.get("z_gate", 1)
         by_column = states["pattern"] * _along(
             live, states["v"], [number // batch.width for number in numbers], read
         )
@@ -142,13 +142,15 @@ def _split_batch(
     def by_question(part: Tensor) -> Tensor:
         return part.new_zeros(len(questions), *part.shape[1:]).index_add_(0, owners, part)
 
-    totals = torch.stack([total, embedding, final_bias + attention_biases.sum(1), of_edits], dim=1)
+    totals = torch.stack(
+        [total, embedding, final_bias + attention_biases.sum(1), of_edits, by_layer.sum(1)], dim=1
+    )
     trimmed = [
         part[..., : each.read_positions.stop]
         for part, each in zip(by_question(by_token), questions, strict=True)
     ]
     wholes = scorer.by_token(logits.log_softmax(-1)).sum(1)
-    return list(map(Split, by_question(totals), by_question(mlps), by_question(heads), trimmed, wholes))
+    return list(map(Split, *map(by_question, (totals, mlps, mixers, heads)), trimmed, wholes))
 
 
 def _along(
@@ -188,12 +190,14 @@ def _direction(
     (norm, norm_bias), x = final.norm, residual.to(final.device)
     scale = final.scale(x)
     normed = norm(x) / scale + norm_bias
-    _require_linear(runner, final.project(normed) + final.bias, final.soft_cap, logits)
+    factor = runner.invariants.logit_scale
+    _require_linear(runner, factor * (final.project(normed) + final.bias), final.soft_cap, logits)
     tokens, rivals = upload(answers, final.device).T
     columns = final.columns(tokens) - torch.where(
         rivals[:, None] < 0, final.mean_column, final.columns(rivals)
     )
     offsets = final.bias[tokens] - torch.where(rivals < 0, final.bias.mean(), final.bias[rivals])
+    columns, offsets = factor * columns, factor * offsets
     direction = norm.transposed(columns) / scale
     total = (normed * columns).sum(-1) + offsets
     bias = columns @ norm_bias + offsets
@@ -205,20 +209,28 @@ def _require_linear(runner: Runner, linear_logits: Tensor, cap: float | None, lo
     found, expected = (each - each.mean(-1, keepdim=True) for each in (capped.to(logits), logits))
     runner.require_true(
         ((found - expected).norm(dim=1) <= runner.rounding * expected.norm(dim=1)).all(),
-        INEXACT + "its logits are not its final norm and unembedding, with at most a soft cap.",
+        _inexact(
+            runner, "its logits are not its final norm and unembedding, with at most a factor and a soft cap."
+        ),
+    )
+
+
+def _inexact(runner: Runner, why: str) -> str:
+    return (
+        f"Direct effects would not be exact on this model{', with its edits' if runner.edits else ''}: {why}"
     )
 
 
 def _through_attention(
     runner: Runner,
-    direction: Float[Tensor, "reading d_model"],
+    directions: Float[Tensor, "reading layer d_model"],
     scales: Float[Tensor, "reading layer 1"] | None,
 ) -> tuple[Float[Tensor, "reading layer head d_head"], Float[Tensor, "reading layer"]]:
-    """The direction pulled back to each head's `z`, through any norm after attention; and the biases' share."""
+    """The directions pulled back to each head's `z`, through any norm after attention; and the biases' share."""
     pulled, biases = [], []
     for layer, weights in enumerate(runner.weights):
         W_O = weights.W_O
-        before_norm = direction.to(W_O.device)
+        before_norm = directions[:, layer].to(W_O.device)
         if scales is not None:
             before_norm = weights.norms["ln1_post"].transposed(before_norm) / scales[:, layer].to(W_O.device)
         pulled.append(
@@ -227,4 +239,5 @@ def _through_attention(
             )
         )
         biases.append((before_norm * weights.b_O).sum(-1).to(runner.device))
-    return torch.stack(pulled, dim=1), torch.stack(biases, dim=1)
+    factors = upload([weights.attention_scale for weights in runner.weights], runner.device)
+    return torch.stack(pulled, dim=1) * factors[:, None, None], torch.stack(biases, dim=1) * factors

@@ -1,6 +1,6 @@
 """What `dissect` returns, in words and figures. Every sentence is computed from its parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -41,13 +41,15 @@ class Dissection(Result):
         knockout: When the last token needs the relation and the subject.
         lens: When the answer can be read.
         direct_effects: Which heads write it, and from which tokens.
+        left_out: Why each part that would not be exact on the model was left out. It is then None, or not in `traces`.
     """
 
     knowledge: Knowledge | None
     traces: dict[str, Trace | KnownFacts]
-    knockout: Knockout
+    knockout: Knockout | None
     lens: LogitLens
-    direct_effects: DirectEffects
+    direct_effects: DirectEffects | None
+    left_out: dict[str, str] = field(default_factory=dict)
 
     @property
     def story(self) -> dict[str, str]:
@@ -55,7 +57,7 @@ class Dissection(Result):
         return _story(self)
 
     def summary(self) -> dict[str, Any]:
-        return {"story": self.story}
+        return {"story": self.story} | ({"left_out": self.left_out} if self.left_out else {})
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {"story": pd.DataFrame(self.story.items(), columns=["question", "answer"])}
@@ -87,23 +89,35 @@ class Dissection(Result):
 
 
 def _story(parts: Dissection) -> dict[str, str]:
+    def missing(name: str) -> str:
+        return f"Left out: {name}. {parts.left_out[name]}"
+
+    effects, traces = parts.direct_effects, parts.traces
+    writes = [
+        describe_writers(effects) if effects else missing("direct effects"),
+        missing("direct effects by source") if "direct effects by source" in parts.left_out else "",
+        _best_restored_head(traces["head"]) if "head" in traces else missing("head trace"),
+    ]
     return {
         KNOWS: _knows(parts),
-        ENRICHED: _enriched(parts),
-        TRAVELS: _travels(parts.knockout),
+        ENRICHED: _enriched(parts) if "resid" in traces else missing("resid trace"),
+        TRAVELS: _travels(parts.knockout) if parts.knockout else missing("knockout"),
         EMERGES: describe_emergence(parts.lens),
-        WRITES: describe_writers(parts.direct_effects) + _best_restored_head(parts.traces["head"]),
+        WRITES: " ".join(filter(None, writes)),
     }
 
 
 def _page(parts: Dissection) -> Page:
-    answers = parts.story
+    answers, effects, traces = parts.story, parts.direct_effects, parts.traces
     yield Lead(f"{describe_question(parts.lens.facts, parts.lens.settings)} {answers[KNOWS]}")
     figures: dict[str, list[Any]] = {
-        ENRICHED: [*_heat_maps(parts.traces["resid"]), *_severed_curves(parts)],
-        TRAVELS: [knockout_curves(parts.knockout)],
+        ENRICHED: [*_heat_maps(traces["resid"]), *_severed_curves(parts)] if "resid" in traces else [],
+        TRAVELS: [knockout_curves(parts.knockout)] if parts.knockout else [],
         EMERGES: [rank_curves(parts.lens)],
-        WRITES: [*direct_effect_blocks(parts.direct_effects), *_heat_maps(parts.traces["head"])],
+        WRITES: [
+            *(direct_effect_blocks(effects) if effects else ()),
+            *(_heat_maps(traces["head"]) if "head" in traces else ()),
+        ],
     }
     for question, blocks in figures.items():
         yield Heading(question)
@@ -112,7 +126,8 @@ def _page(parts: Dissection) -> Page:
 
 
 def _knows(parts: Dissection) -> str:
-    facts, p_clean = parts.lens.facts, parts.knockout.facts["p_clean"]
+    facts = parts.lens.facts
+    p_clean = parts.knockout.facts["p_clean"] if parts.knockout else facts["whole_probability"]
     first = None if parts.knowledge is None else parts.knowledge.prompts.query("paraphrase == 0")
     if len(facts) > 1:
         assert first is not None
@@ -181,6 +196,8 @@ def _travels(result: Knockout) -> str:
         sentences.append(
             "Without a BOS the first token is also where attention rests, so blocking it does harm of its own."
         )
+    if "attention_layers" in result.settings:
+        sentences.append("Both can also pass through the layers without attention, which are not blocked.")
     return " ".join(sentences)
 
 
@@ -189,7 +206,7 @@ def _best_restored_head(result: Trace | KnownFacts) -> str:
     if heads is None or (isinstance(result, Trace) and not result.recalled):
         return ""
     (best,) = heads.nlargest(1, "indirect_effect").itertuples()
-    return f" Restored alone under noise, head {best.layer}.{best.head} brings most back ({best.indirect_effect:+.3f})."
+    return f"Restored alone under noise, head {best.layer}.{best.head} brings most back ({best.indirect_effect:+.3f})."
 
 
 def _at_subject(parts: Dissection) -> dict[str, Float[Tensor, "fact layer"]]:

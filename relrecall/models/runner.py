@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError, warn
+from relrecall.errors import Unsupported, warn
 from relrecall.models.editing.edits import Ablate, Edit, Hook, Span, Token, live_heads, token_of
 from relrecall.models.editing.patches import patches_of
 from relrecall.models.editing.positions import positions_of
@@ -28,17 +28,20 @@ from relrecall.runs.progress import progress
 from relrecall.runs.transfers import download, upload
 
 Value = TypeVar("Value")
-MODEL_SETTINGS = ("model", *WEIGHTS_SETTINGS, "edits")
+MODEL_SETTINGS = ("model", *WEIGHTS_SETTINGS, "attention_layers", "edits")
 WITHOUT = {  # why an analysis is refused when an invariant fails
     "heads": "its heads' contributions do not sum to the attention's output",
     "tokens": "its attention pattern and values do not give each head's output",
-    "activation": "it needs a dense MLP whose pre-activations give its activation",
+    "activation": (
+        "it needs dense MLPs of one width (no mixture of experts), whose activation function TransformerLens names"
+    ),
     "propagation": (
         "its MLPs do not read their own layer's attention output through a norm and a known activation "
         "(parallel blocks and mixtures of experts do not)"
     ),
-    "patches": "a patched state does not take effect",
+    "patches": "its residual stream does not follow from patches to its embeddings and its sublayers' outputs",
     "scores": "it ignores edits to its attention scores",
+    "mask": "it ignores edits both to its attention scores and to its attention mask",
     "additive": "a block does not add its sublayers' outputs to the residual stream",
     "unembedding": "its logits do not follow from the last residual alone",
 }
@@ -59,7 +62,7 @@ class Runner:
         self.tracker, self.network, self.invariants = tracker, tracker.network, tracker.invariants
         self.tokenizer = tracker.tokenizer
         self.n_layers, self.n_heads = self.network.n_layers, self.network.n_heads
-        self.attention_layers = self.network.attention_layers  # those that have heads and a pattern
+        self.attention_layers = self.network.layers.attention  # those that have heads and a pattern
         self.d_head, self.d_model = self.network.d_head, self.network.d_model
         self.device, self.vocabulary = self.network.device, self.network.vocabulary
         self.compute_dtype = tracker.compute_dtype
@@ -87,7 +90,9 @@ class Runner:
     @property
     def settings(self) -> dict[str, Any]:
         edits = {"edits": self._edit_settings} if self.edits else {}
-        return {"model": self.name} | self._weights_settings | edits
+        is_hybrid = self.attention_layers and self.network.layers.recurrent
+        layers = {"attention_layers": list(self.attention_layers)} if is_hybrid else {}
+        return {"model": self.name} | self._weights_settings | layers | edits
 
     @functools.cached_property
     def _weights_settings(self) -> dict[str, Any]:
@@ -187,7 +192,7 @@ class Runner:
         if self._unchecked is not None:
             self._unchecked.append((condition, otherwise))
         elif not condition:
-            raise RelrecallError(otherwise)
+            raise Unsupported(otherwise)
 
     def without_waiting(self, work: Callable[["Runner"], Value]) -> Value:
         """What `work` returns, on the CPU. Its checks and its results are fetched from the device together."""
@@ -220,13 +225,20 @@ class Runner:
         if self.holds(invariant):
             return
         if self.unedited.holds(invariant):
-            raise RelrecallError(
+            raise Unsupported(
                 f"{what} would not be exact with the edits {list(self.edits)}: under them, {WITHOUT[invariant]}. "
                 "Use the model without them, or a feature or analysis that they leave exact."
             )
-        raise RelrecallError(
-            f"{what} would not be exact on this model: {WITHOUT[invariant]}. `relrecall check` lists what it supports."
+        cause = self.invariants.causes.get(invariant, WITHOUT[invariant])
+        raise Unsupported(
+            f"{what} would not be exact on this model: {cause}. `relrecall check` lists what it supports."
         )
+
+    def hiding_site(self, what: str = "This analysis") -> str:
+        """Return the site at which a key is hidden from a query: the scores, or else the model's own mask."""
+        site = "scores" if self.holds("scores") else "mask"
+        self.require(site, what)
+        return site
 
     def measured_on(self, prompts: Sequence[Sequence[int]]) -> "Runner":
         """A Hook may act on one prompt and not on another, so its effect is measured at each one's last token."""

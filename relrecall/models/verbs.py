@@ -147,9 +147,18 @@ def require_layer(runner: Runner, layer: int) -> None:
         )
 
 
+def require_attention(runner: Runner, layer: int) -> None:
+    if layer not in runner.attention_layers:
+        raise RelrecallError(
+            f"Layer {layer} of {runner.name} has no attention heads. Choose from {list(runner.attention_layers)}."
+        )
+
+
 def require_heads(runner: Runner, heads: Sequence[tuple[int, int]]) -> None:
     for layer, head in heads:
         require_layer(runner, layer)
+        require_attention(runner, layer)
+        runner.unedited.require("heads", "Naming a head")
         if head >= runner.n_heads:
             raise RelrecallError(f"There is no head {head}: each layer has heads 0 to {runner.n_heads - 1}.")
 
@@ -165,10 +174,16 @@ def _places(runner: Runner, site: str, layer: int | None) -> list[Place]:
         raise RelrecallError(
             f"site={site!r} is not known. Give a hook point's full name, or one of: {', '.join(SITES)}."
         )
+    if site == "scores":
+        runner.unedited.require(
+            "scores", "Reading the scores"
+        )  # a model that ignores edits shows its pattern there
     if layer is None:
         return every_layer(site, runner.n_layers)
     require_count(-runner.n_layers, layer=layer)
     require_layer(runner, layer)
+    if SITES[site].startswith("attn."):
+        require_attention(runner, layer % runner.n_layers)
     return [(site, layer % runner.n_layers)]
 
 

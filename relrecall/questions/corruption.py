@@ -55,10 +55,27 @@ class Noise:
         noise = upload(torch.stack(vectors), batch.runner.device)[places]
         tokens = batch.numbered(list(marks))
 
-        def add(residual: Tensor) -> Tensor:
-            return residual.index_put(tokens.beside(residual), tokens.of(residual) + noise.to(residual))
+        embeddings: list[Tensor] = []
 
-        return [Patch(("resid_pre", 0), add)]
+        def add(residual: Tensor) -> Tensor:
+            embeddings[:] = [tokens.of(residual)]
+            return residual.index_put(tokens.beside(residual), embeddings[0] + noise.to(residual))
+
+        def add_in_proportion(layer: int, inputs: Tensor) -> Tensor:
+            """A per-layer embedding would tell its block the subject's ids, so it is drowned as deeply."""
+            own, width = tokens.of(inputs), inputs.shape[-1]
+            drawn = [
+                _draws(self, n_subject, width, layer)[draw, place] for n_subject, draw, place in distinct
+            ]
+            share = _size(own) / _size(embeddings[0]).to(own.device)
+            change = share * upload(torch.stack(drawn), own.device)[places.to(own.device)]
+            return inputs.index_put(tokens.beside(inputs), own + change.to(own))
+
+        layers = range(batch.runner.n_layers) if batch.runner.network.having("layer_input") else ()
+        by_layer = [
+            Patch(("layer_input", layer), functools.partial(add_in_proportion, layer)) for layer in layers
+        ]
+        return [Patch(("resid_pre", 0), add), *by_layer]
 
 
 def noised(question: Question, draw: int) -> Path:
@@ -69,11 +86,20 @@ def noised(question: Question, draw: int) -> Path:
     )
 
 
-@functools.lru_cache(maxsize=16)
-def _draws(noise: Noise, n_subject: int, d_model: int) -> Float[Tensor, "draw subject_token d_model"]:
-    """ROME's own stream, so that results match its code's. Its severed traces use the second half."""
-    normal = np.random.RandomState(noise.seed).randn(2 * noise.samples, n_subject, d_model)
-    return torch.from_numpy(noise.noise_std * normal).float()
+@functools.lru_cache(maxsize=64)
+def _draws(
+    noise: Noise, n_subject: int, width: int, layer: int | None = None
+) -> Float[Tensor, "draw subject_token width"]:
+    """ROME's own stream, so that results match its code's. Its severed traces use the second half.
+
+    Each `layer` has another stream, for its own embeddings.
+    """
+    stream = np.random.RandomState(noise.seed if layer is None else [noise.seed, layer])
+    return torch.from_numpy(noise.noise_std * stream.randn(2 * noise.samples, n_subject, width)).float()
+
+
+def _size(vectors: Float[Tensor, "token width"]) -> Float[Tensor, "token 1"]:
+    return vectors.float().square().mean(-1, keepdim=True).sqrt()
 
 
 def noise_level(runner: Runner, noise_std: float | str | None, facts: Facts | None = None) -> float:

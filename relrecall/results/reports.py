@@ -15,6 +15,7 @@ import xxhash
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
 from relrecall.results.archive import FILE_NAME, write_archive
+from relrecall.results.hybrids import hybrid_notes
 from relrecall.runs.files import replacing, require_no_overwrite
 from relrecall.views.blocks import Table
 from relrecall.views.markup import Downloads, Section, document
@@ -90,7 +91,11 @@ def whole_page(result: Any) -> list[Any]:
         replace(block, frame=with_relation_names(block.frame, result)) if isinstance(block, Table) else block
         for block in result.page()
     ]
-    return [*page, Table(provenance, rows=len(facts), folded_under="Settings and versions")]
+    return [
+        *page,
+        *hybrid_notes(result.settings),
+        Table(provenance, rows=len(facts), folded_under="Settings and versions"),
+    ]
 
 
 def with_relation_names(frame: pd.DataFrame, result: Any) -> pd.DataFrame:

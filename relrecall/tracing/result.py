@@ -12,6 +12,7 @@ from torch import Tensor
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.results.archive import register
+from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import standard_error, with_error
 from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
@@ -221,6 +222,9 @@ class HeadTrace(Trace):
         """
         return self.to_frame().nlargest(count, "indirect_effect")
 
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"trace": existing_heads(super().tables()["trace"], self.settings)}
+
     def page(self) -> Page:
         yield from super().page()
         yield Table(self.top_heads(), caption="The heads that bring most back.")
@@ -230,8 +234,8 @@ class HeadTrace(Trace):
         return {"layer": layers, "head": heads}
 
     def _peak(self) -> str:
-        layer, head = divmod(int(self.indirect_effect.argmax()), self.restored_samples.shape[2])
-        return f"peak at head {layer}.{head}"
+        (best,) = self.top_heads(1).itertuples()
+        return f"peak at head {best.layer}.{best.head}"
 
 
 def make_trace(

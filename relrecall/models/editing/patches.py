@@ -73,6 +73,7 @@ def _hook_patches(edit: Hook, network: Network, invariants: Invariants) -> list[
 
     # The bridge gives this name to the MLP's input, so a change must also be carried to the block's output.
     can_be_carried = max(map(invariants.error, ("midpoint", "additive"))) <= TOLERANCE
+    can_be_carried &= network.layers.ends_with_mlp
     changes: list[Tensor] = []
 
     def change(state: Tensor) -> Tensor | None:

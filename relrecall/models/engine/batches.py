@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -139,21 +138,18 @@ class Batch:
 
         Only those parts are kept as the pass goes by.
         """
-        runner, layers = self.runner, defaultdict(list)
+        runner, layers, kept = self.runner, range(self.runner.n_layers), {}
 
-        def keep(site: str, state: Tensor) -> None:
-            layers[site].append(wanted[site](state).to(runner.device))
+        def keep(site: str, layer: int, state: Tensor) -> None:
+            kept[site, layer] = wanted[site](state).to(runner.device)
 
         patches = [
-            Patch((site, layer), functools.partial(keep, site))
-            for site in wanted
-            for layer in range(runner.n_layers)
+            Patch((site, layer), functools.partial(keep, site, layer)) for site in wanted for layer in layers
         ]
         # A pass that records nothing runs its last block only for the tokens that it unembeds.
         logits = self.run(patches, [("resid", runner.n_layers - 1)], logits_at).logits
-        return {
-            site: runner.require_finite(torch.stack(layers[site], dim=1).float()) for site in wanted
-        }, logits
+        stacked = {site: torch.stack([kept[site, layer] for layer in layers], dim=1) for site in wanted}
+        return {site: runner.require_finite(state.float()) for site, state in stacked.items()}, logits
 
 
 def run_paths(
@@ -164,12 +160,13 @@ def run_paths(
     fast: bool = True,
     bytes_per_token: int | None = None,
     pack: bool = True,
+    memory_budget: float | None = None,
 ) -> Iterator[Value]:
     """Yield `work(batch)` for batches that hold the paths in order. One that runs out of memory is halved.
 
     Unless `fast`, each path is a plain pass of its own. Where paths cannot be packed, each is a row.
     """
-    budget = budget_of(runner, bytes_per_token or token_bytes(runner))
+    budget = budget_of(runner, bytes_per_token or token_bytes(runner), memory_budget)
     longest = max((len(path.ids) for path in paths), default=0)
     packed = fast and pack and runner.can_pack(longest, longest)
     if packed:

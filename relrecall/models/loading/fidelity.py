@@ -11,6 +11,7 @@ from relrecall.errors import RelrecallError
 from relrecall.models.loading.fingerprint import unknown_code
 from relrecall.models.loading.shadow_copies import active_adapters
 from relrecall.models.running.invariants import TOLERANCE, worst_token_error
+from relrecall.models.running.layers import MIXERS
 from relrecall.models.running.network import Network
 from relrecall.models.running.passes import Pass
 from relrecall.runs.threads import Undo
@@ -65,7 +66,8 @@ def _outputs(
 
     def keep(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         state = output[0] if isinstance(output, tuple) else output
-        outputs[name] = state.reshape(len(ids), -1)[-COMPARED_TOKENS:].float().cpu().clone()
+        # Layers that share keys and values may run on the compared tokens alone.
+        outputs[name] = state.flatten(0, -2)[-COMPARED_TOKENS:].float().cpu().clone()
 
     def run(undo: Undo) -> None:
         network.prepare(undo, in_float32=True)
@@ -79,8 +81,10 @@ def _outputs(
 
 
 def _sublayers(network: Network) -> dict[str, nn.Module]:
-    """Return the bridge's attention and MLP modules, under the names of those that they stand for."""
-    parts = {getattr(block, part, None) for block in network.bridge.blocks for part in ("attn", "mlp")}
+    """Return the bridge's mixers and MLPs, under the names of those that they stand for."""
+    parts = {
+        getattr(block, part, None) for block in network.bridge.blocks for part in ("attn", *MIXERS, "mlp")
+    }
     named = network.module.named_modules()
     return {name.replace("._original_component", ""): module for name, module in named if module in parts}
 

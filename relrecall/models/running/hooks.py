@@ -1,12 +1,13 @@
 """Attaching to TransformerLens's hook points for one pass, and noticing anyone else's hooks."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from relrecall.errors import RelrecallError
+from relrecall.models.running.kernels import replace_forwards
 from relrecall.runs.threads import Undo
 
 _TRUSTED_OWNERS = ("transformers.", "transformer_lens.model_bridge.", "accelerate.", "relrecall.", "torch.")
@@ -49,7 +50,31 @@ class HookWatch:
             )
 
 
+class Argument(NamedTuple):
+    """A state that has no hook point, and is caught on its way into a module: by keyword, or at `position`."""
+
+    module: nn.Module
+    keyword: str
+    position: int | None = None
+
+    def forward_through(self, call: Callable[[Tensor], Tensor | None]) -> Callable[..., Any]:
+        """Return the module's `forward`, with this argument passed through `call` first."""
+        forward = self.module.forward
+
+        def intercept(*args: Any, **kwargs: Any) -> Any:
+            given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+            key = self.keyword if self.keyword in kwargs else self.position
+            if given.get(key) is not None and (changed := call(given[key])) is not None:
+                given[key] = changed
+            return forward(*[given.pop(position) for position in range(len(args))], **given)
+
+        return intercept
+
+
 def attach(point: Any, call: Callable[[Tensor], Tensor | None], undo: Undo) -> None:
+    if isinstance(point, Argument):
+        replace_forwards({point.module: point.forward_through(call)}, undo)
+        return
     undo.later(_keep_only, point, set(point._forward_hooks), list(point.fwd_hooks))
     point.add_hook(lambda state, hook: call(state))
 

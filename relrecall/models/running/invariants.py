@@ -14,16 +14,18 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.models.running.network import Network
+from relrecall.models.running.layers import per_query_head
+from relrecall.models.running.network import Absent, Network
 from relrecall.models.running.passes import Output, Packing, Pass, Past, Patch, Resume, Shortcuts
 from relrecall.models.running.places import Place, every_layer
-from relrecall.models.running.weights import LayerWeights, norm_names
+from relrecall.models.running.weights import LayerWeights, block_scales, norm_names, scales_to_the_end
 from relrecall.runs.resources import is_out_of_memory
 
 TOLERANCE = 1e-3
 SAMPLE_TEXT = "The capital of France is the city of Paris."
 SAMPLE_TOKENS = 8
 LIKELY_TOKENS = 10
+UNCAPPED_LOGIT = 2.0**-14  # so small that a soft cap leaves it as it is
 ROUNDING_ALLOWANCE = 2  # for other prompts than the sample, and for the rounding of the weights themselves
 STATE_INVARIANTS = ("heads", "tokens", "activation", "propagation")  # those that an edit can break
 States = dict[str, Tensor]  # one layer's, by site, without the batch axis
@@ -42,12 +44,6 @@ def worst_token_error(found: Float[Tensor, "token ..."], expected: Float[Tensor,
     return float(errors.nan_to_num(math.inf, math.inf).max())
 
 
-def per_query_head(
-    values: Float[Tensor, "*batch kv_head d_head"], n_heads: int
-) -> Float[Tensor, "*batch head d_head"]:
-    return values.repeat_interleave(n_heads // values.shape[-2], dim=-2)
-
-
 class StateInvariants:
     """How the states within a layer follow from each other, with some edits in force."""
 
@@ -64,24 +60,25 @@ class StateInvariants:
         self, names: Collection[str], ids: Sequence[int], tokens: slice = slice(None)
     ) -> dict[str, float]:
         """The named invariants' errors at some `tokens` of a prompt, from one pass."""
-        layers = range(self._network.n_layers)
-        sites = {site for name in names for site in self._sites(name)}
-        step = Pass([ids], record=[(site, layer) for site in sites for layer in layers], mode="plain")
+        every, attention = range(self._network.n_layers), self._network.layers.attention
+        layers = {name: every if name == "activation" else attention for name in names}
+        places = {(site, layer) for name in names for site in self._sites(name) for layer in layers[name]}
+        step = Pass([ids], record=sorted(places), mode="plain")
         recorded = self._network.run(step, self._edits([ids]), in_float32=True).states
-        # On a split model, a block's input is seen before it moves to the block's device.
-        devices = [weights.stored_W_O.device for weights in self._weights]
-        states = [
-            {site: recorded[site, layer][0].to(devices[layer], torch.float32) for site in sites}
-            for layer in layers
-        ]
+        states: list[States] = [{} for _ in every]
+        for site, layer in places:
+            # On a split model, a block's input is seen before it moves to the block's device.
+            states[layer][site] = recorded[site, layer][0].to(self._weights[layer].device, torch.float32)
         return {
-            name: max(getattr(self, f"_{name}")(layer, states[layer], tokens) for layer in layers)
+            name: max(getattr(self, f"_{name}")(layer, states[layer], tokens) for layer in layers[name])
             for name in names
         }
 
     def _sites(self, name: str) -> list[str]:
-        if name in ("heads", "tokens"):
-            return ["z", "heads_sum"] if name == "heads" else ["z", "pattern", "v"]
+        if name == "heads":
+            return ["z", "heads_sum"]
+        if name == "tokens":
+            return ["z", "pattern", "v", *self._network.having("z_gate")]
         inputs = list(self._weights[0].mlp_inputs)
         if name == "activation":
             return [*inputs, "activation"]
@@ -90,6 +87,8 @@ class StateInvariants:
     def _heads(self, layer: int, states: States, tokens: slice) -> float:
         """The heads' contributions, with the bias, sum to the attention's output."""
         weights = self._weights[layer]
+        if states["z"].shape[1] != self._network.n_heads:
+            return math.inf
         summed = einsum(
             states["z"][tokens], weights.W_O, "token head d_head, head d_head d_model -> token d_model"
         )
@@ -101,6 +100,8 @@ class StateInvariants:
         z = einsum(
             states["pattern"][:, tokens], values, "head query key, key head d_head -> query head d_head"
         )
+        if "z_gate" in states:
+            z = z * states["z_gate"][tokens]
         if self._live_heads is not None:
             z = z * self._live_heads[layer, :, None].to(z)
         return worst_token_error(z, states["z"][tokens])
@@ -121,7 +122,7 @@ class StateInvariants:
         stream = states["heads_sum"]
         if "ln1_post" in norms:
             stream = norms["ln1_post"](stream) / states["ln1_post"]
-        stream = stream + states["resid_pre"]
+        stream = weights.attention_scale * stream + states["resid_pre"]
         if "ln2" in norms:
             stream = norms["ln2"](stream) / states["ln2"]
         # The difference from the first token leaves the biases out.
@@ -140,19 +141,22 @@ class Invariants:
         self.sample = tuple(sample[:SAMPLE_TOKENS])
         self._ids = torch.tensor([self.sample])
         self._errors: dict[str, float] = {}
+        self.causes: dict[str, str] = {}  # of those that could not be measured, where it is known
         self._effective: dict[Place, bool] = {}
 
     def error(self, name: str) -> float:
         """The relative error; infinite where it could not be computed."""
         if name not in self._errors:
             self._network.guarded(lambda _: self._network.hook_watch.require_none())
-            if name in STATE_INVARIANTS:
-                error = _or_infinite(lambda: StateInvariants(self._network).errors([name], self.sample)[name])
-            elif name == "causal":  # it takes plain passes alone, so a failure is the model's and must show
-                error = self._causal()
-            else:
-                error = _or_infinite(getattr(self, f"_{name}"))
-            self._errors[name] = error
+            try:
+                self._errors[name] = self._measure(name)
+            except Exception as error:  # an unfamiliar architecture may fail in any way; each means "cannot"
+                # `causal` takes plain passes alone, so a failure there is the model's and must show.
+                if is_out_of_memory(error) or name == "causal":
+                    raise
+                if isinstance(error, Absent):
+                    self.causes[name] = error.cause
+                self._errors[name] = math.inf
         return self._errors[name]
 
     def takes_effect(self, place: Place) -> bool:
@@ -179,6 +183,35 @@ class Invariants:
         errors = (rounded.log_softmax(-1) - exact.log_softmax(-1)).gather(1, likely)
         return ROUNDING_ALLOWANCE * float(errors.abs().max())
 
+    @functools.cached_property
+    def logit_scale(self) -> float:
+        """The factor on the unembedding's output, as Cohere and Granite have one."""
+        if not self._network.has("unembed.hook_out"):
+            return 1.0
+        small = Patch("unembed.hook_out", lambda logits: torch.full_like(logits, UNCAPPED_LOGIT))
+        logits = self._run(Pass(self._ids, [small], logits_at=[0], mode="plain")).logits
+        return float(f"{float(logits[0, 0, 0]) / UNCAPPED_LOGIT:.6g}")
+
+    def _measure(self, name: str) -> float:
+        layers = self._network.layers
+        if name in ("heads", "tokens", "scores", "mask") and not layers.attention:
+            raise Absent(("pattern", 0))
+        if name in ("activation", "propagation") and not self._has_alike_dense_mlps():
+            return math.inf
+        # A recurrent state is not among the keys and values, and a resumed pass would lack those that are shared.
+        if (name in ("prefix", "packing") and layers.recurrent) or (
+            name == "packing" and layers.shares_values
+        ):
+            return math.inf
+        if name in STATE_INVARIANTS:
+            return StateInvariants(self._network).errors([name], self.sample)[name]
+        return self._hiding(name) if name in ("scores", "mask") else getattr(self, f"_{name}")()
+
+    def _has_alike_dense_mlps(self) -> bool:
+        network = self._network
+        shapes = {LayerWeights(network, layer).mlp_inputs["gate"].shape for layer in range(network.n_layers)}
+        return len(shapes) == 1 and not any(".experts." in name for name in network.hook_names)
+
     def _run(self, step: Pass) -> Output:
         return self._network.run(step, in_float32=True)
 
@@ -197,9 +230,10 @@ class Invariants:
     def _patches(self) -> float:
         """Given this text's states, at the input or in every sublayer, another text behaves as this one."""
         n_layers, other_ids = self._network.n_layers, self._ids.flip(1)
-        sublayers = every_layer("attn", n_layers) + every_layer("mlp", n_layers)
+        sublayers = [place for site in self._sublayers for place in every_layer(site, n_layers)]
         first, last = ("resid_pre", 0), ("resid", n_layers - 1)
-        states = self._run(Pass(self._ids, record=[*sublayers, first, last])).states
+        inputs = [first, *filter(self._network.has, every_layer("layer_input", n_layers))]
+        states = self._run(Pass(self._ids, record=[*sublayers, *inputs, last])).states
 
         def patched(places: Sequence[Place]) -> dict[Place, Tensor]:
             patches = [Patch(place, functools.partial(_instead, states[place])) for place in places]
@@ -207,15 +241,20 @@ class Invariants:
             return {place: state.cpu() for place, state in recorded.items()}
 
         by_sublayers = patched(sublayers)
-        endings = (by_sublayers[last] - by_sublayers[first] + states[first].cpu(), patched([first])[last])
+        of_embedding = scales_to_the_end(self._network)[0].cpu() * (states[first].cpu() - by_sublayers[first])
+        endings = (by_sublayers[last] + of_embedding, patched(inputs)[last])
         from_last = Pass(other_ids, [Patch(last, functools.partial(_instead, states[last]))], logits_at=[-1])
         return max(
             *(worst_token_error(ending[0], states[last][0]) for ending in endings),
             self._logit_error(self._run(from_last).logits[0], [-1]),
         )
 
-    def _scores(self) -> float:
-        """A token whose attention scores are masked gets no attention."""
+    @property
+    def _sublayers(self) -> list[str]:
+        return ["attn", "mlp", *self._network.having("layer_embedding")]
+
+    def _hiding(self, site: str) -> float:
+        """A token that is hidden in the attention's scores, or in its mask, gets no attention."""
 
         def hide_first_token(scores: Tensor) -> Tensor:
             scores = scores.clone()
@@ -223,7 +262,7 @@ class Invariants:
             return scores
 
         n_layers = self._network.n_layers
-        patches = [Patch(place, hide_first_token) for place in every_layer("scores", n_layers)]
+        patches = [Patch((site, layer), hide_first_token) for layer in self._network.layers.attention]
         if not self.takes_effect(patches[0].place):
             return math.inf
         patterns = self._run(Pass(self._ids, patches, record=every_layer("pattern", n_layers))).states
@@ -234,14 +273,17 @@ class Invariants:
         )
 
     def _additive(self) -> float:
-        """A block adds its two sublayers' outputs to the residual stream."""
-        layers, parts = range(self._network.n_layers), ("resid_pre", "attn", "mlp")
+        """A block adds its sublayers' outputs to the residual stream, and may then scale that."""
+        layers, parts = range(self._network.n_layers), ("resid_pre", *self._sublayers)
         places = [(site, layer) for site in (*parts, "resid") for layer in layers]
         states = {
             place: state.cpu() for place, state in self._run(Pass(self._ids, record=places)).states.items()
         }
         sums = [torch.stack([states[site, layer][0] for site in parts]).sum(0) for layer in layers]
-        return max(worst_token_error(sums[layer], states["resid", layer][0]) for layer in layers)
+        scales = block_scales(self._network).cpu()
+        return max(
+            worst_token_error(scales[layer] * sums[layer], states["resid", layer][0]) for layer in layers
+        )
 
     def _midpoint(self) -> float:
         """The state that `resid_mid` shows is the residual stream after the attention."""
@@ -292,12 +334,3 @@ class Invariants:
 
 def _instead(new: Tensor, state: Tensor) -> Tensor:
     return new.clone()
-
-
-def _or_infinite(measure: Callable[[], float]) -> float:
-    try:
-        return measure()
-    except Exception as error:  # an unfamiliar architecture may fail in any way; each means "cannot"
-        if is_out_of_memory(error):
-            raise
-        return math.inf

@@ -3,15 +3,16 @@
 import functools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, Unsupported
 from relrecall.models.running import hooks
 from relrecall.models.running.kernels import Forwards, fast_forwards, replace_forwards
+from relrecall.models.running.layers import Layers, Point
 from relrecall.models.running.passes import Output, Pass, Patch, Resume, Tokens
 from relrecall.models.running.places import Place, hook_name
 from relrecall.models.running.precision import compute_in_float32, dtype_name, pin_arithmetic
@@ -34,15 +35,14 @@ class Network:
         self.module: Any = bridge.original_model if self.wraps_module else bridge
         self.n_layers: int = bridge.cfg.n_layers
         self.n_heads: int = bridge.cfg.n_heads
-        self.d_head: int = bridge.cfg.d_head
+        self.layers = Layers(bridge)
+        self.d_head = self.layers.d_head
         self.d_model: int = bridge.cfg.d_model
         self.hook_watch = hooks.HookWatch({*self.module.modules(), *bridge.hook_dict.values()})
         self._guard = _guards.setdefault(bridge, Guard())
         self._embeddings: Tensor = bridge.W_E
         self._dtypes = {weight.dtype for weight in self.module.parameters()}
-        self._points = dict(bridge.hook_dict)
-        # A hybrid's other layers mix their tokens by a recurrence or a convolution.
-        self.attention_layers = tuple(layer for layer in range(self.n_layers) if self.has(("pattern", layer)))
+        self._points = self.layers.points
         self._fast_forwards = fast_forwards(self.module)
         self._blocks_return_tuples: bool | None = None
 
@@ -78,10 +78,14 @@ class Network:
 
     @property
     def hook_names(self) -> list[str]:
-        return list(self._points)
+        return [name for name in self._points if isinstance(name, str)]
 
     def has(self, place: Place) -> bool:
-        return self._name(place) in self._points
+        return place in self._points
+
+    def having(self, *sites: str) -> list[str]:
+        """Return those of the sites that the model has."""
+        return [site for site in sites if self.has((site, 0))]
 
     def guarded(self, work: Callable[[Undo], Value]) -> Value:
         """Run `work` while no other thread uses the modules."""
@@ -160,26 +164,21 @@ class Network:
         past = step.shortcuts.past
         if past is not None and not past.is_frozen:  # it needs the keys of every layer
             awaited.append(("resid", self.n_layers - 1))
-        visitor = _Visitor(step, awaited, [edit.place for edit in edits])
+        visitor = _Visitor(self._points, step, awaited, [edit.place for edit in edits])
 
         places: dict[Any, list[Place]] = defaultdict(list)  # several names may mean one point
         patches: dict[Any, list[Patch]] = defaultdict(list)
         for place in dict.fromkeys([*(edit.place for edit in edits), *awaited]):
             if not self.has(place):
-                raise _absent(place)
+                raise Absent(place)
             if isinstance(place, str):
                 hooks.switch_on(self.bridge, place, undo)
-            places[self._points[self._name(place)]].append(place)
+            places[self._points[place].source].append(place)
         for patch in sorted([*edits, *step.patches], key=lambda patch: not patch.is_first):
-            patches[self._points[self._name(patch.place)]].append(patch)
+            patches[self._points[patch.place].source].append(patch)
         for point, names in places.items():
             hooks.attach(point, functools.partial(visitor.visit, names, patches[point]), undo)
         return visitor
-
-    def _name(self, place: Place) -> str:
-        if not self.wraps_module and not isinstance(place, str) and place[0] == "heads_sum":
-            return hook_name(("attn", place[1]))
-        return hook_name(place)
 
     def _skipping(self, resume: Resume) -> Forwards:
         # The bridge's start_at_layer would still run the lower blocks.
@@ -194,7 +193,8 @@ class Network:
     def _trimming(self, kept: Tokens, shape: torch.Size) -> Forwards:
         """In the last block, a token that is not unembedded matters only for its key and value."""
         block = self.bridge.blocks[-1]
-        parts = (getattr(block, "mlp", None), getattr(block.attn, "q", None), getattr(block.attn, "o", None))
+        attention = getattr(block, "attn", None)
+        parts = (getattr(block, "mlp", None), getattr(attention, "q", None), getattr(attention, "o", None))
         return {
             module: functools.partial(_only_at, kept, shape, self._fast_forwards[module])
             for part in parts
@@ -239,7 +239,10 @@ class _Finished(Exception):
 class _Visitor:
     """Applies one pass's patches and keeps its records. A place that is never reached is an error."""
 
-    def __init__(self, step: Pass, awaited: Sequence[Place], edited: Sequence[Place]) -> None:
+    def __init__(
+        self, points: Mapping[Place, Point], step: Pass, awaited: Sequence[Place], edited: Sequence[Place]
+    ) -> None:
+        self._points = points
         self.states: dict[Place, Tensor] = {}
         self._recorded, self._awaited, self._edited = set(step.record), set(awaited), set(edited)
         self._keeps_graph = step.mode == "gradient"
@@ -250,16 +253,18 @@ class _Visitor:
         self._visits.update(places)
         state = original
         for patch in patches:
-            if (patched := patch.apply(state)) is not None:
+            point = self._points[patch.place]
+            if (patched := patch.apply(point.show(state))) is not None:
                 if self._visits[patch.place] > 1:
                     raise RelrecallError(
                         f"TransformerLens passes {hook_name(patch.place)} twice on this model, so a change there "
                         "would act twice. Choose another hook point."
                     )
-                state = patched
+                state = point.take_back(patched, state)
         for place in self._recorded.intersection(places):
+            shown = self._points[place].show(state)
             # Some architectures go on to change a state in place.
-            self.states[place] = state if self._keeps_graph else state.clone()
+            self.states[place] = shown if self._keeps_graph else shown.clone()
         self._awaited.difference_update(places)
         if self._may_finish and not self._awaited:
             raise _Finished
@@ -268,11 +273,15 @@ class _Visitor:
     def require_visited(self, *, edits: bool) -> None:
         for place in self._awaited | (self._edited if edits else set()):
             if not self._visits[place]:
-                raise _absent(place)
+                raise Absent(place)
 
 
-def _absent(place: Place) -> RelrecallError:
-    return RelrecallError(
-        f"TransformerLens gives no {hook_name(place)} for this model, and this analysis needs it. "
-        "`relrecall check` lists what the model supports."
-    )
+class Absent(Unsupported):
+    """A pass needs a state that the model does not show."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self.cause = f"TransformerLens gives no {hook_name(place)} for this model"
+
+    def __str__(self) -> str:
+        return f"{self.cause}, and this analysis needs it. `relrecall check` lists what the model supports."

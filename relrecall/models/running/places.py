@@ -19,9 +19,15 @@ SITES = {
     "ln1_post": "ln1_post.hook_scale",
     "ln2": "ln2.hook_scale",
 }
+INNER_SITES = {  # which only some models have, and only analyses name
+    "z_gate": "attn.hook_q_gate",  # after its sigmoid: the factor on each head's weighted values
+    "mask": "attn's attention_mask",  # what the model adds to its attention scores
+    "layer_input": "per_layer_input",  # an embedding of the token that each block is given
+    "layer_embedding": "post_per_layer_input_norm.hook_out",  # what the block adds for that
+}
 LENS_SPELLINGS = {"resid_post": "resid", "attn_out": "attn", "mlp_out": "mlp", "attn_scores": "scores"}
 
-Place = tuple[str, int] | str  # a key of SITES with a layer, or a TransformerLens hook point's full name
+Place = tuple[str, int] | str  # a site with a layer, or a TransformerLens hook point's full name
 
 
 def every_layer(site: str, n_layers: int) -> list[Place]:
@@ -32,4 +38,4 @@ def hook_name(place: Place) -> str:
     if isinstance(place, str):
         return place
     site, layer = place
-    return f"blocks.{layer}.{SITES[site]}"
+    return f"blocks.{layer}.{(SITES | INNER_SITES)[site]}"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from relrecall.models.running.kernels import linear
@@ -40,19 +41,37 @@ class LayerWeights:
 
     def __init__(self, network: Network, layer: int) -> None:
         self._network = network
+        self._layer = layer
         self._block = network.bridge.blocks[layer]
+        self.has_heads = layer in network.layers.attention
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return next(self._block.parameters()).device
+
+    @property
+    def attention_scale(self) -> float:
+        """Return the factor on the attention's output as it enters the residual stream, as Granite has one."""
+        return getattr(self._block, "residual_contribution_scale", 1.0)
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
         return self.stored_W_O.float()
 
-    @functools.cached_property
+    @property
     def stored_W_O(self) -> Float[Tensor, "head d_head d_model"]:
-        return self._block.attn.W_O.detach()
+        missing = self._network.d_head - self._own_W_O.shape[1]
+        return functional.pad(self._own_W_O, (0, 0, 0, missing)) if missing > 0 else self._own_W_O
+
+    @functools.cached_property
+    def _own_W_O(self) -> Tensor:
+        if self.has_heads:
+            return self._network.layers.W_O(self._layer)
+        return torch.zeros(self._network.n_heads, 0, self._network.d_model, device=self.device)
 
     @property
     def b_O(self) -> Tensor | float:
-        bias = self._block.attn.b_O
+        bias = self._block.attn.b_O if self.has_heads else None
         return 0.0 if bias is None else bias.detach().float()
 
     @functools.cached_property
@@ -73,14 +92,14 @@ class LayerWeights:
     def norms(self) -> dict[str, Norm]:
         """Return the norms between the attention's output and the MLP, in order."""
         return {
-            name: read_norm(self._network, getattr(self._block, name), self.stored_W_O.device)[0]
+            name: read_norm(self._network, getattr(self._block, name), self.device)[0]
             for name in norm_names(self._network)
         }
 
     @functools.cached_property
     def joint_norm(self) -> Norm:
-        """Return one norm that does to a head's contribution what `norms` do together."""
-        gain = torch.ones(self._network.d_model, device=self.stored_W_O.device)
+        """Return one norm that does to a head's contribution what `norms` and `attention_scale` do together."""
+        gain = torch.full([self._network.d_model], self.attention_scale, device=self.device)
         for norm in self.norms.values():
             gain = gain * norm.gain
         return Norm(gain, any(norm.centres for norm in self.norms.values()))
@@ -155,5 +174,19 @@ def read_norm(network: Network, module: Any, device: torch.device) -> tuple[Norm
     return network.guarded(read)
 
 
+def block_scales(network: Network) -> Float[Tensor, " layer"]:
+    """Return the factor by which each block multiplies the whole residual stream as it ends, as Gemma 4's do."""
+    if network.layers.ends_with_mlp:
+        return torch.ones(network.n_layers, device=network.device)
+    return torch.cat(
+        [block.layer_scalar.to(network.device, torch.float32) for block in network.bridge.blocks]
+    )
+
+
+def scales_to_the_end(network: Network) -> Float[Tensor, " layer"]:
+    """Return the factor with which each block's input, and all that it adds, reaches the last residual."""
+    return block_scales(network).flip(0).cumprod(0).flip(0)
+
+
 def norm_names(network: Network) -> tuple[str, ...]:
-    return tuple(name for name in ("ln1_post", "ln2") if network.has((name, 0)))
+    return tuple(network.having("ln1_post", "ln2"))

@@ -5,7 +5,6 @@ once, and nothing is unembedded.
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -15,7 +14,7 @@ from relrecall.models.engine.batches import group_prompts, read_states
 from relrecall.models.engine.budget import budget_of, token_bytes
 from relrecall.models.engine.prefixes import Prefix
 from relrecall.models.runner import Runner
-from relrecall.models.running.invariants import per_query_head
+from relrecall.models.running.layers import per_query_head
 from relrecall.models.running.passes import Patch, Path, Tokens
 from relrecall.models.running.places import every_layer
 from relrecall.probing.activations.prompts import Prompt
@@ -39,7 +38,8 @@ def capture(runner: Runner, prompts: Sequence[Prompt], names: Collection[str]) -
     """Yield the named factors, [example, layer, ...], batch by batch in the prompts' order.
 
     Besides the stored factors, `pattern` is [example, layer, head, token] and `v` is
-    [example, layer, token, kv_head, d_head], padded to the batch's longest prompt.
+    [example, layer, token, kv_head, d_head], padded to the batch's longest prompt. Where a head's output is gated,
+    `v` holds the recall position's gate.
     """
     prefix = Prefix(
         runner, [prompt.path for prompt in prompts], _shareable(prompts), every_layer("v", runner.n_layers)
@@ -90,7 +90,8 @@ def _capture_batch(
     runner: Runner, prefix: Prefix, names: Collection[str], batch: Sequence[Prompt]
 ) -> Factors:
     reader = _Reader(runner, prefix, batch, keeps_all_values="v" in names)
-    sites_behind = {"z_e1": ("pattern", "v"), "scale": runner.norm_names}
+    values = ("v", *runner.network.having("z_gate"))
+    sites_behind = {"z_e1": ("pattern", *values), "v": values, "scale": runner.norm_names}
     sites = {site for name in names for site in sites_behind.get(name, (name,))}
     patches = [
         Patch((site, layer), functools.partial(reader.read, site, layer))
@@ -120,18 +121,18 @@ class _Reader:
             Tokens(self._rows, self._subject - prefix.length),
         )
         self._has_subject = torch.tensor([prompt.subject_position is not None for prompt in batch])
-        self._layers: dict[str, list[Tensor]] = defaultdict(list)
+        self._layers: dict[tuple[str, int], Tensor] = {}
 
     def read(self, site: str, layer: int, state: Tensor) -> None:
         if site == "pattern":
-            self._keep(site, self._at_last.of(state.transpose(1, 2)))
+            self._keep(site, layer, self._at_last.of(state.transpose(1, 2)))
         elif site == "v":
-            self._keep("subject_v", self._at_subject.of(state))
+            self._keep("subject_v", layer, self._at_subject.of(state))
             if self._keeps_all_values:
                 earlier = self._prefix.states.get((site, layer), state[:1, :0])
-                self._keep(site, torch.cat([earlier.expand(len(state), -1, -1, -1), state], dim=1))
+                self._keep(site, layer, torch.cat([earlier.expand(len(state), -1, -1, -1), state], dim=1))
         else:
-            self._keep(site, self._at_last.of(state))
+            self._keep(site, layer, self._at_last.of(state))
 
     def factor(self, name: str) -> Tensor:
         runner = self._runner
@@ -143,10 +144,14 @@ class _Reader:
         if name == "scale":
             ones = torch.ones(len(self._rows), runner.n_layers, 1, device=runner.device)
             return functools.reduce(torch.mul, map(self.factor, runner.norm_names), ones)
-        return torch.stack(self._layers[name], dim=1)
+        factor = torch.stack([self._layers[name, layer] for layer in range(runner.n_layers)], dim=1)
+        if name in ("v", "subject_v") and runner.network.having("z_gate"):
+            gate = self.factor("z_gate")
+            return per_query_head(factor, runner.n_heads) * (gate[:, :, None] if name == "v" else gate)
+        return factor
 
-    def _keep(self, name: str, values: Tensor) -> None:
-        self._layers[name].append(values.to(self._runner.device, torch.float32))
+    def _keep(self, name: str, layer: int, values: Tensor) -> None:
+        self._layers[name, layer] = values.to(self._runner.device, torch.float32)
 
 
 def _blocking(runner: Runner, batch: Sequence[Prompt], skipped: int) -> list[Patch]:
@@ -160,4 +165,4 @@ def _blocking(runner: Runner, batch: Sequence[Prompt], skipped: int) -> list[Pat
     def block(scores: Tensor) -> Tensor:
         return scores.masked_fill(hidden.to(scores.device), torch.finfo(scores.dtype).min)
 
-    return [Patch(place, block) for place in every_layer("scores", runner.n_layers)]
+    return [Patch(place, block) for place in every_layer(runner.hiding_site(), runner.n_layers)]

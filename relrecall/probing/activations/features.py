@@ -74,6 +74,8 @@ class Projection:
         if self.in_mlp:
             width = runner.weights[0].mlp_inputs["gate"].shape[1]
         self.shape = (runner.n_layers, runner.n_heads if self.per_head else 1, width)
+        # In a hybrid model, what comes from heads is zero in the other layers.
+        self.layers = runner.attention_layers if self.source else range(runner.n_layers)
         self.size = math.prod(self.shape)
 
     def layer(

@@ -110,7 +110,7 @@ def faithfulness(
         runner, wording, examples = runner_of(examples.model), wording_of(examples), examples.examples
     else:
         runner, wording, examples = runner_for(probe), Wording.of(probe.settings), as_examples(examples)
-    runner.require("scores", "Blocking attention")
+    runner.hiding_site("Blocking attention")  # which refuses a model before any work
     classifier = classifier_of(probe, Projection(runner, probe.settings["feature"]))
     prompter, generator, rows = Prompter(runner.tokenizer, wording), np.random.default_rng(seed), []
     explained = progress(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from relrecall.probing.evaluation.episodic import Episodic
 from relrecall.probing.evaluation.uncertainty import linearised
+from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import with_interval
 from relrecall.results.result import Page
 from relrecall.views.blocks import HeatMaps, Map, Note, Table
@@ -69,7 +70,10 @@ class RelationScores(Episodic):
             "head": heads,
             "head_score": self.head_scores.flatten().numpy(),
         }
-        derived = {"head_scores": pd.DataFrame(cells), "intervals": self.intervals}
+        derived = {
+            "head_scores": existing_heads(pd.DataFrame(cells), self.settings),
+            "intervals": self.intervals,
+        }
         return {"relations": self.relations} | super().tables() | derived
 
     def page(self) -> Page:

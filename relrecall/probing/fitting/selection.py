@@ -100,7 +100,9 @@ def _sweep(
 
     rows = source.rows(examples)
     for layer in progress(range(projection.shape[0]), "Selecting features, by layer"):
-        choosing = [best[spec] for spec in by_spec if spec.layer in (None, layer)]
+        wanted = (None, layer) if layer in projection.layers else (layer,)
+        if not (choosing := [best[spec] for spec in by_spec if spec.layer in wanted]):
+            continue
         for chunk in layer_chunks(projection, rows.layer(layer), layer, size, composed=composed):
             for top in choosing:
                 top.offer(chunk)
@@ -115,6 +117,6 @@ def _sweep(
 
 def _within(source: FeatureSource, spec: SelectionSpec) -> SelectionSpec:
     """Return the spec, ranking no more features than there are."""
-    n_layers, n_heads, width = source.projection.shape
-    n_features = n_heads * width * (n_layers if spec.layer is None else 1)
+    _, n_heads, width = source.projection.shape
+    n_features = n_heads * width * (len(source.projection.layers) if spec.layer is None else 1)
     return spec._replace(n_ranked=min(spec.n_ranked, n_features))

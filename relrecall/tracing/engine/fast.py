@@ -76,7 +76,8 @@ def trace_fast(
 
 
 def can_trace_fast(runner: Runner, cases: Sequence[Case], restorations: Sequence[Restoration]) -> bool:
-    if any(restoration.kind == "mlp" for restoration in restorations) and not runner.holds("additive"):
+    restores_mlps = any(restoration.kind == "mlp" for restoration in restorations)
+    if restores_mlps and not (runner.network.layers.ends_with_mlp and runner.holds("additive")):
         return False
     longest = max(len(path.ids) for case in cases for path in case.paths(None))
     widest = max(sum(_length(cases[case]) for case in group) for group in _sharing(cases))

@@ -1,4 +1,4 @@
-"""Causal tracing as it is defined: one patched forward pass per cell. The oracle, and the fallback."""
+"""Causal tracing as it is defined: one patched forward pass per cell. It is the other paths' oracle."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,8 @@ from relrecall.models.running.places import Place, every_layer
 from relrecall.questions.corruption import Noise
 from relrecall.tracing.engine.restoration import Case, Restoration, Runs
 
+States = dict[Place, Tensor]
+
 
 def trace_plainly(runner: Runner, case: Case, noise: Noise, restoration: Restoration) -> Runs:
     """The case's runs, on the model's device."""
@@ -24,17 +26,22 @@ def trace_plainly(runner: Runner, case: Case, noise: Noise, restoration: Restora
     return Runs(*map(torch.stack, zip(*by_answer, strict=True)))
 
 
+def reference_runs(
+    runner: Runner, case: Case, answer: int, noise: Noise, restoration: Restoration
+) -> tuple[Float[Tensor, ""], States, Float[Tensor, " sample"], States]:
+    """Return the clean log-probability and the states to restore; then the corrupted ones and the states to hold."""
+    clean = _Samples(runner, [case.paths(None)[answer]], noise)
+    corrupted = _Samples(runner, [case.paths(draw)[answer] for draw in range(case.n_samples(noise))], noise)
+    log_p_clean, states = clean.run(record=every_layer(restoration.site, runner.n_layers))
+    held = every_layer(restoration.sever, runner.n_layers) if restoration.sever else ()
+    return log_p_clean[0], states, *corrupted.run(record=held)
+
+
 def _trace_answer(runner: Runner, case: Case, answer: int, noise: Noise, restoration: Restoration) -> Runs:
-    site, n_layers, samples = restoration.site, runner.n_layers, range(case.n_samples(noise))
-
-    def under(draws: Sequence[int | None]) -> _Samples:
-        return _Samples(runner, [case.paths(draw)[answer] for draw in draws], noise)
-
-    log_p_clean, clean = under([None]).run(record=every_layer(site, n_layers))
-    log_p_corrupted, held = under(samples).run(
-        record=every_layer(restoration.sever, n_layers) if restoration.sever else ()
-    )
-    corrupted = under([case.restored_draw(sample, noise, restoration) for sample in samples])
+    site, n_layers = restoration.site, runner.n_layers
+    log_p_clean, clean, log_p_corrupted, held = reference_runs(runner, case, answer, noise, restoration)
+    draws = [case.restored_draw(sample, noise, restoration) for sample in range(case.n_samples(noise))]
+    corrupted = _Samples(runner, [case.paths(draw)[answer] for draw in draws], noise)
 
     restored, unrestored = [], []
     for token, head in restoration.rows(case.question, runner.n_heads):
@@ -45,7 +52,7 @@ def _trace_answer(runner: Runner, case: Case, answer: int, noise: Noise, restora
             patches = [_putting((site, layer), clean[site, layer], token, head) for layer in layers]
             restored.append(corrupted.run([*holds, *patches])[0])
     by_cell = torch.stack(restored, dim=1).unflatten(1, (-1, n_layers))
-    return Runs(log_p_clean[0], log_p_corrupted, by_cell, torch.stack(unrestored, dim=1))
+    return Runs(log_p_clean, log_p_corrupted, by_cell, torch.stack(unrestored, dim=1))
 
 
 class _Samples:
@@ -58,7 +65,7 @@ class _Samples:
 
     def run(
         self, patches: Sequence[Patch] = (), record: Sequence[Place] = ()
-    ) -> tuple[Float[Tensor, " sample"], dict[Place, Tensor]]:
+    ) -> tuple[Float[Tensor, " sample"], States]:
         """The targets' log-probabilities, and the recorded states."""
         logits, states = self._batch.run([*self._noise, *patches], record, self._scorer.logits_at)
         return self._scorer.by_token(logits.log_softmax(-1)).sum(1), states

@@ -19,6 +19,7 @@ from relrecall.options.tracing import FactTraceOptions, MeasuringOptions, NoiseO
 from relrecall.questions.asking import Asked, ask_facts, with_rivals
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped
 from relrecall.questions.predictions import with_top_rivals
+from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import fact_clusters
 from relrecall.runs.jobs import Client
 from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration, Sever, Token
@@ -139,7 +140,7 @@ class GatedFacts:
             | {name: value for name, value in optional.items() if value is not None},
             facts=table,
             maps=averages.maps,
-            heads=averages.heads,
+            heads=None if averages.heads is None else existing_heads(averages.heads, self._settings),
             effects=averages.effects,
         )
 

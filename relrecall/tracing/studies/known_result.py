@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
+from relrecall.results.hybrids import head_map
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis, with_interval
 from relrecall.results.phrases import counted, describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
@@ -98,10 +99,7 @@ def mean_maps(result: KnownFacts) -> Iterator[HeatMaps]:
     if result.heads is not None:
         by_corruption = result.heads.groupby("corruption", sort=False)
         yield HeatMaps(
-            [
-                Map(rows.pivot_table("indirect_effect", "head", "layer"), f"under {name}")
-                for name, rows in by_corruption
-            ],
+            [head_map(rows, "indirect_effect", f"under {name}") for name, rows in by_corruption],
             title=f"Mean indirect effect of each head{framing}",
             x_title="layer",
             y_title="head",

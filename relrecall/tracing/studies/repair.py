@@ -183,7 +183,10 @@ def _listed(runner: Runner, pairs: Any, framing: Framing) -> pd.DataFrame:
 def _variants(runner: Runner) -> list[_Variant]:
     layers = range(runner.n_layers)
     whole_states = [_Variant(kind, layer) for kind in KINDS for layer in layers]
-    return whole_states + [_Variant("z", layer, head) for layer in layers for head in range(runner.n_heads)]
+    heads = [
+        _Variant("z", layer, head) for layer in runner.attention_layers for head in range(runner.n_heads)
+    ]
+    return whole_states + heads
 
 
 def _patch(runner: Runner, pairs: Sequence[_Pair], variants: Sequence[_Variant]) -> list[_Patched]:

@@ -5,9 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from relrecall.results.hybrids import head_map
 from relrecall.results.phrases import counted, describe_model, share_of
 from relrecall.results.result import Page, Result
-from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Map, Table
+from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Table
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,7 +51,7 @@ class Repair(Result):
             y_title="gain in p(target), 95% interval",
             caption="Where a curve rises, that state holds what the paraphrase lacks.",
         )
-        heads = Map(self.heads.pivot_table("gain", "head", "layer"))
+        heads = head_map(self.heads, "gain")
         yield HeatMaps(
             [heads],
             title="Patching one head at a time",
