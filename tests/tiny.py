@@ -72,6 +72,7 @@ MORE_ARCHITECTURES = {
     ),
     "qwen3_5_text": GROUPED | DELTA_NET,
     "qwen3_next": dict(EXPERTS, **DELTA_NET, shared_expert_intermediate_size=16),
+    "olmo_hybrid": dict(GROUPED, layer_types=DELTA_NET["layer_types"]),
     "lfm2": dict(GROUPED, layer_types=["conv", "full_attention", "conv"], block_auto_adjust_ff_dim=False),
     "deepseek_v3": dict(
         SIZES,

@@ -231,7 +231,7 @@ def _through_attention(
     for layer, weights in enumerate(runner.weights):
         W_O = weights.W_O
         before_norm = directions[:, layer].to(W_O.device)
-        if scales is not None:
+        if scales is not None and "ln1_post" in weights.norms:
             before_norm = weights.norms["ln1_post"].transposed(before_norm) / scales[:, layer].to(W_O.device)
         pulled.append(
             einsum(before_norm, W_O, "reading d_model, head d_head d_model -> reading head d_head").to(

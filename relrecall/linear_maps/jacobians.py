@@ -72,6 +72,7 @@ class Tail:
         return (
             self._runner.network.dtype == "float32"
             and self._prefix.length > 0
+            and not self._runner.network.layers.has_experts  # torch's grouped products have none
             and self._runner.holds("packing")
         )
 

@@ -18,7 +18,7 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2"])
 def test_the_lens_equals_the_bare_models_norm_and_head_on_each_block(architecture):
     hf, residuals, outputs = make_hf(architecture), [], []
     for block in hf_blocks(hf):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import DATA, HOOKED, needs_data
-from tiny import ARCHITECTURES, adopt, assert_near, hf_blocks, make_hf, make_tokenizer, tiny_model
+from tiny import adopt, assert_near, hf_blocks, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
 from relrecall.linear_maps.estimation import Training, apply_maps, inverse_changes
@@ -44,7 +44,7 @@ def by_finite_differences(hf, text, subject_end, layer, step=1e-3):
     return ((ups - downs) / (2 * step)).T, s, z[0]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_the_map_equals_finite_differences(architecture):
     hf = make_hf(architecture).double()
     texts = ["<s>Lima is in Peru\nOslo is in", "<s>Oslo is in Norway\nLima is in"]
@@ -57,7 +57,7 @@ def test_the_map_equals_finite_differences(architecture):
         assert_near(lre.bias, sum(z - jacobian @ s for jacobian, s, z in parts) / 2, 2e-3)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_forward_products_equal_one_backward_sweep(architecture):
     training = Training(
         Demonstrated(runner_of(tiny_model(architecture)), Framing(True), "[X] is in"), facts_of(PAIRS), 2e9

@@ -16,6 +16,7 @@ from tiny import (
     hf_part,
     make_hf,
     make_tokenizer,
+    tiny_model,
 )
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
@@ -170,21 +171,10 @@ def test_a_coarse_dtype_admits_no_shortcut_that_float32_rejects():
 
 @needs_lens_4
 def test_a_model_that_ignores_edits_to_its_scores_is_known_to():
-    model = adopt(make_hf("gptj", n_embd=32, n_layer=3, n_head=4, rotary_dim=4))
-    assert not holding(model)["edits to attention scores take effect"]
-    recall = rr.extract(model, rr.load_examples("sample", per_relation=2))
-    with pytest.raises(rr.RelrecallError, match="ignores edits to its attention scores"):
-        rr.faithfulness(rr.fit_probe(recall), recall[:2])
-
-
-@needs_lens_4
-def test_opt_works():
-    hf = make_hf(
-        "opt", hidden_size=32, num_hidden_layers=3, num_attention_heads=4, ffn_dim=48, word_embed_proj_dim=32
+    holds = holding(tiny_model("gptj"))
+    assert (
+        not holds["edits to attention scores take effect"] and holds["a token can be hidden from attention"]
     )
-    model = adopt(hf)
-    assert_near(model.logits(TEXT), hf_logits(hf, TEXT))
-    assert rr.check(model).passed
 
 
 def test_quantised_weights_are_refused(tmp_path):

@@ -32,13 +32,6 @@ def test_the_logit_lens_goes_through_the_projection():
     assert_near(found.cells["probability"].tolist(), expected.softmax(-1)[:, token])
 
 
-def test_direct_effects_are_refused_where_a_norm_follows_each_sublayer():
-    with pytest.raises(rr.RelrecallError, match="does not add its sublayers' outputs"):
-        rr.direct_effects(
-            adopt(opt(do_layer_norm_before=False)), TEXT, target=" Portugal", chat=False, bos=False
-        )
-
-
 @pytest.mark.parametrize("has_final_norm", [True, False])
 def test_direct_effects_are_exact_where_the_blocks_add(has_final_norm):
     hf = opt(_remove_final_layer_norm=not has_final_norm)

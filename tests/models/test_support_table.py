@@ -10,6 +10,10 @@ from conftest import ROOT
 from tiny import ARCHITECTURES, MORE_ARCHITECTURES, assert_near, make_tokenizer, tiny_model
 
 import relrecall as rr
+from relrecall.linear_maps.estimation import Training
+from relrecall.linear_maps.prompts import Demonstrated
+from relrecall.models.framing import Framing
+from relrecall.models.model import runner_of
 
 PROMPT = dict(prompt="The city of Oslo is in", subject="Oslo", target=[7], bos=True)
 IDS = make_tokenizer()(f"<s>{PROMPT['prompt']}").input_ids
@@ -99,7 +103,12 @@ def linear_maps(model, bare):
         return torch.autograd.grad(finals[0][0, -1], nudge, torch.eye(D_MODEL), is_grads_batched=True)[0]
 
     texts = ["<s>Lima is in Peru\nOslo is in", "<s>Oslo is in Norway\nLima is in"]
-    assert_near(rr.fit_lre(model, FACTS, layer=0).weight, sum(map(jacobian, texts)) / 2, 1e-3)
+    weight = sum(map(jacobian, texts)) / 2
+    assert_near(rr.fit_lre(model, FACTS, layer=0).weight, weight, 1e-3)
+    # Where the model has forward derivatives, these products are taken without the Jacobian.
+    training = Training(Demonstrated(runner_of(model), Framing(True), "[X] is in"), rr.load_facts(FACTS), 2e9)
+    subjects = torch.eye(D_MODEL)[:2, None]
+    assert_near(training.applied([0], subjects)[0][0], weight.T[:2], 1e-3)
 
 
 def edits(model, bare):
@@ -242,6 +251,7 @@ ROWS = {
     "phi": ("Phi", PARALLEL),
     "cohere": ("Cohere", PARALLEL),
     "opt": ("OPT", PARALLEL),
+    "olmo_hybrid": ("OLMo Hybrid", {}),
     "mixtral": ("Mixtral", NOT_DENSE),
     "qwen3_moe": ("Qwen3-MoE", NOT_DENSE),
     "olmoe": ("OLMoE", NOT_DENSE),
@@ -250,7 +260,7 @@ ROWS = {
     "llama4_text": ("Llama 4", NOT_DENSE),
     "qwen3_next": ("Qwen3-Next (hybrid)", NOT_DENSE),
     "gemma4_moe": ("Gemma 4 (experts)", NOT_DENSE),
-    "gemma4": ("Gemma 4 (per-layer embeddings, shared keys, MLPs of two widths)", NOT_DENSE),
+    "gemma4": ("Gemma 4 (as E2B)", NOT_DENSE),
     "bloom": ("BLOOM", NOT_DENSE),
     "falcon": ("Falcon", NOT_DENSE),
     "mpt": ("MPT", NOT_DENSE),

@@ -5,7 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 from bare import Bare
-from tiny import adopt, assert_far, assert_near, make_hf, make_tokenizer, tiny_model
+from tiny import (
+    DELTA_NET,
+    GROUPED,
+    adopt,
+    assert_far,
+    assert_near,
+    hf_logits,
+    make_hf,
+    make_tokenizer,
+    tiny_model,
+)
+from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 import relrecall as rr
 from relrecall.models.model import runner_of
@@ -99,10 +110,10 @@ def test_a_hybrids_results_list_its_attention_layers_alone_and_say_so(tmp_path):
     model = tiny_model("lfm2")
     story = rr.load(rr.dissect(model, FACTS, samples=1, threshold=-1).save(tmp_path))
     probe = rr.fit_probe(rr.extract(model, EXAMPLES))
-    repaired = rr.repair(model, [("Oslo is in", "Oslo lies in", "Norway")])
+    repaired = rr.repair(model, [("Oslo is in", "Oslo lies in", "Norway")], bos=True)
     for table in (story.direct_effects.heads, story.traces["head"].heads, probe.to_frame(), repaired.heads):
         assert set(table["layer"]) == {1}
-    assert story.traces["head"].figure().layout.xaxis.ticktext == ("1",)
+    assert story.traces["head"].figures()[-1].layout.xaxis.ticktext == ("1",)
     assert not story.left_out and "covers only its attention layers (1)" in story._repr_html_()
     assert rr.check(model).passed
 
@@ -127,7 +138,9 @@ def test_a_hybrids_results_list_its_attention_layers_alone_and_say_so(tmp_path):
         ),
         (
             "gemma4_text",
-            lambda model: model.with_edits(rr.Hook("blocks.1.hook_resid_mid", torch.neg)).logits("Oslo is"),
+            lambda model: model.with_edits(rr.Hook("blocks.1.hook_resid_mid", torch.neg)).logits(
+                "Oslo is", bos=True
+            ),
             "can only be read",
         ),
     ],
@@ -135,6 +148,15 @@ def test_a_hybrids_results_list_its_attention_layers_alone_and_say_so(tmp_path):
 def test_what_a_layer_lacks_is_refused(architecture, call, words):
     with pytest.raises(rr.RelrecallError, match=words):
         call(tiny_model(architecture))
+
+
+def test_a_multimodal_qwen_checkpoint_loads_as_its_text_model(tmp_path):
+    text = dict(GROUPED | DELTA_NET, vocab_size=1200)
+    vision = dict(depth=1, hidden_size=16, num_heads=2, intermediate_size=16, out_hidden_size=32)
+    hf = Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=vision)).eval()
+    hf.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    assert_near(rr.load_model(tmp_path).logits("Oslo is in"), hf_logits(hf, "Oslo is in"))
 
 
 def test_a_dissection_gives_what_is_exact_and_names_the_rest(tmp_path):

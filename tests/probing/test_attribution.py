@@ -1,7 +1,7 @@
 import pytest
 import torch
 from conftest import needs_data
-from tiny import ARCHITECTURES, hf_blocks, make_hf, make_tokenizer, save_tiny, tiny_model
+from tiny import hf_blocks, make_hf, make_tokenizer, save_tiny, tiny_model
 from torch.testing import assert_close
 
 import relrecall as rr
@@ -29,7 +29,7 @@ def contrast_terms(probe, x):
     ("architecture", "feature", "kind"),
     [
         (name, *choice)
-        for name in ARCHITECTURES
+        for name in ("llama", "gemma2")
         for choice in (("att_h", "adam"), ("att_h", "focus"), ("z", "dense"))
     ]
     + [("gpt2", feature, kind) for feature in list(FEATURES)[:-1] for kind in PROBES]

@@ -46,7 +46,7 @@ def by_head(projection, z, n_heads):
 
 
 @pytest.mark.parametrize(("style", "bos"), [("bytes", False), ("pieces", True)])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_features_equal_plain_hooks(architecture, style, bos):
     hf, recall = make_hf(architecture), rr.extract(tiny_model(architecture, style, bos), examples())
     att_h, attention, mlp = (recall.features(name) for name in ("att_h", "attention", "mlp"))

@@ -48,6 +48,8 @@ def make_bridge(shadow_copy: Any, name: str, tokenizer: Any) -> Any:
                     tokenizer=tokenizer,
                     model_name=name,
                 )
+    except ImportError as error:  # it names the package to install
+        raise RelrecallError(f"TransformerLens cannot run {name}: {error}") from error
     except (ValueError, NotImplementedError, AttributeError) as error:
         raise RelrecallError(
             f"TransformerLens cannot run {name}: {error} Upgrade it, or use an architecture that it supports."

@@ -210,7 +210,7 @@ class Invariants:
     def _has_alike_dense_mlps(self) -> bool:
         network = self._network
         shapes = {LayerWeights(network, layer).mlp_inputs["gate"].shape for layer in range(network.n_layers)}
-        return len(shapes) == 1 and not any(".experts." in name for name in network.hook_names)
+        return len(shapes) == 1 and not network.layers.has_experts
 
     def _run(self, step: Pass) -> Output:
         return self._network.run(step, in_float32=True)
@@ -267,6 +267,10 @@ class Invariants:
             return math.inf
         patterns = self._run(Pass(self._ids, patches, record=every_layer("pattern", n_layers))).states
         leaked = max(float(pattern[:, :, 1:, 0].abs().max()) for pattern in patterns.values())
+        if (
+            self.error("tokens") > TOLERANCE
+        ):  # then the values cannot confirm that this pattern is the one in use
+            return leaked
         return max(
             leaked,
             StateInvariants(self._network, lambda tokens: patches).errors(["tokens"], self.sample)["tokens"],

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
@@ -16,6 +17,7 @@ from relrecall.models.running.hooks import Argument
 from relrecall.models.running.places import INNER_SITES, SITES, Place
 
 MIXERS = ("linear_attn", "conv", "mamba", "ssm", "mixer")  # TransformerLens's names for all but attention
+NORMS = ("ln1_post", "ln2")  # those that may stand between the attention and the MLP
 
 
 class Point(NamedTuple):
@@ -40,6 +42,7 @@ class Layers:
         recurrent: Those that mix tokens in another way, by a recurrence or a convolution.
         d_head: The width of the widest head.
         shares_values: Whether some layers attend over an earlier one's keys and values.
+        has_experts: Whether some MLPs are mixtures of experts.
         ends_with_mlp: Whether a block is done once it has added its MLP's output.
         points: Each site of each layer, and each hook point by its name.
     """
@@ -52,12 +55,21 @@ class Layers:
         self.recurrent = tuple(layer for layer in numbers if self._mixer_output(layer))
         self.d_head: int = max(map(self._head_width, self.attention), default=bridge.cfg.d_head)
         self.shares_values = any(self._value_layer(layer) != layer for layer in self.attention)
+        self.has_experts = any(name.endswith("experts") for name, _ in bridge.blocks.named_modules())
         self.ends_with_mlp = not any(hasattr(block, "layer_scalar") for block in self._blocks)
         self.points: dict[Place, Point] = {name: Point(hook) for name, hook in self._hooks.items()}
         for layer in numbers:
             self.points |= {
                 (site, layer): point for site, point in self._sites(layer).items() if point.source
             }
+        for norm in NORMS:
+            if any(
+                (norm, layer) in self.points for layer in numbers
+            ):  # where a layer lacks it, its scale is one
+                for layer in numbers:
+                    self.points.setdefault(
+                        (norm, layer), Point(self._hook(layer, SITES["resid"]), _ones, _unchanged)
+                    )
 
     def W_O(self, layer: int) -> Float[Tensor, "head width d_model"]:
         """Return a view of an attention layer's output weights, at that layer's own width."""
@@ -70,7 +82,7 @@ class Layers:
     def _sites(self, layer: int) -> dict[str, Point]:
         hook = functools.partial(self._hook, layer)
         sites = {site: Point(hook(name)) for site, name in (SITES | INNER_SITES).items()}
-        for norm in ("ln1_post", "ln2"):
+        for norm in NORMS:
             if not sites[norm].source:
                 sites[norm] = Point(hook(f"{norm}.hook_in"), self._root_mean_square, _unchanged)
         if sites["layer_embedding"].source:
@@ -164,6 +176,10 @@ def per_query_head(
 def _as_it_passed(changed: Float[Tensor, "batch token head d_head"], passing: Tensor) -> Tensor:
     width = passing.shape[2:].numel() // changed.shape[2]
     return changed[..., :width].reshape(passing.shape)
+
+
+def _ones(residual: Tensor) -> Float[Tensor, "batch token 1"]:
+    return torch.ones_like(residual[..., :1])
 
 
 def _unchanged(changed: Tensor, passing: Tensor) -> Tensor:

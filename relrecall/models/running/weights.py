@@ -11,6 +11,7 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 
 from relrecall.models.running.kernels import linear
+from relrecall.models.running.layers import NORMS
 from relrecall.models.running.network import Network
 from relrecall.models.running.precision import WIDENED_VALUES
 from relrecall.runs.threads import Undo
@@ -94,6 +95,7 @@ class LayerWeights:
         return {
             name: read_norm(self._network, getattr(self._block, name), self.device)[0]
             for name in norm_names(self._network)
+            if hasattr(self._block, name)
         }
 
     @functools.cached_property
@@ -189,4 +191,4 @@ def scales_to_the_end(network: Network) -> Float[Tensor, " layer"]:
 
 
 def norm_names(network: Network) -> tuple[str, ...]:
-    return tuple(network.having("ln1_post", "ln2"))
+    return tuple(network.having(*NORMS))
