@@ -32,12 +32,10 @@ MODEL_SETTINGS = ("model", *WEIGHTS_SETTINGS, "attention_layers", "edits")
 WITHOUT = {  # why an analysis is refused when an invariant fails
     "heads": "its heads' contributions do not sum to the attention's output",
     "tokens": "its attention pattern and values do not give each head's output",
-    "activation": (
-        "it needs dense MLPs of one width (no mixture of experts), whose activation function TransformerLens names"
-    ),
+    "activation": "it needs dense MLPs of one width, without experts, whose pre-activations give their activation",
     "propagation": (
         "its MLPs do not read their own layer's attention output through a norm and a known activation "
-        "(parallel blocks and mixtures of experts do not)"
+        "(those of parallel blocks do not)"
     ),
     "patches": "its residual stream does not follow from patches to its embeddings and its sublayers' outputs",
     "scores": "it ignores edits to its attention scores",

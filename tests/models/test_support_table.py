@@ -208,7 +208,7 @@ def propagated_features(model, bare):
     with before(bare.down(layer), seen.append):
         _, states = bare.graph(recall_of(model).prompts[1].token_ids)
     direction = torch.linspace(-1, 2, found.shape[-1])
-    (share,) = shares(seen[0][0, -1] @ direction, {("z", layer): states["z", layer]}, "z")
+    (share,) = shares(seen[0].flatten(0, -2)[-1] @ direction, {("z", layer): states["z", layer]}, "z")
     assert_near(found[layer] @ direction, share.view(N_HEADS, -1).sum(1), 1e-3)
 
 
@@ -244,14 +244,17 @@ ROWS = {
     "phi3": ("Phi-3", {}),
     "olmo2": ("OLMo 2", {}),
     "granite": ("Granite", {}),
+    "opt": ("OPT", {}),
+    "bloom": ("BLOOM", {}),
+    "mpt": ("MPT", {}),
+    "olmo_hybrid": ("OLMo Hybrid", {}),
     "qwen3_5_text": ("Qwen3.5 (hybrid)", {}),
     "lfm2": ("LFM2 (hybrid)", {}),
     "gpt_neox": ("GPT-NeoX", PARALLEL),
     "gptj": ("GPT-J", PARALLEL),
     "phi": ("Phi", PARALLEL),
     "cohere": ("Cohere", PARALLEL),
-    "opt": ("OPT", PARALLEL),
-    "olmo_hybrid": ("OLMo Hybrid", {}),
+    "falcon": ("Falcon", PARALLEL),
     "mixtral": ("Mixtral", NOT_DENSE),
     "qwen3_moe": ("Qwen3-MoE", NOT_DENSE),
     "olmoe": ("OLMoE", NOT_DENSE),
@@ -261,9 +264,6 @@ ROWS = {
     "qwen3_next": ("Qwen3-Next (hybrid)", NOT_DENSE),
     "gemma4_moe": ("Gemma 4 (experts)", NOT_DENSE),
     "gemma4": ("Gemma 4 (as E2B)", NOT_DENSE),
-    "bloom": ("BLOOM", NOT_DENSE),
-    "falcon": ("Falcon", NOT_DENSE),
-    "mpt": ("MPT", NOT_DENSE),
     "opt_350m": ("OPT-350m", POST_NORM | PARALLEL),
 }
 bare_model = functools.lru_cache(maxsize=1)(Bare)

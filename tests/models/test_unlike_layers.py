@@ -81,7 +81,8 @@ def test_per_layer_embeddings_follow_a_second_prompt_and_no_noise_leaves_them_al
 def test_intercepting_an_argument_leaves_the_model_as_it_was():
     model = adopt(make_hf("gemma4"))
     before = runner_of(model).fingerprint
-    rr.dissect(model, **PROMPT, samples=1)
+    rr.knockout(model, **PROMPT)
+    rr.trace(model, **PROMPT, samples=1, token=-1)
     assert runner_of(model).fingerprint == before
 
 
@@ -108,14 +109,14 @@ def test_faithfulness_blocks_tokens_in_the_attention_layers(architecture):
 
 def test_a_hybrids_results_list_its_attention_layers_alone_and_say_so(tmp_path):
     model = tiny_model("lfm2")
-    story = rr.load(rr.dissect(model, FACTS, samples=1, threshold=-1).save(tmp_path))
+    story = rr.load(rr.dissect(model, FACTS[:2], samples=1, threshold=-1).save(tmp_path))
     probe = rr.fit_probe(rr.extract(model, EXAMPLES))
     repaired = rr.repair(model, [("Oslo is in", "Oslo lies in", "Norway")], bos=True)
     for table in (story.direct_effects.heads, story.traces["head"].heads, probe.to_frame(), repaired.heads):
         assert set(table["layer"]) == {1}
     assert story.traces["head"].figures()[-1].layout.xaxis.ticktext == ("1",)
     assert not story.left_out and "covers only its attention layers (1)" in story._repr_html_()
-    assert rr.check(model).passed
+    assert rr.check(model.with_framing(bos=True)).passed
 
 
 @pytest.mark.parametrize(

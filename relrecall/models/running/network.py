@@ -12,7 +12,7 @@ from torch import Tensor
 from relrecall.errors import RelrecallError, Unsupported
 from relrecall.models.running import hooks
 from relrecall.models.running.kernels import Forwards, fast_forwards, replace_forwards
-from relrecall.models.running.layers import Layers, Point
+from relrecall.models.running.layers import NORMS, Layers, Point
 from relrecall.models.running.passes import Output, Pass, Patch, Resume, Tokens
 from relrecall.models.running.places import Place, hook_name
 from relrecall.models.running.precision import compute_in_float32, dtype_name, pin_arithmetic
@@ -242,7 +242,7 @@ class _Visitor:
     def __init__(
         self, points: Mapping[Place, Point], step: Pass, awaited: Sequence[Place], edited: Sequence[Place]
     ) -> None:
-        self._points = points
+        self._points, self._n_rows = points, len(step.tokens)
         self.states: dict[Place, Tensor] = {}
         self._recorded, self._awaited, self._edited = set(step.record), set(awaited), set(edited)
         self._keeps_graph = step.mode == "gradient"
@@ -253,22 +253,28 @@ class _Visitor:
         self._visits.update(places)
         state = original
         for patch in patches:
-            point = self._points[patch.place]
-            if (patched := patch.apply(point.show(state))) is not None:
+            if (patched := patch.apply(self._shown(patch.place, state))) is not None:
                 if self._visits[patch.place] > 1:
                     raise RelrecallError(
                         f"TransformerLens passes {hook_name(patch.place)} twice on this model, so a change there "
                         "would act twice. Choose another hook point."
                     )
-                state = point.take_back(patched, state)
+                state = self._points[patch.place].take_back(patched, state)
         for place in self._recorded.intersection(places):
-            shown = self._points[place].show(state)
+            shown = self._shown(place, state)
             # Some architectures go on to change a state in place.
             self.states[place] = shown if self._keeps_graph else shown.clone()
         self._awaited.difference_update(places)
         if self._may_finish and not self._awaited:
             raise _Finished
         return None if state is original else state
+
+    def _shown(self, place: Place, state: Tensor) -> Tensor:
+        if (
+            place[0] in NORMS and state.ndim == 2
+        ):  # OPT runs the rows' tokens through its second norm as one list
+            state = state.unflatten(0, (self._n_rows, -1))
+        return self._points[place].show(state)
 
     def require_visited(self, *, edits: bool) -> None:
         for place in self._awaited | (self._edited if edits else set()):

@@ -87,6 +87,10 @@ class LayerWeights:
     @functools.cached_property
     def activation(self) -> Callable[[Tensor], Tensor]:
         name = self._network.bridge.cfg.act_fn
+        if name == "relu":  # which is also what TransformerLens says when the configuration names none
+            for attribute in ("act", "gelu_impl"):
+                if hasattr(self._block.mlp, attribute):
+                    return getattr(self._block.mlp, attribute).forward
         return ACT2FN["gelu_pytorch_tanh" if name in _TANH_GELUS else name].forward
 
     @functools.cached_property

@@ -115,10 +115,10 @@ class Explanation(Result):
             count: How many heads to list.
         """
         rows = []
-        for place in self.head_scores.flatten().abs().argsort(descending=True).tolist():
-            layer, head = divmod(place, self.head_scores.shape[1])
-            if len(rows) >= count or layer not in self.settings.get("attention_layers", [layer]):
-                continue
+        layers = self.settings.get("attention_layers", range(len(self.head_scores)))
+        places = self.head_scores.flatten().abs().argsort(descending=True).tolist()
+        heads = [divmod(place, self.head_scores.shape[1]) for place in places]
+        for layer, head in [pair for pair in heads if pair[0] in layers][:count]:
             weights = _by_letter(self, self.pattern[layer, head]).nan_to_num(0, 0, 0)
             most_attended = (weights[1:].argsort(descending=True)[:3] + 1).tolist()  # the first is the sink
             attends_to = ", ".join(f"{self.tokens[token]!r} {weights[token]:.0%}" for token in most_attended)
