@@ -69,6 +69,11 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
     totals = pd.DataFrame(
         torch.stack([split.totals for split in splits]).double().numpy(), columns=list(TOTALS)
     )
+    if not runner.network.having("layer_embedding"):
+        totals = totals.drop(columns="layer_embeddings")
+    mixers = torch.stack([split.mixers for split in splits]) if runner.network.layers.recurrent else None
+    if mixers is not None:
+        totals["mixers"] = mixers.sum(1).numpy()
     table = (
         asked.table(runner)
         .join(totals)
@@ -98,6 +103,7 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
         facts=table.assign(rival=rivals) if rivals else table,
         head_effects=heads,
         mlp_effects=mlps,
+        mixer_effects=mixers,
         source_effects=_by_span(questions, splits, sources) if by_source else None,
         sources=sources,
         span_effects={name: _by_span(questions, splits, [name])[..., 0] for name in named},
