@@ -59,6 +59,7 @@ class Runner:
         self.tracker, self.network, self.invariants = tracker, tracker.network, tracker.invariants
         self.tokenizer = tracker.tokenizer
         self.n_layers, self.n_heads = self.network.n_layers, self.network.n_heads
+        self.attention_layers = self.network.attention_layers  # those that have heads and a pattern
         self.d_head, self.d_model = self.network.d_head, self.network.d_model
         self.device, self.vocabulary = self.network.device, self.network.vocabulary
         self.compute_dtype = tracker.compute_dtype

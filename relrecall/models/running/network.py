@@ -41,6 +41,8 @@ class Network:
         self._embeddings: Tensor = bridge.W_E
         self._dtypes = {weight.dtype for weight in self.module.parameters()}
         self._points = dict(bridge.hook_dict)
+        # A hybrid's other layers mix their tokens by a recurrence or a convolution.
+        self.attention_layers = tuple(layer for layer in range(self.n_layers) if self.has(("pattern", layer)))
         self._fast_forwards = fast_forwards(self.module)
         self._blocks_return_tuples: bool | None = None
 
