@@ -15,6 +15,7 @@ BENCHMARKS = (
     "trace_options",
     "study",
     "questions",
+    "circuits",
     "linear_maps",
     "release",
     "precision",

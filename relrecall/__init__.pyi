@@ -6,12 +6,16 @@ from .datasets.fact_sources import load_facts as load_facts
 from .datasets.facts import Fact as Fact
 from .datasets.facts import Facts as Facts
 from .errors import RelrecallError as RelrecallError
+from .flow.circuit import circuit as circuit
+from .flow.circuit_result import Circuit as Circuit
 from .flow.diagnosis import diagnose as diagnose
 from .flow.diagnosis_result import Diagnosis as Diagnosis
 from .flow.direct import direct_effects as direct_effects
 from .flow.direct_result import DirectEffects as DirectEffects
 from .flow.dissect import dissect as dissect
+from .flow.head import head as head
 from .flow.head_comparison import HeadComparison as HeadComparison
+from .flow.head_result import Head as Head
 from .flow.knockout import knockout as knockout
 from .flow.knockout_result import Knockout as Knockout
 from .flow.logit_lens import logit_lens as logit_lens

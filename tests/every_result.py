@@ -1,6 +1,6 @@
 """One small result of every kind, full of text that a page or a spreadsheet must not act on."""
 
-from planted import copying_model
+from planted import copying_model, favoured_facts
 
 import relrecall as rr
 
@@ -59,6 +59,10 @@ def every_result(model):
         rr.compare_knowledge(
             {LABEL: known, "edited": rr.knowledge(model.with_edits(rr.Ablate(mlps=[0])), facts)}
         ),
+        rr.circuit(
+            model, favoured_facts(model, [LABEL, "other"]), counts=[2, 8], only_known=False, random_sets=1
+        ),
+        rr.head(model, head=(1, 1), **asked),
         plain_probe.scan(SENTENCE, threshold=0),
     ]
     return {type(result).__name__: result for result in results}

@@ -13,6 +13,7 @@ from relrecall.probing.activations.store import Store
 from relrecall.runs.shards import write_shard
 
 LAYER, HEAD = 1, 2
+CIRCUITS = {"near": {(1, 0), (1, 2)}, "also near": {(1, 0), (1, 2)}, "far": {(2, 1), (2, 3)}}
 
 
 def stored_z(recall):
@@ -57,6 +58,58 @@ def copying_model():
     return adopt(copying_weights()), rr.load_facts(
         rows, templates=dict.fromkeys(("copy", "other"), "a [X] is")
     )
+
+
+def one_token_words():
+    """By token."""
+    texts = make_tokenizer().batch_decode([[token] for token in range(900)])
+    return {token: text.strip() for token, text in enumerate(texts) if re.fullmatch(" [a-zA-Z]{4,}", text)}
+
+
+def circuit_model():
+    """Two heads each copy half of the word before the last, and two others of the word before that. With its facts."""
+    hf = make_hf("gpt2", n_embd=128, n_layer=3, n_head=4, tie_word_embeddings=False)
+    body, words = hf.transformer, dict(list(one_token_words().items())[:36])
+    with torch.no_grad():
+        for weight in hf.parameters():
+            weight.mul_(0.01 * (weight.ndim == 2))  # so that all other heads do a little
+        for norm in (*(block.ln_1 for block in body.h), body.ln_f):
+            norm.weight[:126] = 100
+        body.wpe.weight[:, 126:] = torch.tensor([800, -800])  # these fix the scale, so a norm only centres
+        codes = torch.nn.functional.normalize(torch.randn(len(words), 48), dim=1)
+        codes -= codes.mean(1, keepdim=True)
+        body.wte.weight[list(words), :48] = hf.lm_head.weight[list(words), 64:112] = codes
+        body.wpe.weight[:16, 48:64] = torch.eye(16)
+        for back, heads in ((1, CIRCUITS["near"]), (2, CIRCUITS["far"])):
+            for half, (layer, head) in zip((0, 24), sorted(heads), strict=True):
+                attention, unit = body.h[layer].attn, 32 * head
+                query, key, value = attention.c_attn.weight.split(128, dim=1)
+                query[48:64, unit : unit + 16] = 100 * torch.eye(16).roll(-back, 1)
+                key[48:64, unit : unit + 16] = torch.eye(16)
+                value[half : half + 24, unit : unit + 24] = 3 * torch.eye(24)
+                attention.c_proj.weight[unit : unit + 24, 64 + half : 88 + half] = 3 * torch.eye(24)
+    names = list(words.values())
+    rows = [
+        dict(subject=name, object=name, relation=relation)
+        for relation, own in zip(CIRCUITS, (names[:16], names[8:24], names[24:]), strict=True)
+        for name in own
+    ]
+    templates = {"near": "a [X] is", "also near": "in a [X] of", "far": "a [X] is in"}
+    return adopt(hf), rr.load_facts(rows, templates=templates)
+
+
+def favoured_facts(model, relations, count=10):
+    """Facts whose object is the word that their subject favours most, so that a random model's heads matter."""
+    words = one_token_words()
+    names, facts = list(words.values()), []
+    for relation, ending in zip(relations, ("is in", "was"), strict=False):
+        prompts = {subject: f"{subject} {ending}" for subject in names[:count]}
+        logits = torch.stack(
+            [model.logits(text, last=True, bos=True)[list(words)] for text in prompts.values()]
+        )
+        for subject, best in zip(prompts, (logits - logits.mean(0)).argmax(1).tolist(), strict=True):
+            facts.append(rr.Fact(subject, names[best], relation, prompts[subject]))
+    return rr.load_facts(facts)
 
 
 def signal_in_one_head(recall, strength):

@@ -33,6 +33,7 @@ def test_an_analysis_writes_its_report_and_tables(name, folder, ten_relations, t
     script = ROOT / "analyses" / f"{name}.py"
     if "tracing_flags" in script.read_text():
         flags = ["--data", "sample", "--per-relation", "2", "--threshold", "-1"]
+        flags += ["--per-relation", "8"] if name == "circuits" else []  # it needs so many subjects
     else:
         flags = ["--data", ten_relations, "--episodes", "2", "--seed", "1"]
     run(script, ["--model", folder, "--out", str(tmp_path), *flags], monkeypatch)
@@ -49,6 +50,7 @@ def test_an_analysis_writes_its_report_and_tables(name, folder, ten_relations, t
         ("tracing", r"mlp trace, ROME-style loop: .*x; largest difference"),
         ("trace_options", r"second prompt: .*x; largest difference"),
         ("questions", r"knockout, one prompt: .*x; largest difference"),
+        ("circuits", r"single-head ablations, .*x; largest difference"),
         ("linear_maps", r"faithfulness sweep, .*x; largest difference"),
         ("study", r"[1-9]\d* traces: .*x; largest difference"),
         ("release", r"A linear map: .*x; relative difference"),

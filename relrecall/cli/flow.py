@@ -9,7 +9,15 @@ from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results
 from relrecall.errors import RelrecallError
 from relrecall.options import option
 from relrecall.options.general import MentionOptions
-from relrecall.options.recall import AnswerOptions, DirectOptions, KnockoutOptions, LensOptions, WindowOptions
+from relrecall.options.recall import (
+    AnswerOptions,
+    CircuitOptions,
+    DirectOptions,
+    HeadOptions,
+    KnockoutOptions,
+    LensOptions,
+    WindowOptions,
+)
 from relrecall.options.tracing import SamplingOptions
 
 
@@ -73,3 +81,46 @@ class Dissect(Following, name="dissect"):
 
     def run(self) -> Results:
         return {"Dissection": self.follow(rr.dissect)}
+
+
+@dataclass(kw_only=True)
+class Circuit(DataAnalysis, name="circuit"):
+    """Find each relation's heads, and test them on unseen facts."""
+
+    takes = (CircuitOptions, MentionOptions)
+    default_model = TRACING_MODEL
+
+    load: str | None = option(
+        None,
+        "Test the heads that this saved probe reads most, on its model.",
+        metavar="FILE",
+        heading="The circuit",
+    )
+
+    def run(self) -> Results:
+        options = self.given(*self.takes) | self.running_options()
+        if not self.load:
+            return {"Circuit": rr.circuit(self.load_model(), self.load_facts(), **options)}
+        if "heads" in options:
+            raise RelrecallError("Give --heads or --load, not both.")
+        if not isinstance(probe := rr.load(self.load), rr.Probe):
+            raise RelrecallError(
+                f"{self.load} holds a {type(probe).__name__}. Save a probe with `relrecall fit`."
+            )
+        return {"Circuit": rr.circuit(self.model_of(probe), self.load_facts(), heads=probe, **options)}
+
+    def printed_table(self, result: "rr.Circuit") -> object:
+        return result.curves.filter(regex="^(relation|heads|(alone|without)(_random|_search|_low|_high)?)$")
+
+
+@dataclass(kw_only=True)
+class Head(Following, name="head"):
+    """Where one head attends, and what it writes."""
+
+    takes = (HeadOptions,)
+
+    def run(self) -> Results:
+        return {"Head": self.follow(rr.head)}
+
+    def printed_table(self, result: "rr.Head") -> object:
+        return result.facts[["prompt", "token", "rank", "effect", "top_tokens"]]

@@ -22,6 +22,7 @@ QUESTIONS = {
     "Where do I start?": ("demo", "check"),
     "Which facts does the model know, and why does it miss others?": ("knowledge", "diagnose"),
     "How does a fact reach the answer?": ("dissect", "knockout", "lens", "direct-effects"),
+    "Which heads are enough, and what does one do?": ("circuit", "head"),
     "Where is the subject's effect carried?": ("trace", "trace-facts", "consistency", "repair"),
     "Is a relation one linear map?": ("evaluate-lre", "fit-lre", "attribute-lens"),
     "Can a probe read the relation?": ("probe", "grid", "relations", "lexical"),

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from relrecall.results.phrases import describe_framing, describe_model
+from relrecall.results.phrases import describe_framing, describe_model, label_models
 
 
 def describe_question(facts: pd.DataFrame, settings: dict[str, Any]) -> str:
@@ -24,6 +24,11 @@ def what_is_read(facts: pd.DataFrame) -> str:
     if len(facts) == 1:
         return f"answer's {facts['token'][0]!r}"
     return "part of the answer that is read"
+
+
+def describe_setting(settings: dict[str, Any]) -> str:
+    """The end of a figure's title, such as "gpt2, with BOS"."""
+    return f"{label_models([settings])[0]}{', edited' if settings.get('edits') else ''}, {describe_framing(settings)}"
 
 
 def over_facts(count: int) -> str:

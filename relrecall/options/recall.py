@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relrecall.options import option
+from relrecall.options import REQUIRED, option
+from relrecall.options.probing import layer_and_head
 
 
 def name_and_tokens(text: str) -> tuple[str, str | list[int]]:
@@ -93,6 +94,51 @@ class DirectOptions(WholeOptions):
         "Also split each head by the tokens that it reads. A mean-ablated head cannot be.",
         flag="no-sources",
     )
+
+
+@dataclass(frozen=True)
+class CircuitOptions:
+    """The circuit"""
+
+    heads: Any = option(
+        None,
+        "Test your own heads, in order, beside those that the search finds. In Python they are (layer, head) pairs, "
+        "a top_heads() table, a dict of either by relation, or a Probe, for the heads that it reads most.",
+        nargs="+",
+        type=layer_and_head,
+        metavar="LAYER.HEAD",
+    )
+    counts: Sequence[int] | None = option(
+        None,
+        "How many of the first heads to test at each step. By default 1, 2, 4 and 8, or up to all of your own.",
+    )
+    mean_over: str = option(
+        "relation",
+        'Whose mean replaces a head: that of the fact\'s own "relation", which keeps what its prompts share; or '
+        'that of "all" the relations, which also removes what tells them apart.',
+    )
+    only_known: bool = option(
+        True, "Use only the facts for which greedy decoding gives the object.", flag="all-facts"
+    )
+    random_sets: int = option(
+        4,
+        "How many sets of as many heads from the same layers to compare with. They are drawn afresh for each "
+        "fact, and may include top ones.",
+    )
+    seed: int = option(0, "The seed of the split into halves, and of the random heads.")
+
+
+@dataclass(frozen=True)
+class HeadOptions:
+    """The head"""
+
+    head: Any = option(
+        REQUIRED,
+        "Its layer and its number there, both from 0. In Python they are a pair.",
+        type=layer_and_head,
+        metavar="LAYER.HEAD",
+    )
+    top: int = option(5, "How many of the tokens that it writes to list for each prompt.")
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,21 @@ def _squared_reach(shares: np.ndarray, deviations: np.ndarray, labels: Any) -> t
     return variance * stats.t.ppf(0.975, freedom) ** 2, worth
 
 
+def clustered_ratio(above: Any, below: Any, clusters: Sequence[Any] = ()) -> tuple[float, float, float]:
+    """The ratio of two paired means, and the ends of its 95% interval. All are NaN if the lower mean may be zero.
+
+    The interval is Fieller's: every `r` for which `clustered_mean` of `above - r * below` does not rule out zero.
+    """
+    above, below = np.asarray(above, dtype=float), np.asarray(below, dtype=float)
+    mean = clustered_mean(np.stack([above, below, above + below], axis=1), clusters)
+    (top, bottom, _), (of_top, of_bottom, of_sum) = mean.value, (mean.high - mean.value) ** 2
+    if not (square := bottom**2 - of_bottom) > 0:
+        return math.nan, math.nan, math.nan
+    centre = (top * bottom - (of_sum - of_top - of_bottom) / 2) / square
+    reach = math.sqrt(max(0.0, centre**2 - (top**2 - of_top) / square))
+    return float(top / bottom), float(centre - reach), float(centre + reach)
+
+
 def mean_intervals(
     table: pd.DataFrame,
     by: Sequence[str],

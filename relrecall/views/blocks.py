@@ -288,5 +288,21 @@ class TokenView:
     caption: str = ""
 
 
+@dataclass(frozen=True)
+class AttentionView:
+    """One head's attention on some prompts, of which a reader chooses one. A picture shows the first.
+
+    Attributes:
+        patterns: Each prompt's [query, key] values, with its text as the title and its tokens as rows and columns.
+        title: The figure's title.
+        caption: How to read it.
+    """
+
+    patterns: Sequence[Map]
+    _: KW_ONLY
+    title: str
+    caption: str = ""
+
+
 Chart: TypeAlias = HeatMaps | Curves | Histograms | Bars | Scatters
-Block: TypeAlias = Heading | Lead | Note | Headline | Table | TokenView | Chart
+Block: TypeAlias = Heading | Lead | Note | Headline | Table | TokenView | AttentionView | Chart

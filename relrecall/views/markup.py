@@ -15,13 +15,13 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from relrecall.errors import RelrecallError
-from relrecall.views.blocks import Heading, Headline, Lead, Note, Table, TokenView
+from relrecall.views.blocks import AttentionView, Heading, Headline, Lead, Note, Table, TokenView
 from relrecall.views.charts import draw, is_figure
 from relrecall.views.layout import caption_of
 from relrecall.views.spreadsheets import cell_text, csv_bytes
 from relrecall.views.style import CONFIG, NARROW, WIDE
 from relrecall.views.terms import new_terms
-from relrecall.views.tokens import token_view_data
+from relrecall.views.tokens import attention_view_data, token_view_data
 
 PICTURE_TYPES = {"svg": "image/svg+xml", "pdf": "application/pdf"}
 CIRCUITSVIS_BUNDLE = "circuitsvis/dist/cdn/iife.js"  # no public name: a test guards it
@@ -72,14 +72,16 @@ def preview(title: str, frame: pd.DataFrame) -> str:
 
 
 def has_picture(block: Any) -> bool:
-    return isinstance(block, TokenView) or (is_figure(block) and not isinstance(block, go.Figure))
+    return isinstance(block, TokenView | AttentionView) or (
+        is_figure(block) and not isinstance(block, go.Figure)
+    )
 
 
 def _render(
     template: str, blocks: Sequence[Any], explained: set[str], *, is_report: bool, **more: Any
 ) -> str:
     bundles = {}
-    if any(isinstance(block, TokenView) for block in blocks):
+    if any(isinstance(block, TokenView | AttentionView) for block in blocks):
         bundles["CircuitsVis"] = _circuitsvis_bundle()
     if any(map(is_figure, blocks)):
         bundles["Plotly"] = get_plotlyjs()
@@ -102,6 +104,7 @@ def _items(blocks: Sequence[Any], explained: set[str], with_pictures: bool) -> I
             Headline,
             Table,
             TokenView,
+            AttentionView,
             Downloads,
         ):
             raise RelrecallError(
@@ -149,5 +152,8 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters.update(cell=cell_text, packed=_packed, layouts=_layouts)
 _TEMPLATES.tests["numeric"] = pd.api.types.is_numeric_dtype
 _TEMPLATES.globals.update(
-    token_view_data=token_view_data, new_id=lambda: f"rr-{uuid.uuid4().hex}", config=CONFIG
+    token_view_data=token_view_data,
+    attention_view_data=attention_view_data,
+    new_id=lambda: f"rr-{uuid.uuid4().hex}",
+    config=CONFIG,
 )

@@ -1,11 +1,12 @@
-"""What the token view's script needs to draw a `TokenView` with circuitsvis."""
+"""What the scripts need to draw a `TokenView` or an `AttentionView` with circuitsvis."""
 
 import html
 from typing import Any
 
 import torch
 
-from relrecall.views.blocks import TokenView
+from relrecall.views.blocks import AttentionView, TokenView
+from relrecall.views.layout import one_line, values_of
 
 Mark = dict[str, Any]  # `text`, as `markup`, CSS `marks`, and the `parts`: tokens whose scores it adds up
 FOLD = " \N{MIDLINE HORIZONTAL ELLIPSIS} "
@@ -26,6 +27,14 @@ def token_view_data(view: TokenView) -> dict[str, Any]:
             "values": list(map(_with_sum, view.contrasts.scores)),
         }
     return data
+
+
+def attention_view_data(view: AttentionView) -> list[dict[str, Any]]:
+    """The tokens are drawn on a canvas, so they need no escaping."""
+    return [
+        {"tokens": list(map(one_line, each.rows or ())), "attention": values_of(each).round(4).tolist()}
+        for each in view.patterns
+    ]
 
 
 def shown_marks(view: TokenView) -> list[Mark]:

@@ -173,6 +173,22 @@ CASES = {
         lambda model: rr.probe_against_model(*halves(model, order="subject-first"), samples=1),
         [],
     ),
+    "circuit": (
+        ["--relations", RELATION, "--all-facts", "--heads", "1.2", "0.3", "--random-sets=1"],
+        lambda model: rr.circuit(
+            model,
+            rr.load_facts("sample", relations=[RELATION]),
+            only_known=False,
+            heads=[(1, 2), (0, 3)],
+            random_sets=1,
+        ),
+        [],
+    ),
+    "head": (
+        ["--prompt=Oslo is in", "--subject=Oslo", "--head=1.2", "--top=2"],
+        lambda model: rr.head(model, "Oslo is in", (1, 2), subject="Oslo", top=2),
+        [],
+    ),
     "fit-lre": ([*ONE_RELATION, "--subjects", "Oslo"], small_map, []),
     "attribute-lens": ([*ONE_RELATION, "--text=Oslo is"], lambda model: small_map(model).lens("Oslo is"), []),
     "check": ([], rr.check, []),

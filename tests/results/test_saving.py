@@ -17,7 +17,7 @@ KINDS = [
     for name in rr.__all__
     if isinstance(getattr(rr, name), type) and issubclass(getattr(rr, name), rr.Result) and name != "Result"
 ]
-WITH_TOKEN_VIEWS = ("Explanation", "Predictions", "Scan", "DirectEffects", "Dissection")
+WITH_TOKEN_VIEWS = ("Explanation", "Predictions", "Scan", "DirectEffects", "Dissection", "Head")
 
 
 @pytest.mark.parametrize("kind", KINDS)

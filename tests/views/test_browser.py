@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 from every_result import HOSTILE, LABEL, SUBJECT
 
+import relrecall as rr
+
 sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [
@@ -19,6 +21,11 @@ ARE_DRAWN = """count => {
   const plots = [...document.querySelectorAll(".js-plotly-plot")];
   const fits = plot => plot.querySelector(".gtitle") && Math.abs(plot._fullLayout.width - plot.clientWidth) < 2;
   return plots.length === count && plots.every(fits);
+}"""
+BLUE_CANVAS = """() => {
+  const canvas = document.querySelector(".rr-pattern canvas");
+  const pixels = canvas?.width && canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+  return pixels && pixels.some((red, i) => i % 4 === 0 && pixels[i + 2] > red + 100) && canvas.toDataURL();
 }"""
 FAULTS = """() => {
   const faults = [];
@@ -158,3 +165,13 @@ def test_plotly_shows_text_as_typed(show, kind, typed):
     page = show(kind)
     page.wait_for_selector(".js-plotly-plot .gtitle")
     assert any(typed in text for text in page.locator(".js-plotly-plot text").all_text_contents())
+
+
+def test_circuitsvis_draws_the_chosen_prompts_attention(show, results, model, monkeypatch):
+    prompts = [f"{SUBJECT} </script> is", "Oslo is in"]
+    monkeypatch.setitem(results, "Head", rr.head(model, prompts, (1, 1)))
+    page, pictures = show("Head"), []
+    for prompt in results["Head"].facts["prompt"]:
+        page.get_by_label("Prompt").select_option(label=prompt)
+        pictures.append(page.wait_for_function(BLUE_CANVAS).json_value())
+    assert pictures[0] != pictures[1]

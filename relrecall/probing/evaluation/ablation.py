@@ -10,14 +10,12 @@ from einops import einsum
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.errors import RelrecallError, require_count, warn
+from relrecall.errors import require_count, warn
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import head_pairs
 from relrecall.models.question import Question
 from relrecall.models.recognition import fitted_on
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
-from relrecall.models.verbs import require_heads
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import AblationOptions
 from relrecall.probing.activations.recall import (
@@ -36,14 +34,14 @@ from relrecall.probing.explaining.probe import (
     require_probe,
     true_head_scores,
 )
+from relrecall.questions.head_sets import Heads, given_heads, head_counts, ranked, with_random_sets
 from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import mean_intervals
 from relrecall.runs.jobs import Client
 from relrecall.runs.resources import batches
 from relrecall.runs.transfers import upload
 
-COUNTS = (1, 2, 4, 8, 16, 32)
-Heads = Sequence[tuple[int, int]]
+USUAL_MOST_HEADS = 32
 
 
 class _Example(NamedTuple):
@@ -88,19 +86,21 @@ def ablate_heads(
         by_example = true_head_scores(require_probe(probe), recall)
         scores = {relation: by_example[recall.labels == relation].mean(0) for relation in relations}
     if heads is None:
-        orders = {relation: _ranked(by_head) for relation, by_head in scores.items()}
-        own_orders = list(map(_ranked, _of_other_facts(by_example, recall)))
+        orders = {relation: ranked(runner, by_head) for relation, by_head in scores.items()}
+        own_orders = [ranked(runner, by_head) for by_head in _of_other_facts(by_example, recall)]
     else:
-        orders = _given_heads(runner, heads, relations)
+        orders = given_heads(runner, heads, relations)
         own_orders = [orders[relation] for relation in labels]
-    counts = _counts(counts, min(map(len, orders.values())), are_given=heads is not None)
+    counts = head_counts(
+        counts, min(map(len, orders.values())), USUAL_MOST_HEADS, are_given=heads is not None
+    )
 
     generator = np.random.default_rng(seed)
     examples = [
         _Example(
             row,
             question,
-            _head_sets(runner, order, counts, random_sets, generator),
+            with_random_sets(runner, order, counts, random_sets, generator),
             z_source.store.subset([row]),
         )
         for row, (question, order) in enumerate(zip(questions, own_orders, strict=True))
@@ -115,7 +115,9 @@ def ablate_heads(
     ]
     settings = settings_of(recall) | {"counts": counts, "random_sets": random_sets, "seed": seed}
     if heads is not None:
-        settings["heads"] = orders if isinstance(heads, Mapping) else orders[relations[0]]
+        settings["heads"] = (
+            orders if isinstance(heads, Mapping) or len(set(orders.values())) > 1 else orders[relations[0]]
+        )
     return Ablation(
         settings={"fitted_on": probe and fitted_on(probe.settings)} | settings,
         curves=mean_intervals(table, ["ablated", "heads"], "drop", clusters),
@@ -147,48 +149,6 @@ def _mean_z(source: FeatureSource) -> Float[Tensor, "layer head d_head"]:
     parts = batches(range(len(source.store)), EXAMPLES_AT_ONCE)
     totals = [source.rows(np.array(numbers)).whole("z").sum(0) for numbers in parts]
     return torch.stack(totals).sum(0).cpu() / len(source.store)
-
-
-def _ranked(scores: Float[Tensor, "layer head"]) -> Heads:
-    return [divmod(place, scores.shape[1]) for place in scores.flatten().argsort(descending=True).tolist()]
-
-
-def _given_heads(
-    runner: Runner, heads: Heads | Mapping[str, Heads], relations: Sequence[str]
-) -> dict[str, Heads]:
-    by_relation = heads if isinstance(heads, Mapping) else dict.fromkeys(relations, heads)
-    orders: dict[str, Heads] = {relation: head_pairs(by_relation.get(relation, ())) for relation in relations}
-    for relation, order in orders.items():
-        if not order:
-            raise RelrecallError(f"heads names none for the relation {relation!r}. Give (layer, head) pairs.")
-        require_heads(runner, order)
-    return orders
-
-
-def _counts(counts: Sequence[int] | None, available: int, *, are_given: bool) -> list[int]:
-    if counts is None:
-        most = available if are_given else min(available, COUNTS[-1])
-        return [*(count for count in COUNTS if count < most), most]
-    ascending = np.unique(counts).tolist()
-    require_count(counts=min(ascending, default=0))
-    if ascending[-1] > available:
-        raise RelrecallError(
-            f"{'The list' if are_given else 'The model'} has {available} heads. Lower counts."
-        )
-    return ascending
-
-
-def _head_sets(
-    runner: Runner, order: Heads, counts: list[int], random_sets: int, generator: np.random.Generator
-) -> Bool[Tensor, "count set layer head"]:
-    """For each count, the top heads followed by the random sets."""
-    sets = []
-    for count in counts:
-        top = np.zeros((runner.n_layers, runner.n_heads), dtype=bool)
-        layers, heads = zip(*order[:count], strict=True)
-        top[layers, heads] = True
-        sets.append([top, *(generator.permuted(top, axis=1) for _ in range(random_sets))])
-    return torch.from_numpy(np.array(sets))
 
 
 def _score(

@@ -12,7 +12,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from relrecall.errors import RelrecallError
-from relrecall.views.blocks import HeatMaps, TokenView
+from relrecall.views.blocks import AttentionView, HeatMaps, TokenView
 from relrecall.views.pictures.canvas import POINTS
 from relrecall.views.pictures.charts import DRAWERS
 from relrecall.views.pictures.fonts import use_small_fonts
@@ -33,6 +33,9 @@ _drawing = threading.Lock()  # matplotlib's settings are global
 
 def pictures(block: Any, formats: Sequence[str], width: str | float | None = None) -> tuple[list[bytes], str]:
     """One file for each format, and the letters that no font has."""
+    if isinstance(block, AttentionView):
+        axes: dict[str, Any] = {"x_title": "source token", "y_title": "attending token", "unit": "attention"}
+        block = HeatMaps([block.patterns[0]], title=block.title, signed=False, limit=1, **axes)
     inches = _inches(block, width)
     with _drawing, matplotlib.rc_context(_settings()), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
