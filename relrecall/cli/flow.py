@@ -12,6 +12,7 @@ from relrecall.options.general import MentionOptions
 from relrecall.options.recall import (
     AnswerOptions,
     CircuitOptions,
+    ContextOptions,
     DirectOptions,
     HeadOptions,
     KnockoutOptions,
@@ -87,7 +88,7 @@ class Dissect(Following, name="dissect"):
 class Circuit(DataAnalysis, name="circuit"):
     """Find each relation's heads, and test them on unseen facts."""
 
-    takes = (CircuitOptions, MentionOptions)
+    takes = (CircuitOptions, ContextOptions, MentionOptions)
     default_model = TRACING_MODEL
 
     load: str | None = option(
@@ -117,7 +118,7 @@ class Circuit(DataAnalysis, name="circuit"):
 class Head(Following, name="head"):
     """Where one head attends, and what it writes."""
 
-    takes = (HeadOptions,)
+    takes = (HeadOptions, ContextOptions)
 
     def run(self) -> Results:
         return {"Head": self.follow(rr.head)}

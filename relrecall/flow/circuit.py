@@ -11,7 +11,7 @@ import xxhash
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.datasets.fact_sources import FactsLike, as_facts
+from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Facts, without_repeats
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.flow.circuit_result import CHOOSING, FEWEST_SUBJECTS, TESTING, UNUSED, Circuit, obstacles
@@ -26,7 +26,7 @@ from relrecall.models.resuming import Run
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
-from relrecall.options.recall import CircuitOptions
+from relrecall.options.recall import CircuitOptions, ContextOptions
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.prompts import Wording
 from relrecall.probing.explaining.probe import Probe, true_head_scores
@@ -46,7 +46,7 @@ USUAL_MOST_HEADS = 8
 Rows = dict[str, list[int]]  # by relation, places among the questions
 
 
-@analysis(CircuitOptions, MentionOptions, RunningOptions, PathOptions)
+@analysis(ContextOptions, CircuitOptions, MentionOptions, RunningOptions, PathOptions)
 def circuit(
     model: ModelLike,
     facts: FactsLike,
@@ -57,6 +57,7 @@ def circuit(
     only_known: bool = CircuitOptions.only_known,
     random_sets: int = CircuitOptions.random_sets,
     seed: int = CircuitOptions.seed,
+    context: bool | None = ContextOptions.context,
     bos: Bos | NotGiven = MentionOptions.bos,
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
@@ -78,8 +79,8 @@ def circuit(
     runner.require("patches", "A circuit")
     runner.warn_of_rounding("shares")
     run = Run(runner, cache, client)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
-    asked = ask_facts(runner, framing, without_repeats(as_facts(facts)))
+    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    asked = ask_facts(runner, framing, without_repeats(framing.facts(facts)))
     table = asked.table(runner).assign(token=asked.tokens_read(runner))
     if only_known:
         answers = answers_to(run, [Asking(each, (each.target,)) for each in asked.questions], fast=fast)

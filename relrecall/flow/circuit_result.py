@@ -146,7 +146,8 @@ class Circuit(Result):
         sets = {
             name: own.set_index("fact") for name, own in scores[scores["set"] != "borrowed"].groupby("set")
         }
-        chosen, shares = sets.pop("chosen"), {}
+        chosen = sets.pop("chosen")
+        shares: dict[str, float] = {}
         for measure in MEASURES:
             shares |= self._share(measure, chosen, chosen[measure] - chosen["none_kept"])
         for (name, control), measure in itertools.product(sets.items(), MEASURES):

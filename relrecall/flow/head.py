@@ -10,7 +10,6 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
 from relrecall.flow.direct import effects_of
-from relrecall.flow.direct_result import SOURCES
 from relrecall.flow.head_result import Head
 from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import head_pairs
@@ -26,7 +25,7 @@ from relrecall.models.running.weights import Unembedding
 from relrecall.models.verbs import require_heads
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
-from relrecall.options.recall import AnswerOptions, HeadOptions
+from relrecall.options.recall import AnswerOptions, ContextOptions, HeadOptions
 from relrecall.questions.asking import PromptsOrFacts, Subjects, Targets, ask
 from relrecall.runs.jobs import Client
 from relrecall.runs.transfers import upload
@@ -34,7 +33,7 @@ from relrecall.runs.transfers import upload
 PATTERNS, PATTERN_TOKENS = 24, 96  # how many are kept, and of how many last tokens
 
 
-@analysis(AnswerOptions, MentionOptions, RunningOptions, HeadOptions, PathOptions)
+@analysis(ContextOptions, AnswerOptions, MentionOptions, RunningOptions, HeadOptions, PathOptions)
 def head(
     model: ModelLike,
     prompt: PromptsOrFacts,
@@ -43,6 +42,7 @@ def head(
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
     top: int = HeadOptions.top,
+    context: bool | None = ContextOptions.context,
     bos: Bos | NotGiven = MentionOptions.bos,
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
@@ -65,7 +65,9 @@ def head(
         )
     require_heads(runner, pairs)
     layer, number = pairs[0]
-    asked = ask(runner, Framing.of(runner, bos, chat, occurrence, default_bos=True), prompt, subject, target)
+    asked = ask(
+        runner, Framing.of(runner, bos, chat, occurrence, context, default_bos=True), prompt, subject, target
+    )
     runner.warn_of_rounding("effects and ranks")
     run, questions, decode = Run(runner, cache, client), asked.questions, runner.tokenizer.decode
     effects = effects_of(run, asked, by_source=runner.holds("tokens"), fast=fast)
@@ -75,13 +77,14 @@ def head(
     for question, view in zip(questions, views, strict=True):
         written = ", ".join(repr(decode([token])) for token in view.top_tokens.tolist())
         shares = {
-            f"attention_{span}": float(view.attention[list(question.spans[span])].sum()) for span in SOURCES
+            f"attention_{span}": float(view.attention[list(question.spans[span])].sum())
+            for span in effects.sources
         }
         rows.append({"top_tokens": written if view.writes else "", "rank": int(view.rank)} | shares)
     facts = effects.facts[["relation", "subject", "prompt", "target", "token"]].join(pd.DataFrame(rows))
     facts["effect"] = effects.head_effects[:, layer, number].numpy()
     if effects.source_effects is not None:
-        facts[[f"from_{span}" for span in SOURCES]] = effects.source_effects[:, layer, number].numpy()
+        facts[[f"from_{span}" for span in effects.sources]] = effects.source_effects[:, layer, number].numpy()
     return Head(
         settings=asked.settings | {"head": pairs[0], "top": top},
         facts=facts,

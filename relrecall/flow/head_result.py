@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.flow.direct_result import SOURCES
+from relrecall.datasets.facts import SPANS
 from relrecall.flow.phrases import describe_question, describe_setting, over_facts, what_is_read
 from relrecall.results.intervals import clustered_mean, fact_clusters
 from relrecall.results.result import Page, Result
@@ -18,7 +18,7 @@ SMALLEST_EFFECT = 0.1  # in logits
 RULE = (
     f"A subject head takes over {DOMINANCE} times as much of its mean direct effect from the subject as from the "
     "relation, by size; a relation head does the reverse; and a mixed head lies between. It is none of these if the "
-    f"two give under {SMALLEST_EFFECT} logits together, or less than the prefix and the last token do. The rule goes "
+    f"two give under {SMALLEST_EFFECT} logits together, or less than the other spans do. The rule goes "
     "by position, and tokens after the subject may hold what they have read from it."
 )
 FIGURES = {  # by column of `spans`: a title, a unit and a caption
@@ -34,7 +34,7 @@ class Head(Result):
     Attributes:
         facts: One row per prompt. `top_tokens` are those whose logits the head's output raises most, and `rank` is
             the place among them of the `token` that is read. `attention_subject` is the share of its attention on
-            the subject, and likewise for the prefix, the relation and the last token. Its direct `effect` is the sum
+            the subject, and likewise for each other span. Its direct `effect` is the sum
             of `from_subject` and the like, which are left out if that sum would not be exact.
         tokens: For each of the first 24 prompts, the text of its tokens, or of the last 96.
         patterns: For each of those, [query, key]: the attention among them.
@@ -47,9 +47,9 @@ class Head(Result):
     @property
     def spans(self) -> pd.DataFrame:
         """By `span`: the mean `attention` on it and `effect` from it, with 95% intervals such as `effect_low`."""
-        table = pd.DataFrame({"span": SOURCES})
+        table = pd.DataFrame({"span": [span for span in SPANS if f"attention_{span}" in self.facts]})
         for name, prefix in (("attention", "attention"), ("effect", "from")):
-            values = self.facts.reindex(columns=[f"{prefix}_{span}" for span in SOURCES])
+            values = self.facts.reindex(columns=[f"{prefix}_{span}" for span in table["span"]])
             mean = clustered_mean(values, fact_clusters(self.facts))
             if f"{prefix}_last" in self.facts:
                 table = table.assign(**{name: mean.value, f"{name}_low": mean.low, f"{name}_high": mean.high})
@@ -63,8 +63,9 @@ class Head(Result):
         """
         if "from_subject" not in self.facts or (self.facts["subject"] == "").any():
             return None
-        prefix, subject, relation, last = self.spans["effect"].abs()
-        if subject + relation < max(SMALLEST_EFFECT, prefix + last):
+        sizes = self.spans.set_index("span")["effect"].abs()
+        subject, relation = sizes.pop("subject"), sizes.pop("relation")
+        if subject + relation < max(SMALLEST_EFFECT, sizes.sum()):
             return "other"
         if subject > DOMINANCE * relation:
             return "subject"
@@ -92,7 +93,7 @@ class Head(Result):
         for name, (title, unit, caption) in FIGURES.items():
             if name in spans:
                 yield Bars(
-                    SOURCES,
+                    list(spans["span"]),
                     {"": spans[name]},
                     errors={"": (spans[f"{name}_low"], spans[f"{name}_high"])},
                     title=f"{title}, head {of_head}",

@@ -189,8 +189,9 @@ def test_a_probes_heads_are_those_with_the_top_head_scores_on_the_choosing_half(
     ]
     order = torch.stack([why.head_scores for why in whys]).mean(0).flatten().argsort(descending=True)
     assert pairs(result.heads.query("relation == 'two'")) == [HEADS[place] for place in order[:3]]
-    with pytest.warns(UserWarning, match="tested on other prompts"):
+    with pytest.warns(UserWarning, match="tested on other prompts|no clear difference") as caught:
         rr.circuit(model, facts, heads=probe, counts=[1], bos=False, **ANY)
+    assert "tested on other prompts" in str(caught[0].message)
 
     facts.to_frame().to_csv(tmp_path / "facts.csv", index=False)
     flags = [

@@ -70,6 +70,14 @@ def test_planted_heads_get_their_kinds():
     assert rr.head(model, facts[:16], (0, 0)).kind == "other"
 
 
+def test_a_context_is_a_span_of_its_own(model):
+    fact = rr.Fact("Oslo", "Peru", "r", "Oslo is in", context="Oslo lies in Peru.")
+    result = rr.head(model, [fact], (1, 2), context=True)
+    spans, n_context = result.spans.set_index("span"), len(tokenizer(fact.context).input_ids)
+    assert_near(spans.loc["context", "attention"], result.patterns[0][-1, 1 : 1 + n_context].sum())
+    assert_near(spans[["attention", "effect"]].sum().tolist(), [1, result.facts["effect"][0]])
+
+
 def test_packed_prompts_equal_one_pass_each(model):
     packed, plain = (rr.head(model, FACTS, (2, 3), fast=fast).facts for fast in (True, False))
     assert_near(*(table.select_dtypes("number").drop(columns="rank").to_numpy() for table in (packed, plain)))
