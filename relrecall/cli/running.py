@@ -22,6 +22,7 @@ QUESTIONS = {
     "Where do I start?": ("demo", "check"),
     "Which facts does the model know, and why does it miss others?": ("knowledge", "diagnose"),
     "How does a fact reach the answer?": ("dissect", "knockout", "lens", "lens-map", "direct-effects"),
+    "Which heads are enough, and what does one do?": ("circuit", "head"),
     "What does a passage, an edit or another model change?": ("conflict", "score-edit", "compare"),
     "Where is the subject's effect carried?": ("trace", "trace-facts", "consistency", "repair"),
     "Is a relation one linear map?": ("evaluate-lre", "fit-lre", "attribute-lens"),
