@@ -95,7 +95,7 @@ class DirectEffects(Following, name="direct-effects"):
 class Dissect(Following, name="dissect"):
     """Every way of following a fact, as one story."""
 
-    takes = (WindowOptions, SamplingOptions)
+    takes = (ContextOptions, WindowOptions, SamplingOptions)
 
     def run(self) -> Results:
         return {"Dissection": self.follow(rr.dissect)}

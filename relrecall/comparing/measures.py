@@ -35,7 +35,7 @@ measures_of.register(Knowledge, knowledge_measures)
 @measures_of.register
 def _of_knockout(result: Knockout) -> Measures:
     means = {
-        f"blocking {group}, mean change over layers": own.mean(1) for group, own in result.changes.items()
+        f"blocking {group}, mean change over layers": own.nanmean(1) for group, own in result.changes.items()
     }
     values = pd.DataFrame(means).assign(probability=result.facts["p_clean"])
     return Measures(

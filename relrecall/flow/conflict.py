@@ -13,7 +13,7 @@ import xxhash
 from relrecall.datasets.fact_sources import FactsLike, as_facts
 from relrecall.datasets.facts import Fact, Facts, base_prompt, leaving_out, with_one_object
 from relrecall.datasets.mentions import whole_word_spans
-from relrecall.errors import RelrecallError, require_count, require_text
+from relrecall.errors import RelrecallError, Unsupported, require_count, require_text, warn
 from relrecall.flow.conflict_result import SIDES, Conflict
 from relrecall.flow.direct import effects_of
 from relrecall.flow.logit_lens import lens_of
@@ -93,14 +93,14 @@ def conflict(
         table[[f"follows_{name}", f"logit_diff_{name}"]] = others[["follows", "logit_diff"]]
 
     known = asked._replace(questions=[asked.questions[row] for row in np.flatnonzero(table["known"])])
-    if not (explain and known.questions):
-        return Conflict(settings=settings, facts=table)
-    return Conflict(
-        settings=settings,
-        facts=table,
-        lens=lens_of(run, known, top=1, fast=fast),
-        direct_effects=effects_of(run, known, by_source=runner.holds("tokens"), fast=fast),
-    )
+    lens = effects = None
+    if explain and known.questions:
+        try:
+            lens = lens_of(run, known, top=1, fast=fast)
+            effects = effects_of(run, known, by_source=runner.holds("tokens"), fast=fast)
+        except Unsupported as refusal:
+            warn(f"The conflict's heads are left out. {refusal}")
+    return Conflict(settings=settings, facts=table, lens=lens, direct_effects=effects)
 
 
 class _Posed(NamedTuple):

@@ -10,10 +10,11 @@ from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError, require_choice
 from relrecall.flow.direct_result import DirectEffects
 from relrecall.flow.logit_lens_result import POSITIONS, LogitLens, lead_curves
+from relrecall.results.hybrids import head_map
 from relrecall.results.intervals import clustered_mean, with_interval
 from relrecall.results.phrases import counted, describe_framing, describe_layers, describe_model
 from relrecall.results.result import Page, Result
-from relrecall.views.blocks import Bars, Heading, Headline, HeatMaps, Lead, Map, Note, Table
+from relrecall.views.blocks import Bars, Heading, Headline, HeatMaps, Lead, Note, Table
 
 SIDES = ("memory", "context", "neither")
 KNOWN, UNKNOWN = "known", "not known"
@@ -74,7 +75,8 @@ class Conflict(Result):
         require_choice("side", side, SIDES[:2])
         if self.direct_effects is None:
             raise RelrecallError(
-                "No heads were measured. That needs explain=True, and a fact that the model knows."
+                "No heads were measured. That needs explain=True, a fact that the model knows, and a model "
+                "that supports direct effects."
             )
         heads = self.direct_effects.heads
         return heads.nlargest(count, "effect") if side == "memory" else heads.nsmallest(count, "effect")
@@ -145,7 +147,7 @@ class Conflict(Result):
     def _head_blocks(self, effects: DirectEffects, framing: str) -> Page:
         yield Heading("Which heads push each way?")
         yield HeatMaps(
-            [Map(effects.head_effects.mean(0).T)],
+            [head_map(effects.heads, "effect")],
             title=f"Each head's direct effect on the object's logit less the rival's, {framing}",
             x_title="layer",
             y_title="head",

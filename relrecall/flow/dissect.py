@@ -20,7 +20,13 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, RunningOptions
-from relrecall.options.recall import AnswerOptions, KnockoutOptions, LensOptions, WindowOptions
+from relrecall.options.recall import (
+    AnswerOptions,
+    ContextOptions,
+    KnockoutOptions,
+    LensOptions,
+    WindowOptions,
+)
 from relrecall.options.tracing import SamplingOptions
 from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
 from relrecall.questions.corruption import Noise, noise_level
@@ -43,13 +49,14 @@ TRACES: dict[str, tuple[Kind, Sever | None]] = {
 }
 
 
-@analysis(AnswerOptions, MentionOptions, RunningOptions, WindowOptions, SamplingOptions)
+@analysis(AnswerOptions, ContextOptions, MentionOptions, RunningOptions, WindowOptions, SamplingOptions)
 def dissect(
     model: ModelLike,
     prompt: PromptsOrFacts,
     *,
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
+    context: bool | None = ContextOptions.context,
     window: int | None = WindowOptions.window,
     samples: int = SamplingOptions.samples,
     seed: int = SamplingOptions.seed,
@@ -71,7 +78,7 @@ def dissect(
     """
     runner = load_runner(model)
     require_threshold(threshold)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
     run, asked = Run(runner, cache, client), ask(runner, framing, prompt, subject, target)
     if not all(question.mentions for question in asked.questions):
         raise RelrecallError("Give subject=, as it stands in the prompt.")

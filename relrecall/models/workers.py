@@ -39,7 +39,7 @@ class Recipe:
         if not runner.is_cacheable:
             raise RelrecallError(
                 "A model with a Hook, or with modules of your own, cannot be sent to a cluster. Leave client out, "
-                "or use rr.Ablate and rr.Steer."
+                "or use a declared edit, such as rr.Ablate or rr.Steer."
             )
         return cls(
             settings=json.dumps(runner.unedited.settings),
