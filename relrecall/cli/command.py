@@ -124,8 +124,9 @@ class Analysis(Reporting):
     )
 
     def load_model(self, **defaults: Any) -> rr.Model:
-        options = {"model": self.default_model} | defaults | self.given(LoadingOptions)
-        return rr.load_model(**options | ({"model": self.model} if self.model else {}))
+        options: dict[str, Any] = {"model": self.default_model} | defaults | self.given(LoadingOptions)
+        options |= {"model": self.model} if self.model else {}
+        return rr.load_model(**options)
 
     def model_of(self, saved: rr.Result) -> rr.Model:
         """The model that a saved result names, with its edits; or that of --model."""

@@ -37,7 +37,7 @@ class FlagParser(argparse.ArgumentParser):
             title = field.metadata["heading"] or heading
             if title not in self._sections:
                 self._sections[title] = self.add_argument_group(title)
-            parsing = _parsing(field, flag) | ({"nargs": "+"} if flag in several else {})
+            parsing: dict[str, Any] = _parsing(field, flag) | ({"nargs": "+"} if flag in several else {})
             if parsing.pop("positional", False):
                 del parsing["required"]
                 self.usage = f"%(prog)s {parsing['metavar']} ... [flags]"

@@ -50,8 +50,10 @@ class Trace(Analysis, name="trace"):
         model, kinds, traces = self.load_model(), options.pop("kind", [TraceOptions.kind]), []
         for prompt in self.prompt:
             for kind in kinds:
-                without_window = {"window": None} if kind in ("resid", "head") and len(kinds) > 1 else {}
-                traces.append(rr.trace(model, prompt, kind=kind, **options | without_window))
+                own = dict(options)
+                if kind in ("resid", "head") and len(kinds) > 1:  # the window is for the other kinds
+                    own["window"] = None
+                traces.append(rr.trace(model, prompt, kind=kind, **own))
                 options.setdefault("target", traces[0].target_ids)  # compared maps must trace one target
         return {"Causal trace": traces[0] if len(traces) == 1 else rr.compare(traces)}
 

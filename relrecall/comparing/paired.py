@@ -1,5 +1,6 @@
 """What `compare` returns for results over many facts, and its page."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from relrecall.results.phrases import counted, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Curves, Heading, Lead, Note, Table
 
-SHOWN_CHARACTERS = 80  # of a setting
+SHOWN_CHARACTERS = 160  # of a setting
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -64,17 +65,23 @@ class Paired(Result):
         yield Table(
             self.differences,
             rows=len(self.differences),
-            caption=f"The baseline is {self._first}. Each difference has its own 95% interval from low to high, so "
+            caption=f"The baseline is {self._first!r}. Each difference has its own 95% interval from low to high, so "
             "among many measures some will exclude zero by chance.",
         )
         yield self._bars() if self.curves is None else self._overlaid(self.curves)
         yield Heading("The facts that changed most")
         changed = self.most_changed()
-        yield Table(changed.drop(columns="measure"), caption=f"The measure is {changed['measure'].iloc[0]}.")
+        yield Table(
+            changed[changed["difference"] != 0].drop(columns="measure"),
+            caption=f"The measure is {changed['measure'].iloc[0]!r}. Facts that did not change are not listed.",
+        )
         if any(self.own_settings.values()):
             yield Heading("The settings that differ")
             texts = {
-                name: {key: f"{value}"[:SHOWN_CHARACTERS] for key, value in own.items()}
+                name: {
+                    key: textwrap.shorten(str(value), SHOWN_CHARACTERS, placeholder=" ...")
+                    for key, value in own.items()
+                }
                 for name, own in self.own_settings.items()
             }
             yield Table(pd.DataFrame(texts).fillna("").rename_axis("setting"), index=True)
@@ -91,9 +98,9 @@ class Paired(Result):
         measure = self.differences["measure"].iloc[0]
         rows = self.differences[self.differences["measure"] == measure].head(4).itertuples()
         changes = [
-            f"{with_interval(row.difference, (row.low, row.high), '+.3f')} for {row.result}" for row in rows
+            f"{with_interval(row.difference, (row.low, row.high), '+.3f')} for {row.result!r}" for row in rows
         ]
-        return f"Against {self._first}, the difference in {measure!r} is {', and '.join(changes)}."
+        return f"Against {self._first!r}, the difference in {measure!r} is {', and '.join(changes)}."
 
     def _bars(self) -> Bars:
         table = self.differences

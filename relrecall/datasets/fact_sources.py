@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -36,7 +36,7 @@ from relrecall.errors import RelrecallError, warn
 from relrecall.options import documented
 from relrecall.options.general import ChoosingOptions, FactOptions, ReadingOptions
 
-FactsLike = Facts | Fact | str | os.PathLike[str] | pd.DataFrame | Iterable[Any]  # what `load_facts` takes
+FactsLike: TypeAlias = Facts | Fact | str | os.PathLike[str] | pd.DataFrame | Iterable[Any]
 
 
 @documented(FactOptions, ChoosingOptions, ReadingOptions)

@@ -120,7 +120,9 @@ def _read(runner: Runner, items: Sequence[_Item]) -> list[_Readings]:
     measured = zip(*unembedded(runner, residuals.flatten(0, 1), measure), strict=True)
     by_item = (torch.cat(parts).unflatten(0, (-1, runner.n_layers)).split(lengths) for parts in measured)
     return [
-        _Readings(*(part.movedim(2, 0)[: len(item.tokens)] for part in (log_probabilities, ranks)), tops)
+        _Readings(
+            log_probabilities.movedim(2, 0)[: len(item.tokens)], ranks.movedim(2, 0)[: len(item.tokens)], tops
+        )
         for item, log_probabilities, ranks, tops in zip(items, *by_item, strict=True)
     ]
 
@@ -128,9 +130,9 @@ def _read(runner: Runner, items: Sequence[_Item]) -> list[_Readings]:
 _MAP = Task("lens map", 1, "Reading the lens", _read, _Readings, lambda item: 8 * len(item.question.ids))
 
 
-def _targets_by_prompt(targets: object, count: int) -> list[list[str]]:
+def _targets_by_prompt(targets: Any, count: int) -> list[list[str]]:
     listed = [targets] if isinstance(targets, str) or not hasattr(targets, "__iter__") else list(targets)
-    by_prompt = [listed] * count if all(isinstance(each, str) for each in listed) else listed
+    by_prompt: list[Any] = [listed] * count if all(isinstance(each, str) for each in listed) else listed
     if len(by_prompt) != count or not all(isinstance(each, list | tuple) for each in by_prompt):
         raise RelrecallError(
             f"targets is a list of texts, or one such list for each of the {count} prompt(s); not {targets!r:.60}."

@@ -1,8 +1,10 @@
 """What `lens_map` returns, and its page."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from relrecall.results.phrases import counted, describe_framing, describe_model
@@ -10,6 +12,7 @@ from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Note, Table
 
 SHOWN_PROMPTS = 3
+PALEST_RANK = 10_000
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -28,8 +31,8 @@ class LensMap(Result):
 
     @property
     def peaks(self) -> pd.DataFrame:
-        """For each fact and target, the row of `cells` in which it is likeliest."""
-        return self.cells.loc[self.cells.groupby(["fact", "target"], sort=False)["probability"].idxmax()]
+        """For each fact and target, the row of `cells` in which it ranks best; of several, the earliest layer's."""
+        return self.cells.sort_values(["rank", "layer"]).drop_duplicates(["fact", "target"]).sort_index()
 
     def summary(self) -> dict[str, Any]:
         return {"peaks": self.peaks}
@@ -51,21 +54,23 @@ class LensMap(Result):
                 title = (
                     target if token.strip() == target.strip() else f"{target}, by its first token {token!r}"
                 )
-                maps.append(Map(1 / grid["rank"], title, list(grid["token"][0])))
+                maps.append(
+                    Map(np.log10(PALEST_RANK / grid["rank"]).clip(lower=0), title, list(grid["token"][0]))
+                )
             yield HeatMaps(
                 maps,
                 title=f"Logit lens of {prompt[-60:]!r}, {framing}",
                 x_title="layer",
                 y_title="token",
-                unit="1 / rank",
+                unit=f"log10({PALEST_RANK:,} / rank)",
                 signed=False,
-                limit=1,
-                caption="A cell is darkest where the target is that state's top token, and half as dark at rank 2. "
+                limit=math.log10(PALEST_RANK),
+                caption="A cell is darkest where the target is that state's top token, and half as dark at rank 100. "
                 "A state predicts the next token, so a target may also show because it would follow there.",
             )
         if len(self.facts) > SHOWN_PROMPTS:
             yield Note(f"Only the first {SHOWN_PROMPTS} prompts are drawn. The table `cells` has them all.")
-        yield Heading("Where each target is likeliest")
+        yield Heading("Where each target ranks best")
         yield Table(self.peaks)
 
     def __repr__(self) -> str:
@@ -74,7 +79,7 @@ class LensMap(Result):
     @property
     def _finding(self) -> str:
         peaks = [
-            f"{row.target_token!r} is likeliest at {row.token!r} in layer {row.layer} (rank {row.rank:,})"
+            f"{row.target_token!r} ranks best at {row.token!r} in layer {row.layer} (rank {row.rank:,})"
             for row in self.peaks.query("fact == 0").head(4).itertuples()
         ]
         return f"In {self.facts['prompt'][0][-70:]!r}, {'; '.join(peaks)}."

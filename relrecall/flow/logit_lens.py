@@ -180,8 +180,8 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
             torch.cat([each.log_probabilities for each in side]).flatten().double()
             for side in (by_question, of_rivals)
         )
-        ranks = torch.cat([each.ranks for each in of_rivals]).flatten()
-        table = table.assign(rival_probability=other.exp(), rival_rank=ranks, logit_diff=own - other)
+        rival_ranks = torch.cat([each.ranks for each in of_rivals]).flatten()
+        table = table.assign(rival_probability=other.exp(), rival_rank=rival_ranks, logit_diff=own - other)
     return LogitLens(
         settings=asked.settings | {"top": top},
         facts=asked.table(runner).join(pd.DataFrame(facts)).assign(token=asked.tokens_read(runner)),

@@ -203,7 +203,9 @@ def test_a_relation_with_its_templates_and_several_objects(tmp_path):
 )
 def test_editing_sets_give_the_true_objects(tmp_path, save):
     edit = {"prompt": "Oban lies in", "subject": "Oban", "target_new": "Peru", "ground_truth": ["Scotland"]}
-    assert list(rr.load_facts(save([edit], tmp_path))) == [rr.Fact("Oban", "Scotland", "", "Oban lies in")]
+    assert list(rr.load_facts(save([edit], tmp_path))) == [
+        rr.Fact("Oban", "Scotland", "", "Oban lies in", rival="Peru")
+    ]
     zsre = {
         "subject": "Oban",
         "src": "Where is Oban?",
@@ -212,7 +214,7 @@ def test_editing_sets_give_the_true_objects(tmp_path, save):
         "answers": ["Scotland", "UK"],
     }
     assert list(rr.load_facts(save([zsre], tmp_path))) == [
-        rr.Fact("Oban", "Scotland", "", "Where is Oban?", None, ("UK",))
+        rr.Fact("Oban", "Scotland", "", "Where is Oban?", None, ("UK",), rival="Peru")
     ]
     assert rr.load_facts(save([zsre | {"src": "Place Oban."}], tmp_path)).prompts() == ["Place Oban."]
     for rows in (

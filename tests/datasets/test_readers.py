@@ -237,9 +237,9 @@ def test_fact_layouts():
     assert list(joined) == list(apart) and joined[2] == rr.Fact("Bogotá", "Colombia", "capital of")
     expected = {"capital of": ("[X] is the capital of", "[X] is the capital city of", "[X], the capital of")}
     assert joined.templates == apart.templates == expected
-    for name in ("known.json", "counterfact.json"):
+    for name, rival in (("known.json", None), ("counterfact.json", "Peru")):
         assert rr.load_facts(folder / name)[1] == rr.Fact(
-            "Nairobi", "Kenya", "P1376", "Nairobi is the capital of"
+            "Nairobi", "Kenya", "P1376", "Nairobi is the capital of", rival=rival
         )
     with pytest.raises(rr.RelrecallError, match="No template"):
         rr.load_facts(folder / "triples.csv")
