@@ -4,12 +4,12 @@ import os
 from typing import Any
 
 import relrecall
-from relrecall.models.load import load_model
+from relrecall.models.load import ModelLike, load_model
 from relrecall.results.archive import archive_path, read_archive
 from relrecall.results.result import Result
 
 
-def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, model: ModelLike | None = None) -> Any:
     """Open a saved result. A class of your own must be defined or imported first.
 
     Args:

@@ -37,13 +37,14 @@ from relrecall.options import documented
 from relrecall.options.general import ChoosingOptions, FactOptions, ReadingOptions
 
 FactsLike: TypeAlias = Facts | Fact | str | os.PathLike[str] | pd.DataFrame | Iterable[Any]
+TemplatesLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Sequence[Any]
 
 
 @documented(FactOptions, ChoosingOptions, ReadingOptions)
 def load_facts(
     source: FactsLike,
     *,
-    templates: Any = FactOptions.templates,
+    templates: TemplatesLike | None = FactOptions.templates,
     relations: Sequence[str] | None = ChoosingOptions.relations,
     per_relation: int | None = ChoosingOptions.per_relation,
     seed: int = ChoosingOptions.seed,

@@ -153,7 +153,7 @@ class Framing:
         unused = [
             name
             for name, choice in choices.items()
-            if choice in (None, False) and any(getattr(fact, name) for fact in facts)
+            if (choice is None or choice is False) and any(getattr(fact, name) for fact in facts)
         ]
         for name in (name for name in unused if choices[name] is None):
             warn(

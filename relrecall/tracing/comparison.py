@@ -11,6 +11,7 @@ from relrecall.errors import RelrecallError
 from relrecall.results.intervals import if_defined
 from relrecall.results.phrases import describe_model, label_models
 from relrecall.results.result import Page, Result, shared_settings
+from relrecall.tracing.engine.restoration import Restoration
 from relrecall.tracing.result import Trace, effect_blocks, effect_maps
 from relrecall.tracing.similarity import MetricName, Scorer, Values, metric_title, require_metric
 from relrecall.views.blocks import HeatMaps, Lead, Map, Note, Table
@@ -77,7 +78,8 @@ class Comparison(Result):
 
     @property
     def _rows_compared(self) -> str:
-        return "the whole maps" if "token" in self.traces[0].settings else "the subject's rows alone"
+        is_of_one_token = Restoration.saved_in(self.traces[0].settings).token is not None
+        return "the whole maps" if is_of_one_token else "the subject's rows alone"
 
     def _listing(self, models: Sequence[str]) -> Page:
         pairs = self.similarities.to_numpy()[~np.eye(len(self.traces), dtype=bool)]

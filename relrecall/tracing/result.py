@@ -101,9 +101,10 @@ class Trace(Result):
     @property
     def rows(self) -> Sequence[int]:
         """The tokens that the maps' rows stand for."""
-        if (token := self.settings.get("token")) is not None:
+        restoration = Restoration.saved_in(self.settings)
+        if (token := restoration.token) is not None:
             return self.subject_tokens[-1:] if token == "subject" else [token % len(self.tokens)]
-        if not self.settings["subject_only"]:
+        if not restoration.subject_only:
             return range(len(self.tokens))
         return self.subject_tokens if self.earlier_mentions else range(*self.subject_range)
 

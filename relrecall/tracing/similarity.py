@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 from skimage import metrics
 
 from relrecall.errors import RelrecallError, require_choice
 from relrecall.models.analysis import analysis
 from relrecall.options.tracing import SimilarityOptions
+from relrecall.tracing.engine.restoration import Restoration
+from relrecall.tracing.result import Trace
 
 MetricName = Literal["cosine", "wasserstein", "kl", "ssim", "nrmse", "nmi"]
 Values = Literal["indirect_effect", "p_restored"]
@@ -21,8 +24,8 @@ _SSIM_WINDOW = 7
 
 @analysis(SimilarityOptions)
 def similarity(
-    first: Any,
-    second: Any,
+    first: Trace | ArrayLike,
+    second: Trace | ArrayLike,
     *,
     metric: MetricName = SimilarityOptions.metric,
     values: Values = SimilarityOptions.values,
@@ -71,7 +74,7 @@ def metric_title(metric: MetricName) -> str:
 def subject_map(source: Any, values: str = "indirect_effect") -> np.ndarray:
     if hasattr(source, "subject_range"):
         rows: Any = [row for row, token in enumerate(source.rows) if token in source.subject_tokens]
-        if "token" in source.settings:  # one token's row, or the heads: there is nothing else to compare
+        if Restoration.saved_in(source.settings).token is not None:  # there is nothing else to compare
             rows = slice(None)
         return np.asarray(getattr(source, values)[rows].double().numpy())
     try:

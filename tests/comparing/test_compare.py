@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from scipy import stats
 from tiny import adopt, make_hf
 
@@ -106,6 +107,15 @@ def test_episodes_keep_their_own_interval_and_traces_their_comparison(recall, re
         other.accuracy - one.accuracy
     )
     assert isinstance(rr.compare(dict.fromkeys("ab", results["Trace"])), rr.Comparison)
+
+
+@pytest.mark.parametrize(
+    "kind", ["Knowledge", "Knockout", "LogitLens", "DirectEffects", "KnownFacts", "Dissection", "FewShot"]
+)
+def test_results_of_format_1_can_be_paired(kind):
+    result = rr.load(ROOT / f"tests/formats/1/{kind}.zip")
+    paired = rr.compare([result, result])
+    assert len(paired.differences) and not paired.differences["difference"].any() and paired.figure().data
 
 
 def test_compare_knowledge_has_the_same_paired_statistic(results):

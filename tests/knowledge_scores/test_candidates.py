@@ -55,7 +55,7 @@ def test_a_word_that_goes_on_is_not_said_and_an_alias_is(gpt2):
     facts = [
         rr.Fact("Lagos", "Niger", "a", prompt, candidates=("Niger", "Nigeria")),
         rr.Fact("Lagos", "Naija", "b", prompt, aliases=("Nigeria",), candidates=("Naija", "Peru")),
-        rr.Fact("Kuala", "Lump", "c", "The capital of Malaysia is Kuala"),
+        rr.Fact("Leonardo", "Vin", "c", "The Mona Lisa was painted by Leonardo da"),
     ]
     table = rr.knowledge(gpt2, facts).prompts
     assert list(table["is_top"]) == [False, True, False] and table["rank"][2] == 1

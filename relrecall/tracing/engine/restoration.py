@@ -1,7 +1,7 @@
 """Which states a trace puts back, and what it measures."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
@@ -56,6 +56,15 @@ class Restoration:
         if kind == "head" and token is None:
             token = "subject" if subject_only else -1
         return cls(kind, window if kind in ("mlp", "attn") else 1, subject_only, sever, token)
+
+    @classmethod
+    def saved_in(cls, settings: Mapping[str, Any]) -> "Restoration":
+        """The one that a trace was made with."""
+        return cls(
+            *(settings[name] for name in ("kind", "window", "subject_only")),
+            settings.get("sever"),
+            settings.get("token"),
+        )
 
     @property
     def site(self) -> str:

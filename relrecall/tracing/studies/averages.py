@@ -51,7 +51,9 @@ class Averages:
             )
             self._heads[-1].insert(0, "corruption", corruption)
         else:
-            sums, counts = map(torch.stack, zip(*map(_by_role, traces), strict=True))
+            sums, counts = map(
+                torch.stack, zip(*(_by_role(trace, restoration) for trace in traces), strict=True)
+            )
             effects = sums / counts[..., None]
             for number, role in enumerate(ROLES):
                 if n_tokens := int(counts[:, number].sum()):
@@ -66,12 +68,12 @@ class Averages:
         self.effects[corruption, restoration.kind] = effects
 
 
-def _by_role(trace: Trace) -> tuple[Tensor, Tensor]:
+def _by_role(trace: Trace, restoration: Restoration) -> tuple[Tensor, Tensor]:
     """Each role's summed rows, and how many tokens had it. As in ROME, one token can have two roles."""
     tokens = np.arange(len(trace.tokens))
     subject, after = tokens[slice(*trace.subject_range)], tokens[trace.subject_range[1] :]
     parts = (subject[:1], subject[1:-1], subject[-1:], after[:1], after[1:-1], tokens[-1:])
     has_role = torch.tensor(np.array([np.isin(trace.rows, part) for part in parts]), dtype=torch.float32)
-    if trace.settings.get("token") == "subject":  # or one-token subjects alone would make up the first's row
+    if restoration.token == "subject":  # or one-token subjects alone would make up the first's row
         has_role[np.arange(len(ROLES)) != ROLES.index("last subject token")] = 0
     return has_role @ trace.indirect_effect, has_role.sum(1)

@@ -62,7 +62,7 @@ class _Variant(NamedTuple):
 @analysis(RepairOptions, FramingOptions, RunningOptions)
 def repair(
     model: ModelLike,
-    pairs: Any,
+    pairs: Consistency | pd.DataFrame | Sequence[Any],
     *,
     limit: int | None = RepairOptions.limit,
     seed: int = RepairOptions.seed,
