@@ -7,8 +7,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from conftest import HOOKED
 from planted import CIRCUITS, circuit_model, favoured_facts
-from tiny import adopt, assert_near, hf_blocks, hf_part, make_hf, make_tokenizer, tiny_model
+from tiny import (
+    adopt,
+    assert_near,
+    hf_blocks,
+    hf_part,
+    make_hf,
+    make_tokenizer,
+    next_log_probabilities,
+    tiny_model,
+)
 
 import relrecall as rr
 from relrecall.cli import main
@@ -165,6 +175,34 @@ def test_packed_variants_equal_one_pass_each(model, edits, passes, cache):
     pd.testing.assert_frame_equal(packed.scores, plain.scores, rtol=1e-4)
     assert_near(packed.drops["one"], plain.drops["one"], 1e-3)
     assert rr.circuit(model, facts, counts=[2], **ANY).scores.equals(packed.scores) and len(passes) == 3
+
+
+@pytest.mark.skipif(HOOKED, reason="hybrids need TransformerLens 4")
+@pytest.mark.filterwarnings("ignore:The heads make no clear difference")
+def test_a_hybrid_has_heads_only_in_its_attention_layers():
+    hf, model = make_hf("lfm2"), tiny_model("lfm2")
+    facts = favoured_facts(model, ["one"])
+    result = rr.circuit(model, facts, heads=[(1, 2)], **ANY)
+    assert set(result.found["layer"]) == {1} and result.drops["one"][[0, 2]].isnan().all()
+    seen, projection = [], hf_blocks(hf)[1].self_attn.out_proj
+
+    def score(row, mean=None):
+        def hook(_, args):
+            z = args[0][0, -1].view(4, -1)
+            seen.append(z[2].clone())
+            z[2] = z[2] if mean is None else mean
+
+        with projection.register_forward_pre_hook(hook):
+            ids = tokenizer(f"<s>{row.prompt}").input_ids
+            return next_log_probabilities(hf, ids)[-1, tokenizer(row.target).input_ids[0]]
+
+    clean = torch.stack([score(row) for row in half(result, "choosing")])
+    mean = torch.stack(seen).mean(0)
+    ablated = torch.stack([score(row, mean) for row in half(result, "choosing")])
+    assert_near(result.heads["drop"][0], (clean - ablated).mean(), 1e-3)
+    assert rr.head(model, facts, (1, 2)).spans["attention"].sum() == pytest.approx(1)
+    with pytest.raises(rr.RelrecallError, match="has no attention heads"):
+        rr.head(model, facts, (0, 2))
 
 
 def test_given_heads_may_be_a_table_or_differ_by_relation(model, facts):
