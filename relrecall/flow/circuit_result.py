@@ -19,11 +19,11 @@ from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Map, Note, Table
 
 CHOOSING, TESTING, UNUSED = "choosing", "testing", "unused"
-TESTED, TOO_FEW, NO_EFFECT = "tested", "too few known facts", "the heads make no difference"
+TESTED, TOO_FEW, NO_EFFECT = "tested", "too few known facts", "no clear effect"
 FEWEST_SUBJECTS = 8  # four in each half
 SMALLEST_EFFECT = 0.01  # in nats. A share of less would be a share of nothing that matters.
 MEASURES = ("alone", "without")
-ORIGINS = {"search": "top heads", "given": "given heads", "probe": "probe's heads"}
+ORIGINS = {"search": "top heads", "given": "given heads", "probe": "probe heads"}
 MEANS = {
     "relation": "the relation. Those keep what its prompts share, so the test misses a head that carries only that.",
     "all": "all the relations that have enough facts.",
@@ -183,6 +183,12 @@ def _names(heads: pd.DataFrame) -> list[str]:
     return [f"{layer}.{head}" for layer, head in zip(heads["layer"], heads["head"], strict=True)]
 
 
+def _setting(settings: dict[str, Any]) -> str:
+    return describe_setting(settings) + (
+        ", means over all relations" if settings["mean_over"] == "all" else ""
+    )
+
+
 def _written(row: pd.Series, name: str) -> str:
     return with_interval(row[name], (row[f"{name}_low"], row[f"{name}_high"]), ".2f")
 
@@ -234,7 +240,7 @@ def _page(result: Circuit) -> Page:
         yield Note(f"Only the first {SHOWN_RELATIONS} relations are drawn. The tables have them all.")
     yield HeatMaps(
         [Map(drops.T, name_of(relation)) for relation, drops in list(result.drops.items())[:SHOWN_RELATIONS]],
-        title=f"Each head replaced by its mean: {describe_setting(settings)}",
+        title=f"Each head replaced by its mean: {_setting(settings)}",
         x_title="layer",
         y_title="head",
         unit="fall in log p(object)",
@@ -268,7 +274,7 @@ def _curves(rows: pd.DataFrame, name: str, settings: dict[str, Any]) -> Curves:
         x="heads",
         y="share",
         by="line",
-        title=f"The circuit of {name or 'these facts'}: {describe_setting(settings)}",
+        title=f"The circuit of {name or 'these facts'}: {_setting(settings)}",
         x_title="number of heads",
         y_title="share of all heads' effect",
         x_ticks=settings["counts"],
@@ -283,7 +289,7 @@ def _curves(rows: pd.DataFrame, name: str, settings: dict[str, Any]) -> Curves:
 def _between_relations(result: Circuit, relations: list[str]) -> Page:
     count, names = result.settings["counts"][-1], list(map(name_of, relations))
     cells = result.transfer.merge(result.overlap).query("heads == @count")
-    heads, setting = f"{count} {ORIGINS[result.settings['heads']]}", describe_setting(result.settings)
+    heads, setting = f"{count} {ORIGINS[result.settings['heads']]}", _setting(result.settings)
 
     def panel(value: str, title: str = "") -> Map:
         grid = cells.pivot(index="relation", columns="source", values=value).loc[relations, relations]
