@@ -7,6 +7,7 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import mean_over_first_axis, with_interval
 from relrecall.results.phrases import counted, describe_model
 from relrecall.results.result import Page, Result
@@ -39,9 +40,8 @@ class HeadComparison(Result):
             name: mean_over_first_axis(values, name, layer=None, head=None)
             for name, values in self.scores.items()
         }
-        return pd.concat(
-            [table.set_index(["layer", "head"])[name] for name, table in means.items()], axis=1
-        ).reset_index()
+        columns = [table.set_index(["layer", "head"])[name] for name, table in means.items()]
+        return existing_heads(pd.concat(columns, axis=1).reset_index(), self.settings)
 
     def summary(self) -> dict[str, Any]:
         return {"correlations": self.correlations}

@@ -74,9 +74,11 @@ def probe_against_model(
             [(runs.restored[0].mean(0) - runs.corrupted[0].mean()).T for runs in traces]
         ),
     }
+    # A hybrid's absent heads would tie at zero in every measure, and so look like agreement.
+    existing = {name: by_head[:, list(runner.attention_layers)] for name, by_head in scores.items()}
     return HeadComparison(
         settings={"fitted_on": fitted_on(probe.settings)} | settings_of(recall) | vars(noise),
-        correlations=correlations(scores, np.random.default_rng(seed), example_clusters(recall.examples)),
+        correlations=correlations(existing, np.random.default_rng(seed), example_clusters(recall.examples)),
         scores=scores,
     )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from bare import Bare
+from scipy import stats
 from tiny import (
     DELTA_NET,
     GROUPED,
@@ -171,3 +172,25 @@ def test_a_dissection_gives_what_is_exact_and_names_the_rest(tmp_path):
     assert "Left out: resid trace. Tracing would not be exact" in found._repr_html_()
     with pytest.raises(rr.RelrecallError, match="window must be"):
         rr.dissect(model, **PROMPT, window=0)
+
+
+def test_a_hybrids_absent_heads_do_not_count_as_agreement():
+    recall = rr.extract(
+        tiny_model("lfm2"), rr.load_examples("sample", order="subject-first", per_relation=2), layout="plain"
+    )
+    result = rr.probe_against_model(rr.fit_probe(recall, probe="ridge"), recall[:2], samples=1)
+    layers = result.settings["attention_layers"]
+    own, other = (result.scores[name][:, layers].flatten(1) for name in ("head_score", "direct_effect"))
+    expected = sum(stats.spearmanr(*pair).statistic for pair in zip(own, other, strict=True)) / 2
+    assert result.correlations["spearman"][0] == pytest.approx(expected) and set(
+        result.heads["layer"]
+    ) == set(layers)
+
+
+@pytest.mark.parametrize(("architecture", "head"), [("lfm2", (0, 0)), ("gemma4", (1, 0))])
+def test_attention_that_cannot_be_scaled_is_refused(architecture, head):
+    for before_softmax in (True, False):
+        with pytest.raises(rr.RelrecallError):
+            tiny_model(architecture).with_edits(
+                rr.ScaleAttention([head], 0, 2, before_softmax=before_softmax)
+            )
