@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
@@ -60,11 +60,7 @@ class Restoration:
     @classmethod
     def saved_in(cls, settings: Mapping[str, Any]) -> "Restoration":
         """The one that a trace was made with."""
-        return cls(
-            *(settings[name] for name in ("kind", "window", "subject_only")),
-            settings.get("sever"),
-            settings.get("token"),
-        )
+        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
 
     @property
     def site(self) -> str:
