@@ -170,6 +170,7 @@ def test_plotly_shows_text_as_typed(show, kind, typed):
 def test_circuitsvis_draws_the_chosen_prompts_attention(show, results, model, monkeypatch):
     prompts = [f"{SUBJECT} </script> is", "Oslo is in"]
     monkeypatch.setitem(results, "Head", rr.head(model, prompts, (1, 1)))
+    monkeypatch.setattr("relrecall.views.markup._pictures", lambda block: {})  # test_saving.py draws those
     page, pictures = show("Head"), []
     for prompt in results["Head"].facts["prompt"]:
         page.get_by_label("Prompt").select_option(label=prompt)
