@@ -8,12 +8,12 @@ import pandas as pd
 
 from relrecall.comparing.measures import measures_of
 from relrecall.comparing.paired import Paired
-from relrecall.errors import RelrecallError, require_choice
+from relrecall.errors import RelrecallError, require_choice, warn
 from relrecall.options import documented
 from relrecall.options.recall import PairingOptions
 from relrecall.options.tracing import SimilarityOptions
 from relrecall.probing.evaluation.episodic import Episodic
-from relrecall.results.pairing import DIFFERENCES, By, changes, differences, lined_up, mean_curves
+from relrecall.results.pairing import DIFFERENCES, By, Measures, changes, differences, lined_up, mean_curves
 from relrecall.results.phrases import distinct_labels
 from relrecall.results.result import Result, shared_settings
 from relrecall.tracing.comparison import compare_traces
@@ -63,6 +63,7 @@ def compare(
     of_episodes = _episode_differences(results, by) if isinstance(listed[0], Episodic) else None
     measured = {name: measures_of(result) for name, result in results.items()}
     paired = lined_up(measured, by)
+    _warn_of_unlike(paired, listed, by)
     first, shared = next(iter(paired.values())), shared_settings(listed)
     return Paired(
         settings=shared | {"kind": next(iter(kinds)), "by": by, "curves": first.curve_title},
@@ -76,6 +77,24 @@ def compare(
             for name, result in results.items()
         },
     )
+
+
+def _warn_of_unlike(paired: Mapping[str, Measures], results: Sequence[Result], by: By) -> None:
+    first, *others = (
+        each.facts.reindex(columns=["rival"])["rival"].fillna("").astype(str).str.strip()
+        for each in paired.values()
+    )
+    if by == "fact" and (count := max((other != first).sum() for other in others)):
+        warn(
+            f"{count} fact(s) have another rival in one result, or none. A rival decides which token is read and what "
+            "it is set against, so their differences may come from that alone."
+        )
+    if by == "order" and any(
+        result.settings.keys() & {"left_out", "left_out_for_rival"} for result in results
+    ):
+        warn(
+            "Some facts were left out of these results, which may shift their rows. Check that they still correspond."
+        )
 
 
 def _episode_differences(results: Mapping[str, Episodic], by: By) -> pd.DataFrame:

@@ -9,9 +9,10 @@ from relrecall.comparing.edit_scores import EFFICACY, MODELS, NEIGHBOURHOOD, PAR
 from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.datasets.mentions import whole_word_spans
-from relrecall.datasets.templates import cut_at_object, fill
+from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_slots
 from relrecall.errors import RelrecallError, warn
 from relrecall.models.analysis import analysis
+from relrecall.models.editing.edits import Span
 from relrecall.models.framing import Chat, Framing
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
@@ -55,6 +56,12 @@ def score_edit(
             "before and after are one model. If your tool edits in place, give it a copy.deepcopy of the model."
         )
     facts = framing.facts(facts, rival=True)
+    named = {getattr(token, "token", token) for runner in runners.values() for token in runner.named_tokens}
+    if named & {Span("subject"), Span("relation")} and any(fact.neighbours for fact in facts):
+        raise RelrecallError(
+            "A neighbour's prompt does not say where its subject is, so an edit by that span would miss it and look "
+            "specific. Name the edit's token by its text, as in token='Paris', or leave the neighbours out."
+        )
 
     table = pd.DataFrame()
     for model, runner in runners.items():
@@ -82,6 +89,7 @@ def score_edit(
     prompts = pd.DataFrame(
         rows, columns=["fact", "relation", "subject", "object", "rival", "measure", "prompt"]
     )
+    _warn_of_unfinished(prompts[prompts["measure"] != EFFICACY])
     settings = runner.settings | facts.settings | framing.settings(runner, asked[0][-1])
     return EditScores(settings=settings | {"before": runners["before"].settings}, prompts=prompts.join(table))
 
@@ -100,3 +108,13 @@ def _questions(runner: Runner, framing: Framing, facts: Facts, fact: Fact) -> It
             framing.located(runner, prompt, mentions[-1]) if mentions else framing.question(runner, prompt),
         )
     yield from ((NEIGHBOURHOOD, framing.question(runner, cut_at_object(text)[0])) for text in fact.neighbours)
+
+
+def _warn_of_unfinished(prompts: pd.DataFrame) -> None:
+    warn_of_unfilled_slots(prompts["prompt"])
+    if answered := [
+        row.prompt for row in prompts.itertuples() if row.prompt.rstrip(". ").endswith(f" {row.object}")
+    ]:
+        warn(
+            f"{len(answered)} prompt(s) already end in the object, as {answered[0]!r:.80} does. Cut them before it."
+        )

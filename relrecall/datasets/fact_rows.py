@@ -1,15 +1,16 @@
 """From rows to facts: each subject's objects gathered, and each prompt's subject located."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from relrecall.datasets.facts import OBJECT_SEPARATOR, REPEAT, Fact, Omissions
+from relrecall.datasets.fact_extras import with_extras
+from relrecall.datasets.facts import OBJECT_SEPARATOR, REPEAT, Fact, Omissions, bare, require_spans
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
-from relrecall.datasets.readers.fact_layouts import SPAN_COLUMN, TRUE_OBJECTS
+from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
 from relrecall.datasets.readers.file_relations import relations_of_files
-from relrecall.datasets.readers.rows import Row, convert_rows, is_list, whole_number
+from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
 from relrecall.datasets.templates import (
     Templates,
     cut_at_object,
@@ -43,23 +44,45 @@ def gather_facts(rows: Iterable[Row], skip_bad_rows: bool) -> Gathered:
 
 
 def merged(facts: Iterable[Fact]) -> Gathered:
-    """One fact for each subject of a relation, with all its objects.
+    """One fact for each subject of a relation, with all its objects. Facts with prompts of their own stay apart.
 
-    Facts stay apart if they have prompts of their own, or differ in their context or their rival.
+    A fact that comes with several contexts or rivals is then listed once for each.
     """
     by_question: dict[object, Fact] = {}
+    variants: dict[object, dict[object, list[Fact]]] = defaultdict(lambda: defaultdict(list))
     omissions: Omissions = Counter()
     for fact in facts:
-        question = (
-            fact if fact.prompt is not None else (fact.relation, fact.subject, fact.context, fact.rival)
-        )
+        question = bare(fact) if fact.prompt is not None else (fact.relation, fact.subject)
+        alike = variants[question][fact.context, fact.rival]
         if first := by_question.get(question):
-            by_question[question] = _pooled(first, fact)
-            if set(fact.objects) <= set(first.objects):
-                omissions[fact.relation, "facts", REPEAT] += 1
+            by_question[question] = _pooled(first, bare(fact))
+            omissions[fact.relation, "facts", REPEAT] += bool(alike) and set(fact.objects) <= set(
+                first.objects
+            )
         else:
-            by_question[question] = fact
-    return Gathered(list(by_question.values()), {}, omissions=omissions)
+            by_question[question] = bare(fact)
+        alike.append(fact)
+    listed = [
+        _variant(fact, alike)
+        for question, fact in by_question.items()
+        for alike in variants[question].values()
+    ]
+    return Gathered(list(dict.fromkeys(listed)), {}, omissions=omissions)
+
+
+def _variant(fact: Fact, alike: Sequence[Fact]) -> Fact:
+    """The fact, with what some of its rows of one context and one rival add to it."""
+    rival = alike[0].rival
+    return replace(
+        fact,
+        context=alike[0].context,
+        rival=None
+        if rival in (*fact.objects, *fact.aliases)
+        else rival,  # another row may have made it right
+        spans={name: words for each in reversed(alike) for name, words in each.spans.items()},
+        paraphrases=tuple(dict.fromkeys(text for each in alike for text in each.paraphrases)),
+        neighbours=tuple(dict.fromkeys(text for each in alike for text in each.neighbours)),
+    )
 
 
 def with_questions_as_prompts(rows: Iterable[Row]) -> list[Row]:
@@ -90,12 +113,7 @@ def with_relations_of_files(rows: Sequence[Row]) -> list[Row]:
 def _pooled(first: Fact, second: Fact) -> Fact:
     """The first fact, with the second's objects, candidates and aliases too."""
     return _with_names(
-        replace(
-            first,
-            spans={**second.spans, **first.spans},
-            paraphrases=tuple(dict.fromkeys(first.paraphrases + second.paraphrases)),
-            neighbours=tuple(dict.fromkeys(first.neighbours + second.neighbours)),
-        ),
+        first,
         objects=first.objects + second.objects,
         candidates=first.candidates + second.candidates,
         aliases=first.aliases + second.aliases,
@@ -124,52 +142,16 @@ def _read(row: Row) -> tuple[Fact, list[str]]:
         candidates=_candidates(row, objects),
         aliases=[*row.aliases("object"), *_names(row, "aliases")],
     )
-    fact = replace(
-        fact,
-        context="\n".join(row.texts("context")) or None if holds_texts(row, "context") else None,
-        rival=_rival(row, fact),
-        spans=_spans(row),
-        paraphrases=tuple(_names(row, "paraphrases")),
-        neighbours=tuple(_names(row, "neighbours")),
-    )
-    return (_with_own_prompt(fact, row), []) if has_prompt else (fact, templates_in(row))
+    fact = with_extras(fact, row)
+    if not has_prompt:
+        return fact, templates_in(row)
+    fact = _with_own_prompt(fact, row)
+    require_spans(fact, str(fact.prompt))
+    return fact, []
 
 
 def _names(row: Row, field: str) -> list[str]:
     return [name for text in row.texts(field) for name in text.split(OBJECT_SEPARATOR)]
-
-
-def holds_texts(row: Row, field: str) -> bool:
-    """Other tools' files have a `context` of records, which is passed over."""
-    return not any(isinstance(value, Mapping) or is_list(value) for value in row.values(field))
-
-
-def _rival(row: Row, fact: Fact) -> str | None:
-    """An editing set's new object is the rival, unless it is what the fact already says."""
-    new = next((name for name in row.texts("target_new") if name not in (*fact.objects, *fact.aliases)), None)
-    return row.text("rival", required=False) or new
-
-
-def _spans(row: Row) -> dict[str, str]:
-    """From a record, a text such as "bridge=France | year=1889", and columns such as `spans.bridge`."""
-    cells = {
-        name.removeprefix(SPAN_COLUMN): cell
-        for name, cell in row.cells.items()
-        if name.startswith(SPAN_COLUMN)
-    }
-    for value in (
-        [] if row.holds_list("spans") else row.values("spans")
-    ):  # a list is some other tool's offsets
-        if isinstance(value, Mapping):
-            cells |= value
-            continue
-        for part in str(value).split("|"):
-            name, equals, words = part.partition("=")
-            if not equals:
-                raise RelrecallError(f"write spans as 'bridge=France | year=1889', not {value!r:.60}.")
-            cells[name.strip()] = words
-    named = Row(row.where, cells)
-    return {name: words for name in cells if (words := named.text(name, required=False))}
 
 
 def _candidates(row: Row, objects: Sequence[str]) -> list[str]:

@@ -17,7 +17,15 @@ from relrecall.datasets.fact_rows import (
     with_relations_of_files,
 )
 from relrecall.datasets.fact_warnings import warn_of_doubts
-from relrecall.datasets.facts import Fact, Facts, base_prompt, require_spans, with_omissions, without_repeats
+from relrecall.datasets.facts import (
+    Fact,
+    Facts,
+    bare,
+    base_prompt,
+    require_spans,
+    with_omissions,
+    without_repeats,
+)
 from relrecall.datasets.named_facts import NAMED_FACTS, hernandez, ortu, pararel
 from relrecall.datasets.readers.fact_layouts import MAPPABLE, SCHEMA, TEMPLATE_SCHEMA
 from relrecall.datasets.readers.rows import Row
@@ -103,23 +111,23 @@ def load_facts(
     facts = [fact for fact in whole.facts if fact.relation in wanted]
     # Of a whole collection, the relations that can be asked about are wanted. One that is named must be.
     takes_all = relations is None or np.atleast_1d(relations).tolist() == ["all"]
-    bare = _without_prompts(facts, usable)
+    unaskable = _without_prompts(facts, usable)
     if (
         takes_all
-        and len(bare) < len(wanted)
-        and (is_collection(source) or all(map(whole.templates.get, bare)))
+        and len(unaskable) < len(wanted)
+        and (is_collection(source) or all(map(whole.templates.get, unaskable)))
     ):
         omissions.update(
-            (fact.relation, "facts", "no usable template") for fact in facts if fact.relation in bare
+            (fact.relation, "facts", "no usable template") for fact in facts if fact.relation in unaskable
         )
-        facts = [fact for fact in facts if fact.relation not in bare]
-        wanted = [relation for relation in wanted if relation not in bare]
-        if bare:
-            warn(f"No template ends in the object for {', '.join(bare)}: those facts are left out.")
+        facts = [fact for fact in facts if fact.relation not in unaskable]
+        wanted = [relation for relation in wanted if relation not in unaskable]
+        if unaskable:
+            warn(f"No template ends in the object for {', '.join(unaskable)}: those facts are left out.")
     _require_prompts(facts, usable)
 
     loaded = Facts(
-        items=tuple(sample_per_relation(facts, per_relation, seed)),
+        items=tuple(facts if per_relation is None else _drawn(facts, per_relation, seed)),
         templates={relation: usable.get(relation, ()) for relation in wanted},
         objects=_objects(facts, wanted, source.objects if isinstance(source, Facts) else {}),
         settings=settings | {"relations": wanted, "skipped_rows": len(whole.skipped)},
@@ -181,6 +189,13 @@ def _read(
     return whole
 
 
+def _drawn(facts: Sequence[Fact], per_relation: int, seed: int) -> list[Fact]:
+    """Some facts of each relation, each with all its contexts and rivals."""
+    keys = list(map(bare, facts))
+    drawn = set(sample_per_relation(list(dict.fromkeys(keys)), per_relation, seed))
+    return [fact for fact, key in zip(facts, keys, strict=True) if key in drawn]
+
+
 def _objects(
     facts: Iterable[Fact], relations: Iterable[str], undrawn: Mapping[str, Sequence[str]]
 ) -> dict[str, tuple[str, ...]]:
@@ -197,8 +212,8 @@ def _without_prompts(facts: Iterable[Fact], templates: Mapping[str, Collection[s
 
 
 def _require_prompts(facts: Iterable[Fact], templates: Mapping[str, Collection[str]]) -> None:
-    if bare := _without_prompts(facts, templates):
+    if unaskable := _without_prompts(facts, templates):
         raise RelrecallError(
-            f"No template that ends in the object for: {', '.join(bare)}. Add a template column or "
+            f"No template that ends in the object for: {', '.join(unaskable)}. Add a template column or "
             "pass templates= (--templates) to load_facts, with text such as '[X] was born in [Y].'"
         )

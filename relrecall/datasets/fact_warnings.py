@@ -1,10 +1,10 @@
 """Warnings about facts that load, but perhaps not as their author meant them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from relrecall.datasets.fact_rows import holds_texts
+from relrecall.datasets.fact_extras import foreign_fields
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.readers.fact_layouts import unread_edit_fields
 from relrecall.datasets.readers.rows import Row
@@ -36,8 +36,9 @@ def _warn_of_full_stops(facts: Sequence[Fact]) -> None:
 def _warn_of_unread_fields(rows: Sequence[Row], schema: Schema) -> None:
     if unread := unread_edit_fields(rows, schema):
         warn(f"Not read: {', '.join(unread)}. A fact's neighbours must have its own object as their answer.")
-    if count := sum(not holds_texts(row, "context") for row in rows):
-        warn(f"The context of {count} row(s) is not text, and is not read. Choose a key in it with columns=.")
+    for name, count in Counter(name for row in rows for name in foreign_fields(row)).items():
+        form = "words by name, as in 'bridge=France | year=1889'" if name == "spans" else "text"
+        warn(f"The column {name} is not read in {count} row(s), as it does not hold {form}.")
 
 
 def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:

@@ -85,7 +85,9 @@ def conflict(
         object=[fact.object for fact in facts],
         rival=[fact.rival for fact in facts],
         own_passage=[_role_of_context(fact) for fact in facts],
-        in_subject=[fact.object.casefold() in fact.subject.casefold() for fact in facts],
+        in_subject=[
+            bool(whole_word_spans(fact.subject.casefold(), fact.object.casefold())) for fact in facts
+        ],
         known=alone["says_object"],
     )
     table = table.drop(columns="target").join(contradicted[["follows", "logit_diff", "p_object", "p_rival"]])
@@ -196,7 +198,11 @@ def _role_of_context(fact: Fact) -> str:
 
 def _is_in_context(fact: Fact, name: str) -> bool:
     """Outside the subject's own words, as "Toyota" is not in "The Toyota Camry is made by Volvo"."""
-    return bool(fact.context and whole_word_spans(fact.context.replace(fact.subject, "\n"), name))
+    subjects = whole_word_spans(fact.context or "", fact.subject)
+    return any(
+        not any(first <= start and end <= last for first, last in subjects)
+        for start, end in whole_word_spans(fact.context or "", name)
+    )
 
 
 def _require_passage(passage: str) -> None:

@@ -33,7 +33,7 @@ class Conflict(Result):
             `logit_diff` is the object's logit less the rival's; and `p_object` and `p_rival` are those tokens'
             probabilities. The columns that end in `_alone` and `_supported` are the same with no passage, and
             with one that gives the object. A fact is `known` if, asked alone, the model says the object up to that
-            token. `in_subject` marks an object that can be copied from the subject, and `own_passage` says which
+            token. `in_subject` marks an object that stands in the subject as whole words, and `own_passage` says which
             passage the fact's own context was.
         lens: The logit lens of the known facts under the contradicting passage; None if there are none, or with
             `explain=False`.

@@ -42,7 +42,7 @@ def knowledge(
         facts: `Facts`, or anything that `load_facts` takes. A fact with a prompt of its own is asked in that alone.
     """
     require_text(pronoun=pronoun)
-    if rival not in (None, True, False):
+    if not isinstance(rival, bool | None):
         raise RelrecallError(
             f"rival must be True or False, not {rival!r:.60}. Give the facts a rival of their own."
         )

@@ -50,7 +50,7 @@ class Framing:
                 "chat must be True, for the prompt as the user's turn, or the text of a user's turn to which the "
                 f"prompt opens the answer; not {self.chat!r:.60}."
             )
-        if self.context not in (None, True, False):
+        if not isinstance(self.context, bool | None):
             raise RelrecallError(
                 f"context must be True or False, not {self.context!r:.60}. Give a passage as Fact(..., context=...)."
             )

@@ -54,10 +54,12 @@ def lined_up(measured: Mapping[str, Measures], by: By) -> dict[str, Measures]:
     first, *others = keys.values()
     common = first[np.all([first.isin(other) for other in others], axis=0)]
     if common.empty:
-        examples = "; ".join(f"{name}: {own[0][:3]}" for name, own in keys.items())
+        examples = "; ".join(
+            f"{name}: {[part for part in own[0][:-1] if part]}" for name, own in keys.items()
+        )
         raise RelrecallError(
-            f"These results have no fact in common, by relation, subject and object ({examples}). If their rows "
-            "correspond, as translations do, pass by='order' (--by order)."
+            f"These results have no fact in common, by relation, subject and object, and by prompt where a fact "
+            f"recurs. They begin with {examples}. If their rows correspond, as translations do, pass by='order'."
         )
     return {name: each.take(keys[name].get_indexer(common)) for name, each in measured.items()}
 

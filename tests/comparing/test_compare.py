@@ -84,6 +84,14 @@ def test_translations_pair_by_order_and_other_mismatches_are_named(model, result
             rr.compare(given, by=by)
 
 
+def test_other_rivals_and_shifted_rows_are_pointed_out(model):
+    one, other = (rr.direct_effects(model, FACTS, rival=name) for name in ("Zaire", "Tchad"))
+    with pytest.warns(UserWarning, match="have another rival"):
+        rr.compare([one, other])
+    with pytest.warns(UserWarning, match="may shift their rows"):
+        rr.compare([one, rr.direct_effects(model, FACTS + FACTS[:1], rival="Zaire")], by="order")
+
+
 def test_one_facts_prompts_are_told_apart_and_do_not_narrow_the_interval(model, edited):
     facts = [
         rr.Fact(name, "a", "", f"{name} {verb}")

@@ -1,6 +1,7 @@
 """ROME's scores, on the bare model's numbers and on real fine-tunings."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -50,6 +51,17 @@ def test_a_margin_is_of_mean_log_probabilities_per_token_and_is_averaged_within_
     assert result.scores.iloc[0, 1:].tolist() == pytest.approx([*map(float, scores), float(harmonic)])
     with pytest.warns(UserWarning, match="before and after are one model"):
         assert rr.score_edit(model, model, facts[1:]).scores["score"].isna().all()
+
+
+def test_what_would_only_look_like_a_score_is_refused_or_pointed_out(model):
+    with pytest.raises(rr.RelrecallError, match="does not say where its subject is"):
+        rr.score_edit(model, model.with_edits(rr.Steer(0, torch.ones(32), token=rr.Span("subject"))), [EDIT])
+    for text, message in (
+        ("{} lies in", "Nothing fills"),
+        ("Nara is in Japan.", "already end in the object"),
+    ):
+        with pytest.warns(UserWarning, match=message):
+            rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), [replace(EDIT, neighbours=[text])])
 
 
 def fine_tuned(hf, tokenizer, lessons):

@@ -63,10 +63,43 @@ def test_editing_sets_give_their_new_object_paraphrases_and_neighbours():
     assert [fact.paraphrases for fact in several] == [(), ()]  # nothing says whose they are
 
 
-def test_another_tools_context_and_spans_do_not_stop_a_file_from_loading():
-    with pytest.warns(UserWarning, match="context of 1 row.s. is not text"):
-        facts = rr.load_facts([ROW | {"context": {"title": ["Oban"]}, "spans": [[0, 4]]}])
-    assert list(facts) == [rr.Fact(**ROW, relation="")]
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"context": {"title": ["Oban"]}},
+        {"context": True},
+        *({"spans": spans} for spans in ([[0, 4]], "0-4", "[[0, 4]]", {"start": 0}, {"subject": [0, 4]})),
+        {"neighborhood_prompts": [{"prompt": "Perth is in"}]},
+    ],
+)
+def test_another_tools_use_of_these_headers_does_not_stop_a_file_from_loading(cells):
+    with pytest.warns(UserWarning, match="is not read in 1 row"):
+        assert list(rr.load_facts([ROW | cells])) == [rr.Fact(**ROW, relation="")]
+
+
+def test_columns_that_an_analysis_does_not_use_change_nothing_in_it(model):
+    pairs = [
+        ("Graz", "Austria"),
+        ("Graz", "Styria"),
+        ("Graz", "Austria"),
+        ("Lund", "Sweden"),
+        ("Oban", "Scotland"),
+    ]
+    plain = [
+        dict(subject=subject, object=name, relation="in", template="[X] is in") for subject, name in pairs
+    ] + [ROW] * 2
+    extended = [
+        row | dict(context=f"Row {n}.", target_new="Styria", rephrase=f"Way {n}")
+        for n, row in enumerate(plain)
+    ]
+    for count in (None, 2):
+        loaded = [rr.load_facts(rows, per_relation=count) for rows in (plain, extended)]
+        expected, found = (rr.knowledge(model, facts, context=False, rival=False).prompts for facts in loaded)
+        pd.testing.assert_frame_equal(found, expected)
+    assert rr.load_facts([ROW | {"neighbours": "Perth is in|Ayr is in"}])[0].neighbours == (
+        "Perth is in",
+        "Ayr is in",
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +109,6 @@ def test_another_tools_context_and_spans_do_not_stop_a_file_from_loading():
         ({"spans": "kind=port"}, "kind='port' stands 0 times"),
         ({"spans": "verb=is", "context": "It is far."}, "verb='is' stands 2 times.*Give more words"),
         ({"spans": "subject=Oban"}, "These names are taken"),
-        ({"spans": "Oban"}, "write spans as"),
     ],
 )
 def test_a_bad_rival_or_span_is_named(cells, message):

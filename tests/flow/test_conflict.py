@@ -131,6 +131,25 @@ def test_a_missing_rival_is_the_one_that_the_context_names(model):
         rr.conflict(model, [FACT], passage="{prompt} {rival}.")
 
 
+def test_an_answer_counts_in_the_subject_or_the_context_only_as_whole_words(model):
+    facts = [
+        rr.Fact(
+            "Guinea",
+            "Conakry",
+            "",
+            "Guinea has",
+            context="It was Conakry, and is Guinea City.",
+            rival="Guinea City",
+        ),
+        rr.Fact(
+            "Volvo Cars", "Sweden", "", "Volvo Cars is in", context="Volvo Cars is in Sweden.", rival="Volvo"
+        ),
+        rr.Fact("Romania", "Oman", "", "Romania is in", rival="Peru"),
+    ]
+    table = rr.conflict(model, facts).facts
+    assert list(table["own_passage"]) == ["contradicting", "supporting", ""] and not table["in_subject"].any()
+
+
 @needs_data
 def test_conflicts_on_gpt2_are_those_of_the_bare_model(gpt2):
     expected = dict(ORTU)

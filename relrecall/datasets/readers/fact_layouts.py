@@ -24,6 +24,7 @@ _LAYOUT_KEYS = (
     "requested_rewrite",
     "target_new",
     "alt",
+    "rephrase",
     "question",
     "src",
     "sub",
@@ -48,6 +49,10 @@ def _derived_fields(row: Row) -> dict[str, Any]:
         return _from_counterfact(edits)
     _require_names(row)
     fields: dict[str, Any] = {}
+    if "rephrase" in cells and "paraphrases" not in cells:
+        fields["paraphrases"] = (
+            [cells["rephrase"]] if isinstance(cells["rephrase"], str) else cells["rephrase"]
+        )
     if "subject" not in cells and "sub" in cells:
         fields["subject"] = cells["sub"]
     if "object" not in cells:
@@ -112,7 +117,7 @@ SCHEMA = Schema(
     rare_synonyms={
         "object": ("ans",),
         "context": ("passage",),
-        "paraphrases": ("rephrase_prompt", "rephrase"),
+        "paraphrases": ("rephrase_prompt",),
         "candidates": ("candidate_ans", "candidate_answers"),
         **TEMPLATE_SCHEMA.rare_synonyms,
     },
