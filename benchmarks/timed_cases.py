@@ -44,7 +44,7 @@ CASES: dict[str, Callable[[], Any]] = {
     "Logit lens": lambda: rr.logit_lens(gpt2, facts, cache=False).cells["probability"],
     "Direct effects": lambda: rr.direct_effects(gpt2, facts, cache=False).head_effects,
     "dissect": lambda: rr.dissect(gpt2, **PROMPT, cache=False).traces["mlp severed"].p_restored,
-    "A linear map": lambda: rr.fit_lre(gpt2, facts[:2], layer=sized(7, 0), template="[X] is in").weight[0],
+    "A linear map": lambda: rr.fit_lre(gpt2, rr.load_facts("sample")[:2], layer=sized(7, 0)).weight[0],
 }
 
 print(json.dumps(list(CASES)), flush=True)
