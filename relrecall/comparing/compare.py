@@ -14,8 +14,7 @@ from relrecall.options.recall import PairingOptions
 from relrecall.options.tracing import SimilarityOptions
 from relrecall.probing.evaluation.episodic import Episodic
 from relrecall.results.pairing import DIFFERENCES, By, Measures, changes, differences, lined_up, mean_curves
-from relrecall.results.phrases import distinct_labels
-from relrecall.results.result import Result, shared_settings
+from relrecall.results.result import Result, by_label, shared_settings
 from relrecall.tracing.comparison import compare_traces
 from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import MetricName, Values
@@ -54,12 +53,7 @@ def compare(
             f"compare takes results of one kind, and these are of several: {', '.join(kinds)}."
         )
 
-    names = (
-        map(str, traces)
-        if isinstance(traces, Mapping)
-        else distinct_labels([each.settings for each in listed])
-    )
-    results = dict(zip(names, listed, strict=True))
+    results = by_label(traces)
     of_episodes = _episode_differences(results, by) if isinstance(listed[0], Episodic) else None
     measured = {name: measures_of(result) for name, result in results.items()}
     paired = lined_up(measured, by)

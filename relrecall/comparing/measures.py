@@ -14,7 +14,7 @@ from relrecall.flow.logit_lens_result import POSITIONS, LogitLens
 from relrecall.flow.story import Dissection
 from relrecall.knowledge_scores.result import Knowledge, knowledge_measures
 from relrecall.probing.evaluation.episodic import Episodic
-from relrecall.results.pairing import Measures
+from relrecall.results.pairing import Measures, facts_in
 from relrecall.results.result import Result
 from relrecall.tracing.result import MEASURE_WORDS, Trace
 from relrecall.tracing.studies.averages import ROLES
@@ -39,7 +39,7 @@ def _of_knockout(result: Knockout) -> Measures:
     }
     values = pd.DataFrame(means).assign(probability=result.facts["p_clean"])
     return Measures(
-        _facts(result.facts), values, (), result.changes, "relative change in the answer's probability"
+        facts_in(result.facts), values, (), result.changes, "relative change in the answer's probability"
     )
 
 
@@ -55,7 +55,7 @@ def _of_lens(result: LogitLens) -> Measures:
     if "logit_diff" in result.cells:
         values["logit difference"] = _at_last_token(result, "logit_diff")[:, -1]
     return Measures(
-        _facts(facts), pd.DataFrame(values), ("on top",), {"": ranks}, "log10 of the answer's rank"
+        facts_in(facts), pd.DataFrame(values), ("on top",), {"": ranks}, "log10 of the answer's rank"
     )
 
 
@@ -68,7 +68,7 @@ def _of_direct_effects(result: DirectEffects) -> Measures:
         by_source = zip(result.sources, result.source_effects.sum((1, 2)).T, strict=True)
         values |= {f"{logit} by heads, from {source}": effects for source, effects in by_source}
     curves = {"heads": result.head_effects.sum(2), "MLPs": result.mlp_effects}
-    return Measures(_facts(facts), pd.DataFrame(values), (), curves, f"direct effect on the {logit}")
+    return Measures(facts_in(facts), pd.DataFrame(values), (), curves, f"direct effect on the {logit}")
 
 
 @measures_of.register
@@ -89,7 +89,7 @@ def _of_traces(result: KnownFacts) -> Measures:
             curves[name] = _spread(effects[:, ROLES.index("last subject token")], facts["traced"])
             values[f"{name}: effect in {unit} at the subject, mean over layers"] = curves[name].mean(1)
     return Measures(
-        _facts(facts), values, (passes,), curves, f"indirect effect at the subject's last token ({unit})"
+        facts_in(facts), values, (passes,), curves, f"indirect effect at the subject's last token ({unit})"
     )
 
 
@@ -106,7 +106,7 @@ def _of_conflict(result: Conflict) -> Measures:
         else {"": _spread(_at_last_token(result.lens, "logit_diff"), facts["known"])}
     )
     return Measures(
-        _facts(facts), values, tuple(shares), curves, "the object's logit less the rival's, if known"
+        facts_in(facts), values, tuple(shares), curves, "the object's logit less the rival's, if known"
     )
 
 
@@ -126,13 +126,8 @@ def _of_episodes(result: Episodic) -> Measures:
     queries = result.queries
     accuracy = (queries["relation"] == queries["prediction"]).groupby(queries["example"]).mean()
     examples = Examples(result.examples).to_frame().iloc[accuracy.index].reset_index(drop=True)
-    facts = _facts(examples.assign(prompt=examples["text"]))
+    facts = facts_in(examples.assign(prompt=examples["text"]))
     return Measures(facts, pd.DataFrame({"accuracy": accuracy.to_numpy()}), ("accuracy",))
-
-
-def _facts(table: pd.DataFrame) -> pd.DataFrame:
-    facts = table if "object" in table else table.assign(object=table["target"].str.strip())
-    return facts.filter(["relation", "subject", "object", "prompt", "rival"])
 
 
 def _at_last_token(lens: LogitLens, column: str) -> np.ndarray:

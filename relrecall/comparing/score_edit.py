@@ -12,7 +12,7 @@ from relrecall.datasets.mentions import whole_word_spans
 from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_slots
 from relrecall.errors import RelrecallError, warn
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Span
+from relrecall.models.editing.edits import Span, token_in
 from relrecall.models.framing import Chat, Framing
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
@@ -56,7 +56,7 @@ def score_edit(
             "before and after are one model. If your tool edits in place, give it a copy.deepcopy of the model."
         )
     facts = framing.facts(facts, rival=True)
-    named = {getattr(token, "token", token) for runner in runners.values() for token in runner.named_tokens}
+    named = {token_in(token) for runner in runners.values() for token in runner.named_tokens}
     if named & {Span("subject"), Span("relation")} and any(fact.neighbours for fact in facts):
         raise RelrecallError(
             "A neighbour's prompt does not say where its subject is, so an edit by that span would miss it and look "

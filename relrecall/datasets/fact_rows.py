@@ -52,15 +52,15 @@ def merged(facts: Iterable[Fact]) -> Gathered:
     variants: dict[object, dict[object, list[Fact]]] = defaultdict(lambda: defaultdict(list))
     omissions: Omissions = Counter()
     for fact in facts:
-        question = bare(fact) if fact.prompt is not None else (fact.relation, fact.subject)
+        own = bare(fact)
+        question = own if fact.prompt is not None else (fact.relation, fact.subject)
         alike = variants[question][fact.context, fact.rival]
         if first := by_question.get(question):
-            by_question[question] = _pooled(first, bare(fact))
-            omissions[fact.relation, "facts", REPEAT] += bool(alike) and set(fact.objects) <= set(
-                first.objects
-            )
+            by_question[question] = _pooled(first, own)
+            if alike and set(fact.objects) <= set(first.objects):
+                omissions[fact.relation, "facts", REPEAT] += 1
         else:
-            by_question[question] = bare(fact)
+            by_question[question] = own
         alike.append(fact)
     listed = [
         _variant(fact, alike)
@@ -73,12 +73,11 @@ def merged(facts: Iterable[Fact]) -> Gathered:
 def _variant(fact: Fact, alike: Sequence[Fact]) -> Fact:
     """The fact, with what some of its rows of one context and one rival add to it."""
     rival = alike[0].rival
+    is_right = rival in (*fact.objects, *fact.aliases)  # another row may have made it so
     return replace(
         fact,
         context=alike[0].context,
-        rival=None
-        if rival in (*fact.objects, *fact.aliases)
-        else rival,  # another row may have made it right
+        rival=None if is_right else rival,
         spans={name: words for each in reversed(alike) for name, words in each.spans.items()},
         paraphrases=tuple(dict.fromkeys(text for each in alike for text in each.paraphrases)),
         neighbours=tuple(dict.fromkeys(text for each in alike for text in each.neighbours)),

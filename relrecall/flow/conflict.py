@@ -135,10 +135,7 @@ def _posed(runner: Runner, framing: Framing, facts: Facts, fact: Fact, passage: 
 def _outcomes(run: Run, questions: Sequence[Question], fast: bool) -> pd.DataFrame:
     """What the model makes of the token at which each question's object and rival first differ."""
     continuations = [
-        Continuation(
-            replace(each, target=each.target[: each.read.stop]).path(), [each.rival[each.read.start]]
-        )
-        for each in questions
+        Continuation(each.up_to_read().path(), [each.rival[each.read.start]]) for each in questions
     ]
     memory, context, neither = SIDES
     rows = []

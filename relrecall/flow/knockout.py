@@ -77,15 +77,10 @@ def knock_out(run: Run, asked: Asked, groups: Groups, window: int | None, *, fas
     if groups is KnockoutOptions.groups and any(question.context for question in asked.questions):
         groups = ("context", *groups)
     if not isinstance(groups, Mapping):
-        spans = {
-            name: None for question in asked.questions for name, tokens in question.spans.items() if tokens
-        }
+        present = [name for each in asked.questions for name, tokens in each.spans.items() if tokens]
+        choices = [name for name in dict.fromkeys([*KnockoutOptions.groups, *present]) if name != "prefix"]
         for name in groups:
-            require_choice(
-                "groups",
-                name,
-                [each for each in dict.fromkeys(KnockoutOptions.groups) | spans if each != "prefix"],
-            )
+            require_choice("groups", name, choices)
     blocked = [_blocked(runner, question, groups) for question in asked.questions]
     windows = [window_around(centre, window, runner.n_layers) for centre in range(runner.n_layers)]
 

@@ -87,7 +87,9 @@ class Knockout(Result):
 
 
 def knockout_curves(result: Knockout, of: str = "answer") -> Curves:
-    layers, window = result.tables()["rival_layers" if of == "rival" else "layers"], result.settings["window"]
+    layers = result.rival_layers if of == "rival" else result.layers
+    assert layers is not None
+    window = result.settings["window"]
     return Curves(
         layers.assign(**{name: 100 * layers[name] for name in ("change", "low", "high")}),
         x="layer",

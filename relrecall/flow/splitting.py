@@ -126,7 +126,7 @@ def _split_batch(
 
     by_token = heads[..., None][..., :0]
     if by_source:
-        live = pulled * upload(runner.live_heads, runner.device)[..., None] * states.get("z_gate", 1)
+        live = pulled * upload(runner.head_factors, runner.device)[..., None] * states.get("z_gate", 1)
         by_column = states["pattern"] * _along(
             live, states["v"], [number // batch.width for number in numbers], read
         )

@@ -90,7 +90,7 @@ def answers_to(run: Run, askings: Sequence[Asking], *, fast: bool = True) -> lis
 
 def ranks_of(run: Run, questions: Sequence[Question], *, fast: bool = True) -> list[int]:
     """The rank of what is read of each question's target."""
-    paths = [replace(question, target=question.target[: question.read.stop]).path() for question in questions]
+    paths = [question.up_to_read().path() for question in questions]
     found = continued(run, list(map(Continuation, paths)), fast=fast)
     return [max(own.ranks[each.read.start :]) for each, own in zip(questions, found, strict=True)]
 

@@ -23,8 +23,8 @@ from relrecall.knowledge_scores.result import (
     share_bars,
 )
 from relrecall.results.pairing import differences, lined_up
-from relrecall.results.phrases import describe_framing, describe_model, distinct_labels
-from relrecall.results.result import Page, Result, shared_settings
+from relrecall.results.phrases import describe_framing, describe_model
+from relrecall.results.result import Page, Result, by_label, shared_settings
 from relrecall.views.blocks import Curves, Heading, Lead, Table
 
 
@@ -147,11 +147,4 @@ def compare_knowledge(results: Sequence[Knowledge] | Mapping[str, Knowledge]) ->
         raise RelrecallError(
             "These results are of different facts or templates. Give every model the same Facts."
         )
-    labels = (
-        map(str, results)
-        if isinstance(results, Mapping)
-        else distinct_labels([each.settings for each in listed])
-    )
-    return KnowledgeComparison(
-        settings=shared_settings(listed), results=dict(zip(labels, listed, strict=True))
-    )
+    return KnowledgeComparison(settings=shared_settings(listed), results=by_label(results))

@@ -16,7 +16,7 @@ from relrecall.results.intervals import (
     wilson_interval,
     with_interval,
 )
-from relrecall.results.pairing import Measures
+from relrecall.results.pairing import Measures, facts_in
 from relrecall.results.phrases import describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Headline, Histograms, Lead, Note, Table
@@ -236,5 +236,4 @@ def knowledge_measures(result: Knowledge) -> Measures:
     values = metrics.join(first.filter(["beats_rival", "probability"])).rename(
         columns=lambda name: name.replace("_", " ")
     )
-    facts = first.filter(["relation", "subject", "object", "prompt", "rival"])
-    return Measures(facts, values, tuple(values.columns.drop("probability")))
+    return Measures(facts_in(first), values, tuple(values.columns.drop("probability")))

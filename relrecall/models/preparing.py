@@ -7,7 +7,7 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError
 from relrecall.models import verbs
-from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleAttention, ScaleHeads, Steer
+from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleAttention, ScaleHeads, Steer, scaled_site
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.framing import Framing
 from relrecall.models.runner import Runner
@@ -30,10 +30,7 @@ def prepared(runner: Runner, framing: Framing, edit: Edit) -> Edit:
         return _prepared_ablation(runner, framing, edit)
     elif isinstance(edit, ScaleHeads | ScaleAttention):
         verbs.require_heads(runner, edit.heads)
-        site = "z"
-        if isinstance(edit, ScaleAttention):
-            site = "scores" if edit.before_softmax else "pattern"
-        _require_effect(runner, [(site, layer) for layer, _ in edit.heads])
+        _require_effect(runner, [(scaled_site(edit), layer) for layer, _ in edit.heads])
     else:
         raise RelrecallError(
             f"with_edits takes rr.Ablate, rr.Steer, rr.ScaleHeads, rr.ScaleAttention and rr.Hook, not {edit!r:.60}."

@@ -143,6 +143,10 @@ class Question:
         """What the engine runs. To an edit, a subject that ends the prompt includes the last token."""
         return Path(self.ids, self.target, self.spans | {"subject": self.subject_tokens}, marks or {})
 
+    def up_to_read(self) -> "Question":
+        """This question, without the tokens of its target that follow those that are read."""
+        return replace(self, target=self.target[: self.read.stop])
+
     def for_rival(self) -> "Question":
         """This question, with its rival as its target."""
         return replace(self, target=self.rival, rival=self.target)

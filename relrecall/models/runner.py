@@ -13,9 +13,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import Unsupported, warn
-from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleHeads, live_heads, tokens_of
+from relrecall.models.editing.edits import (
+    Ablate,
+    Edit,
+    Hook,
+    Named,
+    ScaleHeads,
+    head_factors,
+    token_in,
+    tokens_of,
+)
 from relrecall.models.editing.patches import patches_of
-from relrecall.models.editing.positions import Named, positions_of
+from relrecall.models.editing.positions import positions_of
 from relrecall.models.loading.fingerprint import unknown_code
 from relrecall.models.loading.tracking import WEIGHTS_SETTINGS, Tracker
 from relrecall.models.running.invariants import STATE_INVARIANTS, TOLERANCE, StateInvariants
@@ -66,7 +75,7 @@ class Runner:
         self.compute_dtype = tracker.compute_dtype
         self._weight_hashes: dict[bool, str] = {}
         self.has_hooks = any(isinstance(edit, Hook) for edit in edits)
-        self.live_heads = live_heads(edits, self.n_layers, self.n_heads)
+        self.head_factors = head_factors(edits, self.n_layers, self.n_heads)
         self.weights = [LayerWeights(self.network, layer) for layer in range(self.n_layers)]
         self.norm_names = norm_names(self.network)
         self.errors_under_edits: dict[str, float] = {}
@@ -291,8 +300,8 @@ class Runner:
         ]
 
     def _state_invariants(self) -> StateInvariants:
-        return StateInvariants(self.network, self._patches, self.live_heads)
+        return StateInvariants(self.network, self._patches, self.head_factors)
 
 
 def _is_text(named: Named) -> bool:
-    return isinstance(getattr(named, "token", named), str)
+    return isinstance(token_in(named), str)

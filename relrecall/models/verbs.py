@@ -174,10 +174,8 @@ def _places(runner: Runner, site: str, layer: int | None) -> list[Place]:
         raise RelrecallError(
             f"site={site!r} is not known. Give a hook point's full name, or one of: {', '.join(SITES)}."
         )
-    if site == "scores":
-        runner.unedited.require(
-            "scores", "Reading the scores"
-        )  # a model that ignores edits shows its pattern there
+    if site == "scores":  # a model that ignores edits shows its pattern there
+        runner.unedited.require("scores", "Reading the scores")
     if layer is None:
         return every_layer(site, runner.n_layers)
     require_count(-runner.n_layers, layer=layer)

@@ -5,7 +5,7 @@ finding. So each reads as a plain procedure, and any number of them still share 
 """
 
 import functools
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -52,11 +52,7 @@ Search = Generator[list[Continuation], list[Continued], Finding]
 
 def continued(run: Run, continuations: Sequence[Continuation], *, fast: bool = True) -> list[Continued]:
     """What the model makes of each, kept as it is finished."""
-    order = sorted(range(len(continuations)), key=lambda place: continuations[place].path.prompt)
-    by_place = dict(
-        zip(order, run.map(_CONTINUING, [continuations[place] for place in order], fast=fast), strict=True)
-    )
-    return [by_place[place] for place in range(len(order))]
+    return _in_prompt_order(functools.partial(run.map, _CONTINUING, fast=fast), continuations)
 
 
 def run_search(runner: Runner, search: Search[Finding], *, fast: bool = True) -> Finding:
@@ -64,7 +60,7 @@ def run_search(runner: Runner, search: Search[Finding], *, fast: bool = True) ->
     try:
         asked = next(search)
         while True:
-            asked = search.send(_read(runner, asked, fast))
+            asked = search.send(_in_prompt_order(functools.partial(_read, runner, fast=fast), asked))
     except StopIteration as end:
         return end.value
 
@@ -92,6 +88,15 @@ def continues_a_word(text: str) -> bool:
     return is_inside_word(f"a{text}", 1)
 
 
+def _in_prompt_order(
+    read: Callable[[list[Continuation]], list[Continued]], continuations: Sequence[Continuation]
+) -> list[Continued]:
+    """Each one's reading. `read` gets them sorted, so that prompts that begin alike share more of their tokens."""
+    order = sorted(range(len(continuations)), key=lambda place: continuations[place].path.prompt)
+    by_place = dict(zip(order, read([continuations[place] for place in order]), strict=True))
+    return [by_place[place] for place in range(len(order))]
+
+
 def _read(runner: Runner, continuations: Sequence[Continuation], fast: bool) -> list[Continued]:
     classes = upload(_token_classes(runner.tokenizer), runner.device)
 
@@ -100,7 +105,7 @@ def _read(runner: Runner, continuations: Sequence[Continuation], fast: bool) -> 
         logits = batch.run(logits_at=scorer.logits_at).logits
         log_probabilities = logits.log_softmax(-1)
         final = scorer.rows.amax(1)  # a later token has a later row
-        wanted = upload(padded([each.wanted for each in batch.own(in_order)], 0), runner.device)
+        wanted = upload(padded([each.wanted for each in batch.own(continuations)], 0), runner.device)
         top = log_probabilities.max(-1)
         by_class = log_probabilities[:, : len(classes)].exp() @ classes[: logits.shape[1]]
         return [
@@ -112,14 +117,10 @@ def _read(runner: Runner, continuations: Sequence[Continuation], fast: bool) -> 
             *by_class[final].unbind(1),
         ]
 
-    # Prompts that begin alike stand together, and so share more of their tokens.
-    order = sorted(range(len(continuations)), key=lambda place: continuations[place].path.prompt)
-    in_order = [continuations[place] for place in order]
-    paths = [each.path for each in in_order]
+    paths = [each.path for each in continuations]
     by_batch = runner.without_waiting(lambda deferring: list(run_paths(deferring, paths, read, fast=fast)))
     rows = (row for columns in by_batch for row in zip(*(column.tolist() for column in columns), strict=True))
-    by_place = dict(zip(order, rows, strict=True))
-    return [Continued(*by_place[place]) for place in range(len(order))]
+    return [Continued(*row) for row in rows]
 
 
 _CONTINUING = Task(

@@ -40,6 +40,12 @@ class Measures(NamedTuple):
         )
 
 
+def facts_in(table: pd.DataFrame) -> pd.DataFrame:
+    """The columns of a result's table that make `Measures.facts`."""
+    facts = table if "object" in table else table.assign(object=table["target"].str.strip())
+    return facts.filter([*FACT, "prompt", "rival"])
+
+
 def lined_up(measured: Mapping[str, Measures], by: By) -> dict[str, Measures]:
     """Each result's measures of the facts that all of them have, in the first one's order."""
     if by == "order":

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from relrecall.errors import RelrecallError, require_choice, warn
 from relrecall.models.editing.edits import Edit, edits_from_settings
 from relrecall.results.archive import archive_path, register, write_archive
 from relrecall.results.exports import PAPER_SUFFIXES, export
+from relrecall.results.phrases import distinct_labels
 from relrecall.results.reports import inputs_of, whole_page, with_relation_names, write_report
 from relrecall.runs.files import require_no_overwrite
 from relrecall.runs.progress import in_notebook
@@ -30,6 +31,13 @@ Page = Iterable[Block | Figure]
 
 for record in (Example, Fact, Facts, LeftOut):
     register(record)
+
+
+def by_label(results: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+    """The results by the user's own names; for a list, by their models' labels."""
+    if isinstance(results, Mapping):
+        return dict(zip(map(str, results), results.values(), strict=True))
+    return dict(zip(distinct_labels([result.settings for result in results]), results, strict=True))
 
 
 def shared_settings(results: Iterable["Result"]) -> dict[str, Any]:

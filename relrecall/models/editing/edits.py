@@ -42,6 +42,9 @@ class Whole:
         return repr(self.token)
 
 
+Named = int | str | Span | Whole
+
+
 class _Declared:
     """An edit that is plain data, so that it can be compared, saved and sent to a worker."""
 
@@ -265,7 +268,7 @@ def edits_from_settings(settings: Mapping[str, Any]) -> tuple[Edit, ...]:
     return tuple(edits)
 
 
-def live_heads(edits: Sequence[Edit], n_layers: int, n_heads: int) -> Float[Tensor, "layer head"]:
+def head_factors(edits: Sequence[Edit], n_layers: int, n_heads: int) -> Float[Tensor, "layer head"]:
     """What the edits multiply each head's output by at every token: 0 for one that is zeroed, and by default 1."""
     factors = torch.ones(n_layers, n_heads)
     for edit in edits:
@@ -277,10 +280,22 @@ def live_heads(edits: Sequence[Edit], n_layers: int, n_heads: int) -> Float[Tens
     return factors
 
 
-def tokens_of(edit: Edit) -> list[int | str | Span | Whole]:
+def tokens_of(edit: Edit) -> list[Named]:
     """All that the edit names in a prompt."""
     keys = [Whole(edit.to)] if isinstance(edit, ScaleAttention) else []
     return [*keys] if isinstance(edit, Hook) or edit.token is None else [edit.token, *keys]
+
+
+def token_in(named: Named) -> int | str | Span:
+    """What is named, whether all of it is meant or its last token."""
+    return named.token if isinstance(named, Whole) else named
+
+
+def scaled_site(edit: ScaleHeads | ScaleAttention) -> str:
+    """The site of the state that the edit multiplies."""
+    if isinstance(edit, ScaleHeads):
+        return "z"
+    return "scores" if edit.before_softmax else "pattern"
 
 
 def _prepare_scaling(edit: ScaleHeads | ScaleAttention) -> None:

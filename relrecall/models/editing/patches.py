@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleHeads, Steer, Whole
+from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleHeads, Steer, Whole, scaled_site
 from relrecall.models.running.invariants import TOLERANCE, Invariants
 from relrecall.models.running.network import Network
 from relrecall.models.running.passes import Patch
@@ -51,12 +51,11 @@ def patches_of(
     for layer in dict.fromkeys(layer for layer, _ in edit.heads):
         heads = upload([(layer, head) in edit.heads for head in range(network.n_heads)], network.device)
         if isinstance(edit, ScaleHeads):
-            site, chosen = "z", (heads if where is None else where[..., None] & heads)[..., None]
+            chosen = (heads if where is None else where[..., None] & heads)[..., None]
         else:
-            site = "scores" if edit.before_softmax else "pattern"
             chosen = heads[:, None, None] & named[Whole(edit.to)][:, None, None]
             chosen = chosen if where is None else chosen & where[:, None, :, None]
-        patches.append(Patch((site, layer), functools.partial(_scale, edit.factor, chosen)))
+        patches.append(Patch((scaled_site(edit), layer), functools.partial(_scale, edit.factor, chosen)))
     return patches
 
 

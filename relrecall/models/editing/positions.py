@@ -4,16 +4,14 @@ import bisect
 from collections.abc import Sequence
 
 from relrecall.datasets.mentions import whole_word_spans
-from relrecall.models.editing.edits import Span, Whole
+from relrecall.models.editing.edits import Named, Span, Whole, token_in
 from relrecall.models.running.passes import Ids, Path
 from relrecall.models.running.tokenizer import Tokenizer
-
-Named = int | str | Span | Whole
 
 
 def positions_of(named: Named, path: Path, tokenizer: Tokenizer) -> list[int]:
     """The positions that an edit names, among those that are run."""
-    token = named.token if isinstance(named, Whole) else named
+    token = token_in(named)
     places: list[Sequence[int]]
     if isinstance(token, Span):
         places = [{"last": (len(path.prompt) - 1,), **path.spans}.get(token.name, ())]

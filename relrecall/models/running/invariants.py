@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.models.running.layers import per_query_head
@@ -51,9 +51,9 @@ class StateInvariants:
         self,
         network: Network,
         edits: Callable[[Sequence[Sequence[int]]], Sequence[Patch]] = lambda tokens: (),
-        live_heads: Bool[Tensor, "layer head"] | None = None,
+        head_factors: Float[Tensor, "layer head"] | None = None,
     ) -> None:
-        self._network, self._edits, self._live_heads = network, edits, live_heads
+        self._network, self._edits, self._head_factors = network, edits, head_factors
         self._weights = [LayerWeights(network, layer) for layer in range(network.n_layers)]
 
     def errors(
@@ -102,8 +102,8 @@ class StateInvariants:
         )
         if "z_gate" in states:
             z = z * states["z_gate"][tokens]
-        if self._live_heads is not None:
-            z = z * self._live_heads[layer, :, None].to(z)
+        if self._head_factors is not None:
+            z = z * self._head_factors[layer, :, None].to(z)
         return worst_token_error(z, states["z"][tokens])
 
     def _activation(self, layer: int, states: States, tokens: slice) -> float:
@@ -267,9 +267,7 @@ class Invariants:
             return math.inf
         patterns = self._run(Pass(self._ids, patches, record=every_layer("pattern", n_layers))).states
         leaked = max(float(pattern[:, :, 1:, 0].abs().max()) for pattern in patterns.values())
-        if (
-            self.error("tokens") > TOLERANCE
-        ):  # then the values cannot confirm that this pattern is the one in use
+        if self.error("tokens") > TOLERANCE:  # then the values cannot confirm that this pattern is in use
             return leaked
         return max(
             leaked,

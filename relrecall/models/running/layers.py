@@ -62,10 +62,8 @@ class Layers:
             self.points |= {
                 (site, layer): point for site, point in self._sites(layer).items() if point.source
             }
-        for norm in NORMS:
-            if any(
-                (norm, layer) in self.points for layer in numbers
-            ):  # where a layer lacks it, its scale is one
+        for norm in NORMS:  # where a layer lacks one that others have, its scale is one
+            if any((norm, layer) in self.points for layer in numbers):
                 for layer in numbers:
                     self.points.setdefault(
                         (norm, layer), Point(self._hook(layer, SITES["resid"]), _ones, _unchanged)

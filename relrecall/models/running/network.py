@@ -270,9 +270,8 @@ class _Visitor:
         return None if state is original else state
 
     def _shown(self, place: Place, state: Tensor) -> Tensor:
-        if (
-            place[0] in NORMS and state.ndim == 2
-        ):  # OPT runs the rows' tokens through its second norm as one list
+        # OPT runs the rows' tokens through its second norm as one list.
+        if place[0] in NORMS and state.ndim == 2:
             state = state.unflatten(0, (self._n_rows, -1))
         return self._points[place].show(state)
 

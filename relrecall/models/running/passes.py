@@ -73,9 +73,8 @@ class Past(DynamicCache):
 
     is_frozen = False
     rows: Tensor | None = None
-    edited: Int[Tensor, "batch key"] | None = (
-        None  # as in `Pass`, so that an edit finds the tokens attended to
-    )
+    # As in `Pass`, so that an edit finds the tokens that are attended to.
+    edited: Int[Tensor, "batch key"] | None = None
 
     def freeze(self) -> None:
         self.is_frozen = True

@@ -138,7 +138,7 @@ class _Reader:
         runner = self._runner
         if name == "z_e1":
             attention = self.factor("pattern")[self._rows, :, :, self._subject]
-            counts = self._has_subject[:, None, None] * runner.live_heads
+            counts = self._has_subject[:, None, None] * runner.head_factors
             values = per_query_head(self.factor("subject_v"), runner.n_heads)
             return (attention * upload(counts, runner.device))[..., None] * values
         if name == "scale":

@@ -182,7 +182,7 @@ class _FittedEpisodes:
         mixed = torch.tensordot(attribution.contrast_mix(logits[None]).to(readings), readings, 1)
         read = attribution.Reading(direction=mixed[..., :-1], offset=mixed[..., -1])
         by_layer = attribution.token_scores(
-            read, factors["pattern"][0], factors["v"][0], self._runner.live_heads
+            read, factors["pattern"][0], factors["v"][0], self._runner.head_factors
         )
         scores = by_layer.sum((0, 1)).cpu().numpy()
         return alignment(scores, profile[: len(scores)].numpy())

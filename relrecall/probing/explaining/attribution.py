@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from einops import einsum, rearrange
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
@@ -71,10 +71,10 @@ def token_scores(
     read: Reading,
     pattern: Float[Tensor, "layer head token"],
     values: Float[Tensor, "layer token kv_head d_head"],
-    live_heads: Bool[Tensor, "layer head"],
+    head_factors: Float[Tensor, "layer head"],
 ) -> Float[Tensor, "reading layer token"]:
     """One prompt's TokenScores under each of several readings. A zeroed head passes on no value."""
-    direction = read.direction * live_heads[..., None].to(read.direction)
+    direction = read.direction * head_factors[..., None].to(read.direction)
     grouped = rearrange(
         direction, "reading layer (kv group) d_head -> reading layer kv group d_head", kv=values.shape[2]
     )

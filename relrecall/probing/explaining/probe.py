@@ -391,7 +391,7 @@ def explanations(
         read = attribution.reading(classifier, offsets, rows, mixes)
         by_head = attribution.head_scores(read, factors[projection.source]).cpu()
         by_token = attribution.token_scores(
-            read, factors["pattern"][0], factors["v"][0], runner.live_heads
+            read, factors["pattern"][0], factors["v"][0], runner.head_factors
         ).cpu()
         if projection.source == "z_e1":  # these features hold the subject token's term alone
             by_token = torch.zeros_like(by_token)

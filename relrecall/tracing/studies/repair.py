@@ -23,6 +23,7 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, RunningOptions
 from relrecall.options.tracing import RepairOptions
+from relrecall.questions.head_sets import all_heads
 from relrecall.questions.targets import with_target
 from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import clustered_mean
@@ -183,10 +184,7 @@ def _listed(runner: Runner, pairs: Any, framing: Framing) -> pd.DataFrame:
 def _variants(runner: Runner) -> list[_Variant]:
     layers = range(runner.n_layers)
     whole_states = [_Variant(kind, layer) for kind in KINDS for layer in layers]
-    heads = [
-        _Variant("z", layer, head) for layer in runner.attention_layers for head in range(runner.n_heads)
-    ]
-    return whole_states + heads
+    return whole_states + [_Variant("z", *head) for head in all_heads(runner)]
 
 
 def _patch(runner: Runner, pairs: Sequence[_Pair], variants: Sequence[_Variant]) -> list[_Patched]:
