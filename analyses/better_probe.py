@@ -23,7 +23,13 @@ tasks = {
 }
 rows = []
 for task, (recall, n_way, k_shot) in tasks.items():
-    options = {"n_way": n_way, "k_shot": k_shot, "episodes": flags.episodes, "seed": flags.seed}
+    options = {
+        "n_way": n_way,
+        "k_shot": k_shot,
+        "ties": flags.ties,
+        "episodes": flags.episodes,
+        "seed": flags.seed,
+    }
     # As in the paper, only the all-way task keeps a feature once for each relation that selects it.
     options["keep_duplicates"] = recall is both
     results = {

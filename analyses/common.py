@@ -31,9 +31,11 @@ def _parser(purpose: str | None, model: str, per_relation: int | None) -> argpar
 def probing_flags(
     purpose: str | None, episodes: int, seeds: list[int], per_relation: int | None = None
 ) -> argparse.Namespace:
-    """The defaults are the paper's protocol, with its probe on rescaled features."""
+    """Sizes default to the paper's. Its probe and tie rule are `--probe adam --ties index`."""
     parser = _parser(purpose, "HuggingFaceTB/SmolLM2-135M-Instruct", per_relation)
     parser.add_argument("--probe", default="adam-scaled", help="the paper's own is adam, which may overshoot")
+    parser.add_argument("--ties", default="effect", help="index is the nearest to the paper's rule")
+    parser.add_argument("--n-way", type=int, nargs="+", default=[5, 10], help="the sizes of a grid's tasks")
     parser.add_argument("--data", default="fewrel", help="a data set's name or a file")
     parser.add_argument("--episodes", type=int, default=episodes, help="episodes per seed")
     parser.add_argument("--seed", type=int, nargs="+", default=seeds, help="the seeds")
@@ -74,8 +76,12 @@ def study_of(flags: argparse.Namespace, model: rr.Model) -> rr.Consistency:
     )
 
 
+def probe_of(flags: argparse.Namespace) -> dict[str, Any]:
+    return {"probe": flags.probe, "ties": flags.ties}
+
+
 def episodes_of(flags: argparse.Namespace) -> dict[str, Any]:
-    return {"probe": flags.probe, "episodes": flags.episodes, "seed": flags.seed}
+    return probe_of(flags) | {"episodes": flags.episodes, "seed": flags.seed}
 
 
 def support_and_unseen(flags: argparse.Namespace, support: int, unseen: int) -> tuple[rr.Recall, rr.Recall]:

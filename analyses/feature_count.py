@@ -7,11 +7,10 @@ import relrecall as rr
 flags = probing_flags(__doc__, episodes=500, seeds=[42, 43, 44, 45, 46])
 grid = rr.few_shot_grid(
     subject_first(flags),
-    n_way=[5, 10],
+    n_way=flags.n_way,
     k_shot=[1, 5],
     n_features=[200, 1000, 3000, 5000],
-    ties=["effect", "index"],
-    **episodes_of(flags),
+    **episodes_of(flags) | {"ties": ["effect", "index"]},
 )
 grid.report(folder(flags, "feature_count"))
 keys = ["n_way", "k_shot", "n_features"]

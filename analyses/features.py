@@ -9,7 +9,7 @@ keys = ["n_way", "k_shot", "feature"]
 paper = published("probing_accuracy").query("n_features == 3000").pivot_table("accuracy", keys, "model")
 features = list(paper.index.unique("feature"))
 grid = rr.few_shot_grid(
-    subject_first(flags, features), feature=features, n_way=[5, 10], k_shot=[1, 5], **episodes_of(flags)
+    subject_first(flags, features), feature=features, n_way=flags.n_way, k_shot=[1, 5], **episodes_of(flags)
 )
 grid.report(folder(flags, "features"))
 ours = in_percent(grid.cells.set_index(keys).sort_index(), "accuracy").to_frame("here")

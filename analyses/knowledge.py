@@ -1,4 +1,4 @@
-"""Elazar et al.'s three metrics, and how many right answers may need no recall."""
+"""Elazar et al.'s three metrics beside their baselines, and how many right answers may need no recall."""
 
 from common import all_facts, folder, in_percent, model_of, show, tracing_flags
 
@@ -10,6 +10,8 @@ result.report(folder(flags, "knowledge"))
 print(result.facts)
 means = result.intervals.query("relation == 'mean over relations'").set_index("metric")
 show(flags, "knowledge", "Metrics: %, as means over relations", in_percent(means, "value").to_frame("value"))
+baselines = 100 * result.relations[["chance", "commonest"]].mean()
+show(flags, "knowledge", "Baselines: accuracy in %, as means over relations", baselines.to_frame("value"))
 print(
     f"It says {len(result.known())} objects; {len(result.known(flagged=False))} of those answers are not flagged."
 )

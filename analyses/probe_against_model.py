@@ -1,6 +1,6 @@
 """Are the heads that a probe reads the heads that write the answer?"""
 
-from common import folder, model_of, probing_flags, show
+from common import folder, model_of, probe_of, probing_flags, show
 
 import relrecall as rr
 
@@ -12,7 +12,7 @@ recall = rr.extract(model_of(flags), examples, features=["att_h"], layout="plain
 rank = (
     recall.to_frame().sample(frac=1, random_state=flags.seed[0]).groupby("relation").cumcount().sort_index()
 )
-probe = rr.fit_probe(recall[rank < SUPPORT], probe=flags.probe, scannable=False)
+probe = rr.fit_probe(recall[rank < SUPPORT], scannable=False, **probe_of(flags))
 result = rr.probe_against_model(probe, recall[rank >= SUPPORT])
 result.report(folder(flags, "probe_against_model"))
 show(flags, "probe_against_model", "Correlations: over heads, as means over prompts", result.correlations)
