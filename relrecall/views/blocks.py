@@ -83,6 +83,7 @@ class Map:
         rows: The rows' labels; by default their numbers.
         columns: The same for the columns.
         texts: [row][column]: a few letters to write in each cell.
+        marked: The row and column of one cell to outline, each counted from 0.
     """
 
     values: Any
@@ -90,6 +91,7 @@ class Map:
     rows: Sequence[str] | None = None
     columns: Sequence[str] | None = None
     texts: Sequence[Sequence[str]] | None = None
+    marked: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

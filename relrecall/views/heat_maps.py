@@ -9,7 +9,18 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from relrecall.views.blocks import HeatMaps, Map
-from relrecall.views.layout import BLUE, NEUTRAL, RED, cell_texts, colour_scale, longest, ticks, values_of
+from relrecall.views.layout import (
+    BLUE,
+    NEUTRAL,
+    OUTLINE,
+    RED,
+    cell_texts,
+    colour_scale,
+    longest,
+    marked_corner,
+    ticks,
+    values_of,
+)
 from relrecall.views.style import CHARACTER, LINE, finish, label, n_lines
 
 LABEL_CHARACTERS = 26
@@ -110,6 +121,9 @@ def _add_panel(figure: go.Figure, block: HeatMaps, panel: Map, size: _Size, plac
         hoverongaps=False,
         **place,
     )
+    if corner := marked_corner(panel):
+        x, y = corner
+        figure.add_shape(x0=x, x1=x + 1, y0=y, y1=y + 1, line={"color": OUTLINE, "width": 2.5}, **place)
     # Positions, not categories: plotly would merge a repeated token's rows.
     pitch = LINE if size.has_upright_labels else CHARACTER * (longest(panel.columns) + 1.5)
     x_places, x_names = ticks(panel.columns, n_columns, size.width / pitch, LABEL_CHARACTERS)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from relrecall.errors import RelrecallError
 from relrecall.views.blocks import Bars, Chart, Curves, HeatMaps, Histograms, Map
 
 COLOURS = [
@@ -21,6 +22,7 @@ COLOURS = [
     "#999933",
 ]  # colour-blind-safe
 RED, NEUTRAL, BLUE = "#b2182b", "#f7f7f7", "#2166ac"
+OUTLINE = "#e69f00"  # it shows on white, on deep blue and on deep red
 TALL_BAR = 100
 
 
@@ -67,6 +69,18 @@ def shortened(value: object, width: float) -> str:
 
 def values_of(panel: Map) -> np.ndarray:
     return np.asarray(panel.values.cpu() if hasattr(panel.values, "cpu") else panel.values).astype(float)
+
+
+def marked_corner(panel: Map) -> tuple[float, float] | None:
+    """The x and y at which the marked cell begins."""
+    if panel.marked is None:
+        return None
+    (row, column), (n_rows, n_columns) = map(int, panel.marked), values_of(panel).shape
+    if not (0 <= row < n_rows and 0 <= column < n_columns):
+        raise RelrecallError(
+            f"marked={panel.marked} is no cell of a {n_rows} by {n_columns} map. Give its row and column, from 0."
+        )
+    return column - 0.5, row - 0.5
 
 
 def colour_scale(block: HeatMaps) -> Scale:

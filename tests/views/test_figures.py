@@ -16,6 +16,8 @@ from numpy.testing import assert_allclose
 from plotly.offline import get_plotlyjs
 
 import relrecall as rr
+from relrecall.views.blocks import HeatMaps, Map
+from relrecall.views.charts import draw
 from relrecall.views.markup import CIRCUITSVIS_BUNDLE
 from relrecall.views.pictures import files
 from relrecall.views.pictures.fonts import use_small_fonts
@@ -43,6 +45,19 @@ def test_head_maps_have_heads_down_and_layers_across(results):
     counts = probe.to_frame().value_counts(["head", "layer"])
     drawn = np.array(probe.figure().data[0].z)
     assert drawn.sum() == len(probe.index) and all(drawn[place] == count for place, count in counts.items())
+
+
+def test_a_marked_cell_is_outlined_in_its_own_panel():
+    def maps(marked):
+        panels = [Map(np.ones((2, 3))), Map(np.ones((2, 3)), marked=marked)]
+        return HeatMaps(panels, title="", x_title="", y_title="", unit="")
+
+    (shape,) = draw(maps((0, 2))).layout.shapes
+    assert (shape.xref, shape.x0, shape.x1, shape.y0, shape.y1) == ("x2", 1.5, 2.5, -0.5, 0.5)
+    first, second, _ = files.DRAWERS[HeatMaps](maps((0, 2)), 6).axes
+    assert not first.patches and second.patches[0].get_bbox().bounds == (1.5, -0.5, 1, 1)
+    with pytest.raises(rr.RelrecallError, match="no cell of a 2 by 3 map"):
+        draw(maps((2, 0)))
 
 
 def test_a_confusion_row_is_a_true_relations_percentages(results):

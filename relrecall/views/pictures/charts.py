@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from relrecall.views import layout
@@ -185,6 +186,8 @@ def _heat_maps(block: HeatMaps, width: float) -> Figure:
         edges = [np.arange(size + 1) - 0.5 for size in reversed(values.shape)]
         colours = {"cmap": SIGNED if block.signed else "Blues", "vmin": scale.low, "vmax": scale.high}
         mesh = axes.pcolormesh(*edges, values, edgecolors="face", linewidth=0.1, **colours)  # type: ignore[arg-type]
+        if corner := layout.marked_corner(panel):
+            axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=layout.OUTLINE, clip_on=False, zorder=3))
         pitch = LINE if is_upright else CHARACTER * (longest(panel.columns) + 1.5)
         axes.set_xticks(
             *layout.ticks(panel.columns, values.shape[1], panel_width / pitch + 0.5, LABEL_CHARACTERS),
