@@ -12,6 +12,7 @@ from relrecall.errors import RelrecallError, require_choice, warn
 from relrecall.options import documented
 from relrecall.options.recall import PairingOptions
 from relrecall.options.tracing import SimilarityOptions
+from relrecall.plurals import counted
 from relrecall.probing.evaluation.episodic import Episodic
 from relrecall.results.pairing import DIFFERENCES, By, Measures, changes, differences, lined_up, mean_curves
 from relrecall.results.result import Result, by_label, shared_settings
@@ -80,8 +81,8 @@ def _warn_of_unlike(paired: Mapping[str, Measures], results: Sequence[Result], b
     )
     if by == "fact" and (count := max((other != first).sum() for other in others)):
         warn(
-            f"{count} fact(s) have another rival in one result, or none. A rival decides which token is read and what "
-            "it is set against, so their differences may come from that alone."
+            f"{counted(count, 'fact has', 'facts have')} another rival in one result, or none. A rival decides which "
+            "token is read and what it is set against, so a difference may come from that alone."
         )
     if by == "order" and any(
         result.settings.keys() & {"left_out", "left_out_for_rival"} for result in results

@@ -21,6 +21,7 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, RunningOptions
+from relrecall.plurals import counted
 from relrecall.questions.searches import Continuation, continued
 from relrecall.questions.targets import with_target
 from relrecall.runs.jobs import Client
@@ -116,5 +117,6 @@ def _warn_of_unfinished(prompts: pd.DataFrame) -> None:
         row.prompt for row in prompts.itertuples() if row.prompt.rstrip(". ").endswith(f" {row.object}")
     ]:
         warn(
-            f"{len(answered)} prompt(s) already end in the object, as {answered[0]!r:.80} does. Cut them before it."
+            f"{counted(len(answered), 'prompt already ends', 'prompts already end')} in the object, as in "
+            f"{answered[0]!r:.80}. Cut each prompt before its object."
         )

@@ -11,6 +11,7 @@ from relrecall.datasets.readers.rows import Row
 from relrecall.datasets.readers.schema import Schema
 from relrecall.datasets.templates import warn_of_unfilled_slots
 from relrecall.errors import warn
+from relrecall.plurals import counted
 
 # A last word of one or two letters is taken for an abbreviation too.
 _FULL_STOP = re.compile(r"(?<![\w.])(?!(inc|corp|ltd|bros|etc|dept)\.)(\w{3,}|\d+)\.\Z", re.IGNORECASE)
@@ -28,8 +29,8 @@ def _warn_of_full_stops(facts: Sequence[Fact]) -> None:
     names = dict.fromkeys(name for fact in facts for name in fact.objects)
     if stopped := list(filter(_FULL_STOP.search, names)):
         warn(
-            f"{len(stopped)} object(s) end in a full stop, as {stopped[0]!r} does. It is scored as a part of "
-            "the answer: remove it, unless it belongs to the name."
+            f"{counted(len(stopped), 'object ends', 'objects end')} in a full stop, as in {stopped[0]!r}. It is "
+            "scored as a part of the answer: remove it, unless it belongs to the name."
         )
 
 
@@ -38,7 +39,7 @@ def _warn_of_unread_fields(rows: Sequence[Row], schema: Schema) -> None:
         warn(f"Not read: {', '.join(unread)}. A fact's neighbours must have its own object as their answer.")
     for name, count in Counter(name for row in rows for name in foreign_fields(row)).items():
         form = "words by name, as in 'bridge=France | year=1889'" if name == "spans" else "text"
-        warn(f"The column {name} is not read in {count} row(s), as it does not hold {form}.")
+        warn(f"The column {name} is not read in {counted(count, 'row')}, as it does not hold {form}.")
 
 
 def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:
@@ -49,7 +50,7 @@ def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema:
     if several and (unread := schema.unread_headers(rows)):
         subject, names = several[0]
         warn(
-            f"{len(several)} subject(s) have several objects: {subject!r} has {', '.join(names)}. These columns "
-            f"were not read: {', '.join(unread)}. If one holds the relation, name it with "
-            "columns={'relation': ...} (--columns)."
+            f"{counted(len(several), 'subject has', 'subjects have')} several objects: {subject!r} has "
+            f"{', '.join(names)}. These columns were not read: {', '.join(unread)}. If one holds the relation, name "
+            "it with columns={'relation': ...} (--columns)."
         )

@@ -18,6 +18,7 @@ from relrecall.datasets.readers.example_layouts import ROLES
 from relrecall.datasets.readers.rows import Row, whole_number
 from relrecall.errors import RelrecallError, warn
 from relrecall.extents import Extent
+from relrecall.plurals import counted
 
 TokenEnds = Literal["inclusive", "exclusive"]
 TOKEN_ENDS: tuple[TokenEnds, ...] = ("inclusive", "exclusive")
@@ -111,8 +112,8 @@ def _warn_of_other_names(ranges: list[_Range], ends: TokenEnds) -> None:
     ]
     if elsewhere:
         warn(
-            f"{len(elsewhere)} entities' indices do not mark their names: {elsewhere[0].name!r} was read as "
-            f"{elsewhere[0].words(ends)!r}. Check that tokens are counted from 0."
+            f"The indices of {counted(len(elsewhere), 'entity', 'entities')} do not mark the name: "
+            f"{elsewhere[0].name!r} was read as {elsewhere[0].words(ends)!r}. Check that tokens are counted from 0."
         )
 
 

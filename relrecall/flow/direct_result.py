@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.flow.phrases import describe_question, over_facts, what_is_read
+from relrecall.plurals import counted
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis
 from relrecall.results.phrases import describe_framing
@@ -121,7 +122,7 @@ class DirectEffects(Result):
         yield from direct_effect_blocks(self)
 
     def __repr__(self) -> str:
-        return f"DirectEffects({len(self.facts)} prompt(s). {describe_writers(self)})"
+        return f"DirectEffects({counted(len(self.facts), 'prompt')}. {describe_writers(self)})"
 
 
 def describe_writers(result: DirectEffects) -> str:

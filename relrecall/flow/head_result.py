@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relrecall.datasets.facts import SPANS
 from relrecall.flow.phrases import describe_question, describe_setting, over_facts, what_is_read
+from relrecall.plurals import counted
 from relrecall.results.intervals import clustered_mean, fact_clusters
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import AttentionView, Bars, Lead, Map, Note, Table
@@ -117,7 +118,7 @@ class Head(Result):
         )
 
     def __repr__(self) -> str:
-        return f"Head({len(self.facts)} prompt(s). {self._finding})"
+        return f"Head({counted(len(self.facts), 'prompt')}. {self._finding})"
 
     @property
     def _name(self) -> str:

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.flow.phrases import describe_question, over_facts
+from relrecall.plurals import counted
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis
 from relrecall.results.phrases import describe_framing
 from relrecall.results.result import Page, Result
@@ -71,7 +72,9 @@ class Knockout(Result):
         )
 
     def __repr__(self) -> str:
-        return f"Knockout({len(self.facts)} prompt(s), window {self.settings['window']}: {self._peaks})"
+        return (
+            f"Knockout({counted(len(self.facts), 'prompt')}, window {self.settings['window']}: {self._peaks})"
+        )
 
     def _means(self, changes: dict[str, Tensor]) -> pd.DataFrame:
         values = torch.stack(list(changes.values()), dim=1)
@@ -99,7 +102,7 @@ def knockout_curves(result: Knockout, of: str = "answer") -> Curves:
         x_title="layer at the window's centre",
         y_title=f"change in the {of}'s probability (%)",
         caption=(
-            f"In {window} layer(s) at a time, the last token may not attend to one group of tokens. A dip shows where "
-            f"it needs them.{over_facts(len(result.facts))}"
+            f"In {counted(window, 'layer')} at a time, the last token may not attend to one group of tokens. A dip "
+            f"shows where it needs them.{over_facts(len(result.facts))}"
         ),
     )

@@ -26,6 +26,7 @@ from relrecall.models.verbs import unembedded
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, LensMapOptions
+from relrecall.plurals import counted
 from relrecall.questions.asking import PromptsOrFacts, Subjects, ask
 from relrecall.questions.targets import with_target
 from relrecall.runs.jobs import Client
@@ -135,7 +136,8 @@ def _targets_by_prompt(targets: Any, count: int) -> list[list[str]]:
     by_prompt: list[Any] = [listed] * count if all(isinstance(each, str) for each in listed) else listed
     if len(by_prompt) != count or not all(isinstance(each, list | tuple) for each in by_prompt):
         raise RelrecallError(
-            f"targets is a list of texts, or one such list for each of the {count} prompt(s); not {targets!r:.60}."
+            f"targets is a list of texts, or one such list for each prompt; not {targets!r:.60} for "
+            f"{counted(count, 'prompt')}."
         )
     return list(map(list, by_prompt))
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from relrecall.flow.phrases import describe_question, over_facts, what_is_read
+from relrecall.plurals import counted
 from relrecall.results.intervals import fact_clusters, mean_intervals
 from relrecall.results.phrases import describe_framing, share_of
 from relrecall.results.result import Page, Result
@@ -89,7 +90,7 @@ class LogitLens(Result):
             yield Table(self.facts, rows=8)
 
     def __repr__(self) -> str:
-        return f"LogitLens({len(self.facts)} prompt(s). {describe_emergence(self)})"
+        return f"LogitLens({counted(len(self.facts), 'prompt')}. {describe_emergence(self)})"
 
     def _clusters(self, rows: pd.DataFrame) -> list[Any]:
         return fact_clusters(self.facts.loc[rows["fact"]])

@@ -13,6 +13,7 @@ from relrecall.flow.knockout_result import Knockout, knockout_curves
 from relrecall.flow.logit_lens_result import LogitLens, describe_emergence, rank_curves
 from relrecall.flow.phrases import describe_question, over_facts
 from relrecall.knowledge_scores.result import Knowledge
+from relrecall.plurals import counted
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis
 from relrecall.results.phrases import describe_framing, share_of
 from relrecall.results.result import Page, Result
@@ -82,7 +83,7 @@ class Dissection(Result):
     def __repr__(self) -> str:
         return "\n".join(
             [
-                f"Dissection({len(self.lens.facts)} prompt(s))",
+                f"Dissection({counted(len(self.lens.facts), 'prompt')})",
                 *(f"  {answer}" for answer in self.story.values()),
             ]
         )

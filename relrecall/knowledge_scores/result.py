@@ -10,6 +10,7 @@ import pandas as pd
 from relrecall.datasets.facts import Facts
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import require_choice
+from relrecall.plurals import counted
 from relrecall.results.intervals import (
     NORMAL_QUANTILE,
     UNDEFINED,
@@ -128,7 +129,8 @@ class Knowledge(Result):
             )
         if n_undefined := first["correct"].isna().sum():
             yield Note(
-                f"{n_undefined:,} fact(s) have no wrong candidate, and so no accuracy among candidates.",
+                f"{counted(n_undefined, 'fact has', 'facts have')} no wrong candidate, and so no accuracy "
+                "among candidates.",
                 warning=True,
             )
         by_metric = {

@@ -19,6 +19,7 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
 from relrecall.models.running.tokenizer import OWN_BOS, Bos, Tokenizer
 from relrecall.options import NOT_GIVEN, NotGiven
+from relrecall.plurals import counted
 
 Prompt = str | Sequence[Mapping[str, str]]  # a text, or a chat's messages
 Chat = bool | str
@@ -203,8 +204,8 @@ class Framing:
         if self.occurrence is None or self.occurrence > len(mentions):
             prompt = " / ".join(framed.text[slice(*part)] for part in framed.parts)
             raise RelrecallError(
-                f"{subject!r} occurs {len(mentions)} time(s) in {prompt[-100:]!r}. Pass occurrence= from 1 (the "
-                f"first) to {len(mentions)}, or 'all'."
+                f"{subject!r} occurs {counted(len(mentions), 'time')} in {prompt[-100:]!r}. Pass occurrence= "
+                f"from 1 (the first) to {len(mentions)}, or 'all'."
             )
         return [mentions[self.occurrence - 1]]
 

@@ -16,6 +16,7 @@ from relrecall.errors import RelrecallError, warn
 from relrecall.models.framing import Framing, Prompt, is_chat
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
+from relrecall.plurals import counted
 from relrecall.questions.predictions import with_top_predictions
 from relrecall.questions.targets import NO_DIFFERENCE, Target, with_rival, with_target
 
@@ -146,7 +147,7 @@ def with_rivals(runner: Runner, questions: Sequence[Question], rival: Rivals) ->
     if not rivalled:
         raise RelrecallError(f"There is no token to compare, as {NO_DIFFERENCE}. Choose another rival.")
     if n_left_out := len(questions) - len(rivalled):
-        warn(f"{n_left_out} prompt(s) are left out, as {NO_DIFFERENCE}.")
+        warn(f"{counted(n_left_out, 'prompt is', 'prompts are')} left out, as {NO_DIFFERENCE}.")
     return rivalled
 
 
@@ -165,7 +166,8 @@ def for_each(prompts: Sequence[Any], name: str, given: Any) -> list[Any]:
         return [values] * len(prompts)
     if len(values) != len(prompts):
         raise RelrecallError(
-            f"{name} has {len(values)} values for {len(prompts)} prompt(s). Give one text, or one for each prompt."
+            f"{name} has {counted(len(values), 'value')} for {counted(len(prompts), 'prompt')}. Give one text, or "
+            "one for each prompt."
         )
     return values
 

@@ -21,6 +21,7 @@ from relrecall.models.loading.tracking import Tracker
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids, Patch, Path
+from relrecall.plurals import counted
 from relrecall.runs.resources import batches
 from relrecall.runs.transfers import upload
 
@@ -123,8 +124,9 @@ def swapped(runner: Runner, question: Question, others: Sequence[str]) -> tuple[
     for other in others:
         if (ids := _with_subject(runner, question, other)) is None:
             raise RelrecallError(
-                f"{other!r} does not take the place of the subject's {len(question.subject_tokens)} token(s) one for "
-                "one. Choose a subject of that length, or pass swap= a set of facts to draw from."
+                f"{other!r} does not take the place of the subject's "
+                f"{counted(len(question.subject_tokens), 'token')} one for one. Choose a subject of that length, or "
+                "pass swap= a set of facts to draw from."
             )
         prompts.append(ids)
     return tuple(prompts)

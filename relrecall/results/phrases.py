@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from relrecall.plurals import counted as counted
+
 SHOWN_COMMIT_CHARACTERS = 10
 
 
@@ -55,10 +57,6 @@ def describe_layers(layers: Iterable[int]) -> str:
     ]
     ranges = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"layer{'s' if len(numbers) > 1 else ''} {ranges}" if numbers else "no layer"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def share_of(part: int, whole: int) -> str:

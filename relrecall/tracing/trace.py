@@ -17,6 +17,7 @@ from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions
 from relrecall.options.recall import AnswerOptions
 from relrecall.options.tracing import MeasuringOptions, NoiseOptions, TraceOptions
+from relrecall.plurals import counted
 from relrecall.questions.asking import Subjects, Targets, ask_prompts, for_each, prompts_in, with_rivals
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped, where_they_differ
 from relrecall.questions.predictions import with_top_rivals
@@ -168,7 +169,7 @@ def _with_swap(runner: Runner, question: Question, swap: Any, noise: Noise) -> _
         others = draw_subjects(runner, question, facts, noise.samples, noise.seed)
     if not others:
         raise RelrecallError(
-            f"There is no other subject of {len(question.subject_tokens)} token(s) to swap in. Add one."
+            f"There is no other subject of {counted(len(question.subject_tokens), 'token')} to swap in. Add one."
         )
     case = Case(question, swapped(runner, question, others))
     return _Plan(case, vars(noise) | {"swap": others, "samples": len(others)})

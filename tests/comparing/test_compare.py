@@ -86,7 +86,7 @@ def test_translations_pair_by_order_and_other_mismatches_are_named(model, result
 
 def test_other_rivals_and_shifted_rows_are_pointed_out(model):
     one, other = (rr.direct_effects(model, FACTS, rival=name) for name in ("Zaire", "Tchad"))
-    with pytest.warns(UserWarning, match="have another rival"):
+    with pytest.warns(UserWarning, match="(fact has|facts have) another rival"):
         rr.compare([one, other])
     with pytest.warns(UserWarning, match="may shift their rows"):
         rr.compare([one, rr.direct_effects(model, FACTS + FACTS[:1], rival="Zaire")], by="order")

@@ -58,7 +58,7 @@ def test_what_would_only_look_like_a_score_is_refused_or_pointed_out(model):
         rr.score_edit(model, model.with_edits(rr.Steer(0, torch.ones(32), token=rr.Span("subject"))), [EDIT])
     for text, message in (
         ("{} lies in", "Nothing fills"),
-        ("Nara is in Japan.", "already end in the object"),
+        ("Nara is in Japan.", "1 prompt already ends in the object"),
     ):
         with pytest.warns(UserWarning, match=message):
             rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), [replace(EDIT, neighbours=[text])])

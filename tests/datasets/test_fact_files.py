@@ -134,7 +134,7 @@ def test_an_object_with_a_full_stop_is_kept_with_a_warning():
     def load(*names):
         return rr.load_facts([{"subject": "It", "object": name, "prompt": "It is"} for name in names])
 
-    with pytest.warns(UserWarning, match=r"2 object\(s\) end in a full stop.*'Peru\.'"):
+    with pytest.warns(UserWarning, match=r"2 objects end in a full stop.*'Peru\.'"):
         assert load("Peru.", "1989.", "Mali")[0].object == "Peru."
     assert len(load("Apple Inc.", "Washington, D.C.", "Warner Bros.", "Sammy Davis Jr.")) == 4
 

@@ -55,7 +55,7 @@ def test_a_sum_names_both_sources():
 @pytest.mark.parametrize("twice", [ENGLISH + ENGLISH, ENGLISH * 2, ENGLISH.take([0, 1, 0, 1])])
 def test_a_repeated_fact_is_analysed_once(twice):
     assert len(twice) == 4
-    with pytest.warns(UserWarning, match=r"2 fact\(s\) repeat"):
+    with pytest.warns(UserWarning, match="2 repeated facts"):
         analysed = as_facts(twice)
     assert analysed.items == ENGLISH.items
     assert analysed.settings["left_out"] == "2 facts (repeats an earlier row)"
@@ -73,7 +73,7 @@ def test_repeated_examples_are_kept_with_a_warning(recwarn):
     examples = rr.load_examples("sample", per_relation=1)
     assert examples[:3] + examples[3:] == tuple(examples)
     assert not recwarn
-    with pytest.warns(UserWarning, match=r"3 example\(s\) repeat"):
+    with pytest.warns(UserWarning, match="3 examples repeat"):
         assert len(examples + examples[:3]) == 11
-    with pytest.warns(UserWarning, match=r"8 example\(s\) repeat"):
+    with pytest.warns(UserWarning, match="8 examples repeat"):
         assert len(examples * 2) == 16

@@ -161,7 +161,7 @@ def test_bear(tmp_path):
     }
     write(tmp_path / "metadata_relations.json", metadata)
     write(tmp_path / "version.json", {"version": "1"})
-    with pytest.warns(UserWarning, match=r"passed over: version\.json"):
+    with pytest.warns(UserWarning, match=r"Passed over 1 file in no known layout: version\.json"):
         facts = rr.load_facts(tmp_path)
     assert pairs(facts) == PORTS and facts.templates == {"P17": ("[X] lies in",)}
     assert rr.load_facts(tmp_path / "P17.jsonl", templates=metadata).templates == facts.templates
@@ -277,7 +277,7 @@ def test_a_study_counts_the_subjects_with_several_objects_that_it_leaves_out(mod
         {"subject": subject, "object": object_, "relation": "in"}
         for subject, object_ in [*PORTS, ("Oban", "UK")]
     ]
-    with pytest.warns(UserWarning, match="1 fact.s. with several objects"):
+    with pytest.warns(UserWarning, match="1 fact with several objects"):
         result = rr.trace_facts(model, rr.load_facts(rows, templates="[X] is in"), kinds=[])
     assert (
         list(result.facts["subject"]) == ["Sète"]

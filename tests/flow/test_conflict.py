@@ -84,7 +84,7 @@ def test_an_analysis_says_when_it_does_not_use_them(model, analysis):
     with pytest.warns(UserWarning) as warned:
         result = analysis(model, twice)
     messages = " ".join(str(warning.message) for warning in warned)
-    assert all(part in messages for part in ("Pass context=True", "Pass rival=True", "1 fact(s) repeat"))
+    assert all(part in messages for part in ("Pass context=True", "Pass rival=True", "1 repeated fact:"))
     assert len(result.facts) == 1 and "context not used, rival not used" in result._repr_html_()
     assert len(analysis(model, twice, context=True, rival=False).facts) == 2
     with pytest.raises(rr.RelrecallError, match="No fact has a context"):

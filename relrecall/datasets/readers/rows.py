@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError, warn
+from relrecall.plurals import counted
 
 Item = TypeVar("Item")
 LISTED_PROBLEMS = 5
@@ -124,7 +125,7 @@ def convert_rows(
             listed += f"\n... and {len(problems) - LISTED_PROBLEMS} more."
         if not skip_bad_rows:
             raise RelrecallError(f"{listed}\nFix this, or pass skip_bad_rows=True (--skip-bad-rows).")
-        warn(f"Skipped {len(problems)} bad row(s):\n{listed}")
+        warn(f"Skipped {counted(len(problems), 'bad row')}:\n{listed}")
     if not items:
         raise RelrecallError("The data has no usable rows. Check that it is the file you meant.")
     return items, tuple(problems)

@@ -18,6 +18,7 @@ from relrecall.datasets.readers.semeval import is_semeval, semeval_rows
 from relrecall.datasets.readers.text import read_text, require_size
 from relrecall.datasets.readers.workbooks import workbook_rows
 from relrecall.errors import RelrecallError, warn
+from relrecall.plurals import counted
 from relrecall.runs.files import remember_input
 
 DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -57,7 +58,7 @@ def pass_over(source: Any, files: Mapping[Path, UnknownLayout]) -> None:
     if files:
         names = ", ".join(path.name for path in list(files)[:10])
         warn(
-            f"{len(files)} file(s) are in no known layout, and were passed over: {names}. Load one alone to see why."
+            f"Passed over {counted(len(files), 'file')} in no known layout: {names}. Load one alone to see why."
         )
 
 
