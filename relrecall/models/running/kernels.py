@@ -1,11 +1,14 @@
 """Faster float32 arithmetic on x86 CPUs, switched on for one forward pass at a time.
 
 PyTorch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. The oneDNN
-library that PyTorch also ships uses it on any processor, at the same precision.
+library that PyTorch also ships uses it on any processor, at the same precision. On Intel's, MKL stays: oneDNN
+reaches half its rate there on the wide, transposed weights of GPT-2.
 """
 
 import functools
+import platform
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +22,11 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 @functools.cache
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _is_onednn_faster() -> bool:
+    description = Path("/proc/cpuinfo")
+    processor = description.read_text() if description.exists() else platform.processor()
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch.backends.mkldnn.is_available() and has_avx512 and "GenuineIntel" not in processor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -33,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not is_float32_on_cpu or weight.requires_grad:
             return functional.linear(x, weight, bias)
         return _Product.apply(x, weight) if bias is None else _Product.apply(x, weight) + bias
-    if is_float32_on_cpu and _has_onednn() and torch.backends.mkldnn.enabled:
+    if is_float32_on_cpu and _is_onednn_faster() and torch.backends.mkldnn.enabled:
         # oneDNN reads either layout, and a copy that keeps the layout is several times faster.
         weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
