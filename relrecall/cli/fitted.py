@@ -71,6 +71,17 @@ class Applying(Fitting):
         model = self.model_of(probe)
         return probe.with_model(model), model
 
+    def fit_on_half(self, features: list[str]) -> "tuple[rr.Probe, rr.Recall]":
+        """A probe fitted on half of each relation, and the other half."""
+        from relrecall.probing.activations.recall import distinct_rows
+
+        recall, by_relation = self.extract(features), defaultdict(list)
+        for row in distinct_rows(recall):  # a repeated prompt must not land in both halves
+            by_relation[recall.examples[row].relation].append(row)
+        even_rows = [row for rows in by_relation.values() for row in rows[0::2]]
+        odd_rows = [row for rows in by_relation.values() for row in rows[1::2]]
+        return self.fit(recall[even_rows]), recall[odd_rows]
+
 
 @dataclass(kw_only=True)
 class OnSentences(Applying):
@@ -135,7 +146,10 @@ class Scan(Applying, name="scan"):
 
     takes = (ScanOptions,)
 
-    text: str = option(REQUIRED, "The text to scan.")
+    text: str = option(
+        REQUIRED,
+        "The text to scan. For --recall or --false-readings, half of --data is held out; with --load, all of it.",
+    )
 
     def wording(self) -> dict[str, Any]:
         return {"layout": "plain"} | super().wording()
@@ -144,8 +158,17 @@ class Scan(Applying, name="scan"):
         return super().method() if self.load else {"probe": "adam-scaled"} | super().method()
 
     def run(self) -> Results:
-        probe = self.saved_probe(self.load)[0] if self.load else self.fit()
-        return {"Scan": probe.scan(self.text, **self.given(ScanOptions))}
+        return {"Scan": self._probe().scan(self.text, **self.given(ScanOptions))}
+
+    def _probe(self) -> "rr.Probe":
+        calibrates = "recall" in self.flags or "false-readings" in self.flags
+        if self.load:
+            probe, _ = self.saved_probe(self.load)
+            return probe.calibrated(self.load_examples(self.data)) if calibrates and self.data else probe
+        if not calibrates:
+            return self.fit()
+        probe, held_out = self.fit_on_half([self.feature])
+        return probe.calibrated(held_out)
 
     def printed_table(self, result: "rr.Scan") -> object:
         return result.top()
@@ -158,7 +181,6 @@ class Testing(Applying):
     def probe_and_unseen(self) -> "tuple[rr.Probe, rr.Recall]":
         """A saved probe and the data; or a probe fitted on half of each relation, and the other half."""
         from relrecall.probing.activations.prompts import Wording
-        from relrecall.probing.activations.recall import distinct_rows
 
         if self.load:
             if not self.data:
@@ -168,13 +190,7 @@ class Testing(Applying):
             probe, model = self.saved_probe(self.load)
             wording = vars(Wording.of(probe.settings))
             return probe, self.extract([probe.settings["feature"], "att_h"], model, **wording)
-        recall = self.extract([self.feature, "att_h"])
-        by_relation = defaultdict(list)
-        for row in distinct_rows(recall):  # a repeated prompt must not land in both halves
-            by_relation[recall.examples[row].relation].append(row)
-        even_rows = [row for rows in by_relation.values() for row in rows[0::2]]
-        odd_rows = [row for rows in by_relation.values() for row in rows[1::2]]
-        return self.fit(recall[even_rows]), recall[odd_rows]
+        return self.fit_on_half([self.feature, "att_h"])
 
 
 @dataclass(kw_only=True)

@@ -143,6 +143,14 @@ class ScanOptions:
     threshold: float = option(
         0.5, 'Below this probability that an object comes next, the reading is "none here".', metavar="P"
     )
+    recall: float | None = option(
+        None,
+        "Instead of a threshold: the share of objects to find, such as 0.8, as calibrated on held-out sentences.",
+        metavar="SHARE",
+    )
+    false_readings: float | None = option(
+        None, "Or the share of all other tokens that may get a reading, such as 0.01.", metavar="SHARE"
+    )
     look_ahead: bool = option(
         True,
         "Let the next token's state help to judge that. The relation is always read from the token's own state.",

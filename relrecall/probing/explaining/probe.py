@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from relrecall.datasets.examples import Example, ExamplesLike, make_example, require_labels
+from relrecall.datasets.examples import Example, ExamplesLike, as_examples, make_example, require_labels
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError, require_count, require_probability, warn
@@ -39,6 +39,7 @@ from relrecall.probing.activations.selected import selected_features
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.activations.sweep import is_worth_composing
 from relrecall.probing.explaining import attribution
+from relrecall.probing.explaining.calibration import Calibration, calibrate
 from relrecall.probing.explaining.explanation import ClassScores, Explanation, evidence
 from relrecall.probing.explaining.predictions import Predictions
 from relrecall.probing.explaining.reference_prompt import reference_states, require_same_model
@@ -77,6 +78,7 @@ class Probe(Result):
         witness: [layer, unit]: the model's states on a fixed sentence, by which the probe knows it again.
         witness_ids: That sentence's prompt, by which it knows the tokenizer and the chat template.
         detector: For a probe on plain prompts: what tells `scan` whether an object comes next at all.
+        calibration: After `calibrated`: the detector's scores on held-out sentences.
     """
 
     relations: tuple[str, ...]
@@ -90,6 +92,7 @@ class Probe(Result):
     witness: Float[Tensor, "layer unit"]
     witness_ids: tuple[int, ...] = ()
     detector: Detector | None = None
+    calibration: Calibration | None = None
     _link: ModelLink = field(default_factory=ModelLink)
 
     @in_full_precision()
@@ -167,6 +170,19 @@ class Probe(Result):
             relation_names=self.relation_names,
         )
 
+    @in_full_precision()
+    def calibrated(self, examples: Recall | ExamplesLike) -> Self:
+        """This probe, able to scan for a `recall` or for a rate of `false_readings`. It saves with that.
+
+        Args:
+            examples: Held-out sentences, like the texts to be scanned: a `Recall`, or anything that `load_examples`
+                takes. The probe's model reads them. Any that the detector was fitted on are left out.
+        """
+        detector, runner = self._required_detector(), runner_for(self)
+        _require_its_model(self, runner)
+        sentences = examples.examples if isinstance(examples, Recall) else as_examples(examples)
+        return replace(self, calibration=calibrate(runner, detector, sentences, Wording.of(self.settings)))
+
     @analysis(ScanOptions)
     def scan(
         self,
@@ -174,6 +190,8 @@ class Probe(Result):
         *,
         generate: int = ScanOptions.generate,
         threshold: float = ScanOptions.threshold,
+        recall: float | None = ScanOptions.recall,
+        false_readings: float | None = ScanOptions.false_readings,
         look_ahead: bool = ScanOptions.look_ahead,
     ) -> Any:
         """Read the probe at every token, in one pass: where is a relation being recalled, and which?
@@ -183,17 +201,22 @@ class Probe(Result):
         """
         require_count(0, generate=generate)
         require_probability(threshold=threshold)
-        if self.detector is None:
-            raise RelrecallError(
-                "A scan needs a probe that knows ordinary text: fit_probe(extract(model, examples, layout='plain')), "
-                "read before the object, on a feature other than the e1 ones, and with scannable left on."
-            )
+        detector = self._required_detector()
+        options = {"generate": generate, "threshold": threshold, "look_ahead": look_ahead}
+        if recall is not None or false_readings is not None:
+            if threshold != ScanOptions.threshold:
+                raise RelrecallError("recall and false_readings choose the threshold. Leave threshold out.")
+            if self.calibration is None:
+                raise RelrecallError(
+                    "That is calibrated on sentences that the probe has not seen: "
+                    "use probe.calibrated(held_out).scan(...), or in the command, --data beside --load."
+                )
+            options |= self.calibration.settings(recall, false_readings, look_ahead)
         runner = runner_for(self)
         classifier = classifier_of(self, Projection(runner, self.settings["feature"]))
-        options = {"generate": generate, "threshold": threshold, "look_ahead": look_ahead}
         scans = scan_texts(
             classifier,
-            self.detector,
+            detector,
             texts_of(text),
             self.relations,
             self.relation_names,
@@ -258,6 +281,14 @@ class Probe(Result):
     def __repr__(self) -> str:
         what = "{probe} on {feature} of {model}".format_map(self.settings)
         return f"Probe({what}: {len(self.relations)} relations, {len(self.index)} features)"
+
+    def _required_detector(self) -> Detector:
+        if self.detector is None:
+            raise RelrecallError(
+                "A scan needs a probe that knows ordinary text: fit_probe(extract(model, examples, layout='plain')), "
+                "read before the object, on a feature other than the e1 ones, and with scannable left on."
+            )
+        return self.detector
 
     def _extract(self, examples: Any, cache: bool, client: Any) -> Recall:
         _require_its_model(self, runner_for(self))  # before a long run

@@ -19,12 +19,17 @@ from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
-from relrecall.results.phrases import describe_model
+from relrecall.results.phrases import counted, describe_model, share_of
 from relrecall.results.result import Page, Result
-from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Table, TokenView
+from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Note, Table, TokenView
 
 SHOWN_RELATIONS = 12
 SHOWN_TOKENS = 48
+P_OBJECT, P_RELATION, P_BOTH = (
+    "P(object next)",
+    "P(relation | object next)",
+    "P(object next, of this relation)",
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,7 +39,7 @@ class Scan(Result):
     Attributes:
         text: The text, with any that the model generated.
         readings: One row per token: `p_here`, the probability that an object comes next; the likeliest
-            `relation` if one does, with its `probability`; the `reading`, which is that relation where `p_here`
+            `relation`, with its `probability` given that one does; the `reading`, which is that relation where `p_here`
             reaches the threshold, and missing elsewhere; and whether the token was `generated`.
         probabilities: [token, relation]: the probe's probabilities, given that an object comes next.
         relation_names: A readable name for each relation that has one.
@@ -59,17 +64,22 @@ class Scan(Result):
     def summary(self) -> dict[str, Any]:
         return {"text": self.text, "readings": self.readings}
 
+    def tables(self) -> dict[str, pd.DataFrame]:
+        tokens = pd.MultiIndex.from_frame(self.readings[["position", "token"]])
+        return {"readings": self.readings, "probabilities": self.probabilities.set_axis(tokens)}
+
     def page(self) -> Page:
         readings, found = self.readings, self.readings["reading"].notna()
         yield Lead(
-            f"A probe on {describe_model(self.settings)} was read at each of {len(readings)} tokens. "
-            "It finds a relation "
-            f"being recalled at {found.sum()} of them, with a probability of {self.settings['threshold']} or more."
+            f"A probe on {describe_model(self.settings)} was read at {counted(len(readings), 'token')}. "
+            f"At {found.sum()} of them, {P_OBJECT}, its probability that an object comes next, reaches the "
+            f"threshold of {self.settings['threshold']:.3g}. Each such token gets a reading: the likeliest relation."
         )
+        yield Note(self._on_the_threshold())
         yield TokenView(
             list(readings["token"]),
             np.where(readings["generated"], "generated", "text").tolist(),
-            {"Probability that an object comes next": torch.tensor(readings["p_here"].to_numpy())[None]},
+            {P_OBJECT: torch.tensor(readings["p_here"].to_numpy())[None]},
             labels=[
                 self._name(name) if is_found else ""
                 for name, is_found in zip(readings["relation"], found, strict=True)
@@ -91,22 +101,46 @@ class Scan(Result):
             title="Which relation is recalled at which token",
             x_title="relation",
             y_title="token" if len(tokens) == len(readings) else f"token (the {len(tokens)} likeliest)",
-            unit="probability",
+            unit=P_BOTH,
             signed=False,
             limit=1,
-            caption="A cell is the probability that an object of that relation begins after that token.",
+            caption=f"A cell is a product: {P_OBJECT} after that token, times {P_RELATION}.",
         )
         yield Heading("The likeliest places")
-        top = self.top()
+        top = self.top().drop(columns=["reading", "generated"])
         yield Table(
-            top.assign(relation=top["relation"].map(self._name)).drop(columns=["reading", "generated"])
+            top.assign(relation=top["relation"].map(self._name)).rename(
+                columns={"p_here": P_OBJECT, "probability": P_RELATION}
+            ),
+            caption=f"{P_RELATION} assumes that an object follows, so it can be high where none does. "
+            "In the saved table, the two are p_here and probability.",
         )
 
     def __repr__(self) -> str:
         (best,) = self.top(1).itertuples()
         return (
-            f"Scan({self.text[:60]!r}: {self.readings['reading'].notna().sum()} reading(s); the likeliest place is "
-            f"{best.token!r}, p = {best.p_here:.2f}, for {self._name(best.relation)})"
+            f"Scan({self.text[:60]!r}: {counted(self.readings['reading'].count(), 'reading')}; "
+            f"the likeliest place is {best.token!r}, p_here = {best.p_here:.2f}, for {self._name(best.relation)})"
+        )
+
+    def _on_the_threshold(self) -> str:
+        settings = self.settings
+        if not (held_out := settings.get("held_out")):
+            return (
+                "This threshold was not calibrated, so how many objects it misses is not known. "
+                "Ask for a recall or a rate of false readings to choose one on held-out sentences."
+            )
+        aim = (
+            f"to find {100 * settings['recall']:g}% of objects"
+            if "recall" in settings
+            else f"to give a reading to {100 * settings['false_readings']:g}% of the tokens that no object follows"
+        )
+        return (
+            f"The threshold was chosen {aim}, on {counted(held_out['sentences'], 'held-out sentence')} that "
+            f"{held_out['model']} read. There it finds {share_of(held_out['objects_read'], held_out['objects'])} "
+            "of the objects, whatever relation it names, and gives a reading to "
+            f"{share_of(held_out['other_tokens_read'], held_out['other_tokens'])} of the other tokens. "
+            "On text unlike those sentences, both shares may differ."
         )
 
     def _name(self, relation: str) -> str:

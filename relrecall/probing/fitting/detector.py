@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xxhash
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -16,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from relrecall.models.runner import Runner
 from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.capture import capture_every_token
-from relrecall.probing.activations.prompts import Prompter
+from relrecall.probing.activations.prompts import Prompt, Prompter
 from relrecall.probing.activations.recall import Recall, distinct_rows, wording_of
 from relrecall.results.archive import register
 from relrecall.runs.progress import progress
@@ -37,6 +38,7 @@ class Detector:
     bias: Float[Tensor, " class"]
     ahead_weight: Float[Tensor, "class both_features"]
     ahead_bias: Float[Tensor, " class"]
+    fitted_on: tuple[str, ...] = ()  # `sentence_keys`, which keep its own sentences out of a calibration
 
     def probabilities(self, z: Float[Tensor, "token feature"], look_ahead: bool) -> Float[Tensor, " token"]:
         """That an object comes next. The last token has none to look ahead to."""
@@ -88,7 +90,14 @@ def fit_detector(runner: Runner, recall: Recall, labels: np.ndarray, seed: int) 
         dual, bias = _logistic_regression(products, targets, none + 1)
         weight = dual @ features
         parts += [weight, bias + prior - weight @ centre[: features.shape[1]]]
-    return Detector(*parts)
+    keys = {key for row, text in texts.items() for key in sentence_keys(text, recall.prompts[row])}
+    weight, bias, ahead_weight, ahead_bias = parts
+    return Detector(weight, bias, ahead_weight, ahead_bias, tuple(sorted(keys)))
+
+
+def sentence_keys(text: tuple[int, ...], prompt: Prompt) -> list[str]:
+    """Two sentences that agree up to the object have the same state there."""
+    return [xxhash.xxh3_64_hexdigest(" ".join(map(str, ids)).encode()) for ids in (text, prompt.token_ids)]
 
 
 def _some_of_each_class(rows: np.ndarray, labels: np.ndarray) -> list[int]:
