@@ -126,7 +126,10 @@ def test_a_resumed_pass_runs_the_last_mlp_on_the_unembedded_tokens_alone(model):
     "weight",
     [torch.randn(40, 24), torch.randn(24, 40).T, torch.randn(40, 48)[:, ::2], torch.randn(24, 120)[:, :40].T],
 )
-def test_the_fast_product_equals_float64(weight):
+def test_the_fast_product_equals_float64(weight, monkeypatch):
+    monkeypatch.setattr(
+        "relrecall.models.running.kernels._is_onednn_faster", torch.backends.mkldnn.is_available
+    )
     x, bias = torch.randn(3, 7, 24), torch.randn(40)
     assert_close(
         linear(x, weight, bias).double(), x.double() @ weight.double().T + bias, atol=1e-5, rtol=1e-5
