@@ -3,12 +3,13 @@
 from typing import Any
 
 import pandas as pd
-from common import folder, model_of, published, resampled, show, study_of, tracing_flags
+from common import folder, model_of, published, resampled, show, tracing_flags
 
 import relrecall as rr
 
 flags, name = tracing_flags(__doc__), "consistency"
-study = study_of(flags, model_of(flags))
+facts = rr.load_facts(flags.data, per_relation=flags.per_relation)
+study = rr.consistency(model_of(flags), facts, threshold=flags.threshold)
 study.report(folder(flags, name))
 tables, pairs = study.tables(), study.pairs
 
@@ -63,7 +64,9 @@ def mean(column: str) -> Any:
 
 subjects = [trace.subject for trace in study.traces]
 compared = study.fact_similarity.assign(subject=lambda rows: [subjects[place] for place in rows["first"]])
-traced = pairs[pairs["traced"]].assign(inconsistent=lambda rows: ~rows["consistent"])
+# A pair has a row for each type of target, so these claims take top predictions alone, as the paper's figures do.
+factual = factual[factual["target_type"] == "top"]
+traced = factual[factual["traced"]].assign(inconsistent=lambda rows: ~rows["consistent"])
 base = base.assign(subject=base["base_prompt"])
 long_subjects = pd.DataFrame(
     [
@@ -76,6 +79,7 @@ long_subjects = pd.DataFrame(
 claims = {
     "total effect, consistent less inconsistent": (factual, lead("total_effect", "consistent")),
     "cosine of traced pairs": (traced, mean("similarity")),
+    "cosine, consistent less inconsistent": (traced, lead("similarity", "consistent")),
     "inconsistent among traced pairs": (traced, mean("inconsistent")),
     "cosine, same fact less different facts": (compared, lead("similarity", "same_fact")),
     "different facts: correlation of cosine and length": (

@@ -28,12 +28,24 @@ def ten_relations(tmp_path_factory):
     return str(path)
 
 
+@pytest.fixture(scope="module")
+def two_facts_each(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "facts.csv"
+    templates = {"city": ["[X] is in", "[X] lives in"], "job": ["[X] works as", "[X] is a"]}
+    rows = [f"Ann {n + 5},{name} {n},{name},{forms[n]}" for name, forms in templates.items() for n in range(2)]
+    path.write_text("\n".join(["subject,object,relation,template", *rows]))
+    return str(path)
+
+
 @pytest.mark.parametrize("name", ANALYSES)
-def test_an_analysis_writes_its_report_and_tables(name, folder, ten_relations, tmp_path, monkeypatch, capsys):
+def test_an_analysis_writes_its_report_and_tables(
+    name, folder, ten_relations, two_facts_each, tmp_path, monkeypatch, capsys
+):
     script = ROOT / "analyses" / f"{name}.py"
     if "tracing_flags" in script.read_text():
         flags = ["--data", "sample", "--per-relation", "2", "--threshold", "-1"]
         flags += ["--per-relation", "8"] if name == "circuits" else []  # it needs so many subjects
+        flags += ["--data", two_facts_each] if name == "subject_control" else []
     else:
         flags = ["--data", ten_relations, "--episodes", "2", "--seed", "1"]
     run(script, ["--model", folder, "--out", str(tmp_path), *flags], monkeypatch)

@@ -106,6 +106,20 @@ def clustered_ratio(above: Any, below: Any, clusters: Sequence[Any] = ()) -> tup
     return float(top / bottom), float(centre - reach), float(centre + reach)
 
 
+def paired_auroc(higher: Any, lower: Any) -> tuple[float, float, float]:
+    """The chance that a value of `higher` exceeds one of `lower`, and the ends of its 95% interval.
+
+    The two values in one place belong to one subject, and a place with a NaN is left out. The variance is DeLong's.
+    """
+    higher, lower = np.asarray(higher, dtype=float), np.asarray(lower, dtype=float)
+    is_whole = ~np.isnan(higher - lower)
+    if not is_whole.any():
+        return math.nan, math.nan, math.nan
+    wins = (1 + np.sign(higher[is_whole, None] - lower[is_whole])) / 2
+    auroc = clustered_mean(wins.mean(1) + wins.mean(0) - wins.mean(), is_share=True)
+    return float(wins.mean()), float(auroc.low), float(auroc.high)
+
+
 def mean_intervals(
     table: pd.DataFrame,
     by: Sequence[str],

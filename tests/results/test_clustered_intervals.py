@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
+from sklearn.metrics import roc_auc_score
 
 import relrecall as rr
 from relrecall.probing.evaluation import ablation
-from relrecall.results.intervals import clustered_mean, mean_intervals
+from relrecall.results.intervals import clustered_mean, mean_intervals, paired_auroc
 
 TRIALS = 400
 ENOUGH = 0.92  # 95% less three standard errors of that many trials
@@ -124,3 +125,21 @@ def test_intervals():
     assert (row.low, row.x, row.high) == pytest.approx(
         (2 - 4.30265 / 3**0.5, 2, 2 + 4.30265 / 3**0.5), abs=1e-4
     )
+
+
+@pytest.mark.parametrize(("gap", "shared"), [(0, 0), (1, 1), (3, 0.5)])
+def test_a_paired_auroc_is_covered(gap, shared):
+    generator = np.random.default_rng(0)
+    subjects = shared * generator.normal(size=(TRIALS // 2, 1, 30))
+    values = subjects + generator.normal(size=(TRIALS // 2, 2, 30)) + [[gap], [0]]
+    truth = stats.norm.cdf(gap / np.sqrt(2 + 2 * shared**2))
+    assert coverage((paired_auroc(*both)[1:] for both in values), truth) > ENOUGH
+
+
+def test_a_paired_auroc_counts_ties_as_halves_and_leaves_out_broken_pairs():
+    higher, lower = [3, 1, 2, 2, np.nan], [2, 0, 2, 3, 9]
+    assert paired_auroc(higher, lower)[0] == pytest.approx(
+        roc_auc_score([1] * 4 + [0] * 4, higher[:4] + lower[:4])
+    )
+    value, low, high = paired_auroc([5, 6, 7], [1, 2, 3])
+    assert low < value == high == 1

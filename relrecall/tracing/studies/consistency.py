@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ from relrecall.tracing.result import Trace, make_trace
 from relrecall.tracing.similarity import MetricName, Scorer, Values, require_metric
 from relrecall.tracing.studies import findings
 from relrecall.tracing.studies.consistency_result import Consistency
+from relrecall.tracing.studies.controls import draw_controls, trace_controls
 from relrecall.tracing.studies.findings import TraceKey
 from relrecall.tracing.studies.study import NO_TOKEN, Effects, Paraphrases, Study, warn_of_unused_window
 
@@ -66,6 +67,8 @@ def consistency(
     occurrence: Occurrence = MentionOptions.occurrence,
 ) -> Consistency:
     """Pair each fact's base prompt with its paraphrases, and compare their predictions and their traces.
+
+    Where a subject passes the gate in two relations, `controls` also shows whether its maps tell its facts apart.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
@@ -105,10 +108,11 @@ def consistency(
     )
     warn_of_rounding(runner, *_gated_probabilities(pairs), threshold)
 
+    traced = _Tracer(study, restoration, paraphrases, settings)
     passing = pairs[pairs["traced"]]
     keys = {"base_trace": _keys(passing.assign(paraphrase=0)), "trace": _keys(passing)}
     needed = [key for both in zip(*keys.values(), strict=True) for key in both]
-    traces = _traces(study, restoration, needed, paraphrases, settings)
+    traces = traced(needed)
     place_of = {key: place for place, key in enumerate(traces)}
     for column, column_keys in keys.items():
         pairs[column] = pd.Series([place_of[key] for key in column_keys], index=passing.index, dtype="Int64")
@@ -116,6 +120,8 @@ def consistency(
     pairs["similarity"] = pd.Series(
         score(pairs.loc[passing.index, list(keys)].to_numpy()), index=passing.index
     )
+    drawn = draw_controls(pairs, threshold, seed)
+    controls, control_traces = trace_controls(drawn, traced, metric, values) if drawn else (None, ())
 
     return Consistency(
         settings=settings
@@ -126,6 +132,8 @@ def consistency(
         fact_similarity=findings.fact_similarity(list(traces), score, seed),
         two_objects=findings.two_objects(list(traces), score),
         traces=tuple(traces.values()),
+        controls=controls,
+        control_traces=control_traces,
     )
 
 
@@ -155,7 +163,7 @@ def _spaced_alike(facts: Facts) -> Facts:
     )
     if not omissions.total():
         return facts
-    warn(f"{omissions.total()} template(s) are left out, as each {why}. The study compares tokens.")
+    warn(f"The study compares tokens, so a template is left out if it {why}. That drops {omissions.total()}.")
     return with_omissions(replace(facts, templates=alike), omissions)
 
 
@@ -224,20 +232,29 @@ def _keys(pairs: pd.DataFrame) -> list[TraceKey]:
     return [TraceKey(*row) for row in pairs[["fact", "paraphrase", "target_id"]].to_numpy().tolist()]
 
 
-def _traces(
-    study: Study,
-    restoration: Restoration,
-    keys: Sequence[TraceKey],
-    paraphrases: Sequence[Paraphrases],
-    settings: dict[str, Any],
-) -> dict[TraceKey, Trace]:
-    """The distinct traces among `keys`, fact by fact."""
-    distinct = sorted(dict.fromkeys(keys), key=lambda key: key.fact)
-    questions = [
-        replace(paraphrases[key.fact].questions[key.template], target=(key.target,)) for key in distinct
-    ]
-    by_case = study.traces(list(map(Case, questions)), restoration)
-    return {
-        key: make_trace(study.run.runner, question, restoration, runs, settings, "probability")
-        for key, question, runs in zip(distinct, questions, by_case, strict=True)
-    }
+@dataclass(frozen=True)
+class _Tracer:
+    """Makes each trace once, under the study's seed or the next."""
+
+    study: Study
+    restoration: Restoration
+    paraphrases: Sequence[Paraphrases]
+    settings: dict[str, Any]
+    made: dict[tuple[TraceKey, bool], Trace] = field(default_factory=dict)
+
+    def __call__(self, keys: Sequence[TraceKey], is_reseeded: bool = False) -> dict[TraceKey, Trace]:
+        """The distinct traces among `keys`, fact by fact."""
+        distinct = sorted(dict.fromkeys(keys), key=lambda key: key.fact)
+        missing = [key for key in distinct if (key, is_reseeded) not in self.made]
+        noise = replace(self.study.noise, seed=(self.study.noise.seed + is_reseeded) % 2**32)
+        questions = [
+            replace(self.paraphrases[key.fact].questions[key.template], target=(key.target,))
+            for key in missing
+        ]
+        by_case = replace(self.study, noise=noise).traces(list(map(Case, questions)), self.restoration)
+        runner, settings = self.study.run.runner, self.settings | vars(noise)
+        for key, question, runs in zip(missing, questions, by_case, strict=True):
+            self.made[key, is_reseeded] = make_trace(
+                runner, question, self.restoration, runs, settings, "probability"
+            )
+        return {key: self.made[key, is_reseeded] for key in distinct}

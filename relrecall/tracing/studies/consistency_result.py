@@ -7,13 +7,14 @@ from typing import Any
 import pandas as pd
 
 from relrecall.errors import RelrecallError
-from relrecall.results.intervals import if_defined, mean_intervals
+from relrecall.results.intervals import if_defined, mean_intervals, with_interval
 from relrecall.results.phrases import counted, describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.tracing.comparison import Comparison, compare_traces
 from relrecall.tracing.result import Trace
-from relrecall.tracing.similarity import metric_title
+from relrecall.tracing.similarity import MetricName, metric_title
 from relrecall.tracing.studies import findings
+from relrecall.tracing.studies.controls import OTHER_FACT, PARAPHRASE, control_overview
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Histograms, Lead, Map, Note, Table
 
 TARGET_TYPES = {"top": "top prediction", "candidate": "top candidate"}
@@ -31,7 +32,11 @@ class Consistency(Result):
         counts: How many pairs each filter leaves, by type of target and relation.
         fact_similarity: The similarity of drawn pairs of traces, of one fact or of different ones.
         two_objects: The similarity of two targets' traces on one prompt.
-        traces: Every trace that was needed, over the subject's tokens.
+        traces: Every trace that the pairs needed, over the subject's tokens.
+        controls: For each `subject` that passes the gate in two facts, one row per `comparison` of one of its traces:
+            with another seed's, a paraphrase's, its other fact's, and another subject's in that relation. `first`
+            and `second` are places in `control_traces`. None if there is no such subject.
+        control_traces: The traces of those comparisons.
     """
 
     pairs: pd.DataFrame
@@ -39,6 +44,8 @@ class Consistency(Result):
     fact_similarity: pd.DataFrame
     two_objects: pd.DataFrame
     traces: tuple[Trace, ...]
+    controls: pd.DataFrame | None = None
+    control_traces: tuple[Trace, ...] = ()
 
     def __post_init__(self) -> None:
         if "paraphrase_correct" not in self.pairs:  # derived here, so that older saved studies have it too
@@ -67,7 +74,10 @@ class Consistency(Result):
         return {"counts": self.counts, "overview": self.overview}
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        return super().tables() | {
+        tables = super().tables()
+        if self.controls is not None:
+            tables["control_overview"] = control_overview(self.controls, self.settings["metric"])
+        return tables | {
             "steps": findings.steps(self.pairs, self.settings["threshold"]),
             "factual_targets": findings.factual_targets(self.pairs),
             "overview": self.overview,
@@ -142,6 +152,7 @@ def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subje
     )
     if pairs["traced"].any():
         yield from _similarities(tables, metric_title(settings["metric"]), subjects)
+        yield from _controls(tables, settings["metric"])
     else:
         yield Note("No pair passed the total-effect threshold, so nothing was traced.", warning=True)
     yield Table(tables["surviving_targets"], rows=12, folded_under="The commonest targets that were traced")
@@ -157,7 +168,8 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Seq
         x_title=metric,
         y_title="pairs",
         log=True,
-        caption="Alike maps mean that both wordings use the same states. Only the subject's rows are compared.",
+        caption="Only the subject's rows are compared. Similarity tells consistent pairs from inconsistent ones "
+        "only if the two groups lie apart.",
     )
     compared = tables["fact_similarity"].sort_values("subject_tokens")
     compared["facts"] = compared["same_fact"].map({True: "same fact", False: "different facts"})
@@ -171,9 +183,11 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Seq
         x_title="subject tokens",
         y_title=metric,
         x_ticks=compared["subject_tokens"].unique().tolist(),
-        caption="The gap between the curves is how far a map belongs to its fact, and not just to the model.",
+        caption="Different facts also have different subjects here, so a gap may come from the subject alone.",
     )
     peaks = tables["peak_tokens"].pivot_table("traces", "subject_tokens", "peak_token")
+    lengths = range(1, peaks.index.max() + 1)
+    peaks = peaks.reindex(index=lengths, columns=lengths)  # on equal axes, the last token is the diagonal
     yield HeatMaps(
         [Map(peaks, rows=list(map(str, peaks.index)), columns=list(map(str, peaks.columns)))],
         title="The subject token with the largest summed effect",
@@ -184,6 +198,41 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Seq
         digits=".0f",
         caption="On the diagonal, the subject's last token matters most. Cells count traces.",
     )
+
+
+def _controls(tables: Mapping[str, pd.DataFrame], metric: MetricName) -> Page:
+    yield Heading("Does a map belong to its fact, or only to its subject?")
+    if "controls" not in tables:
+        yield Note(
+            "This study has no subject that was traced in two facts, so alike maps may only show a shared subject. "
+            "To test that, add a second relation for the same subjects."
+        )
+        return
+    controls, overview = tables["controls"], tables["control_overview"]
+    paraphrase, other = (overview.set_index("comparison").loc[name] for name in (PARAPHRASE, OTHER_FACT))
+    finding = (
+        f"For the {counted(controls['subject'].nunique(), 'subject')} that passed in two facts, a map's {metric} is "
+        f"{if_defined(paraphrase.similarity, '.3f')} with a paraphrase's, and {if_defined(other.similarity, '.3f')} "
+        "with that of the same subject in another fact."
+    )
+    if other["count"] > 1:
+        finding += (
+            " The AUROC for telling those two apart is "
+            f"{with_interval(other.auroc, (other.auroc_low, other.auroc_high), '.2f')}, where 0.5 is chance."
+        )
+    yield Lead(finding)
+    yield Histograms(
+        {name: {"": rows["similarity"]} for name, rows in controls.groupby("comparison", sort=False)},
+        title="A base prompt's map against others",
+        x_title=metric_title(metric),
+        y_title="subjects",
+        caption="Another seed shows how much the noise alone changes a map. All the others share the base "
+        "prompt's noise.",
+    )
+    yield Table(
+        overview, caption="Intervals are 95%, over subjects. Each AUROC is for a paraphrase against that row."
+    )
+    yield Table(controls.drop(columns=["first", "second"]), rows=12, folded_under="Each comparison")
 
 
 def _panels(table: pd.DataFrame, value: str, split_by: str) -> dict[str, dict[str, pd.Series]]:

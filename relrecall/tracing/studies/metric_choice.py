@@ -17,12 +17,18 @@ from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.tracing.similarity import METRICS, MetricName, Scorer
 from relrecall.tracing.studies.consistency_result import Consistency
+from relrecall.tracing.studies.controls import OTHER_FACT, control_overview
 from relrecall.views.blocks import Bars, Lead, Table
 
 SCHEMA = Schema(
     {"first": ("first_pair",), "second": ("second_pair",), "more_alike": ()},
     required=("first", "second", "more_alike"),
 )
+_SCORES = {
+    "auroc": "AUROC against another subject",
+    "subject_auroc": "AUROC against the subject's other fact",
+    "agreement": "agreement with the judgements",
+}
 _SIGNS = {"first": 1, "second": -1, "tie": 0}
 
 
@@ -38,7 +44,9 @@ class MetricChoice(Result):
 
     Attributes:
         metrics: One row per metric. `auroc` is for telling one fact's traces from different facts', over that
-            many `comparisons`. `agreement` is the share of any `judgements` that it agrees with.
+            many `comparisons`. Different facts have different subjects there. So if the study has `controls`,
+            `subject_auroc` is for telling a paraphrase from the same subject's other fact, with its 95% interval from
+            `subject_low` to `subject_high`. `agreement` is the share of any `judgements` that it agrees with.
     """
 
     metrics: pd.DataFrame
@@ -47,15 +55,15 @@ class MetricChoice(Result):
         return {"metrics": self.metrics}
 
     def page(self) -> Page:
-        scores = {name: self.metrics[name] for name in ("auroc", "agreement") if name in self.metrics}
-        title = "AUROC for same against different facts, and agreement with any judgements"
+        scores = {words: self.metrics[name] for name, words in _SCORES.items() if name in self.metrics}
+        title = "How well each metric tells maps apart"
         best = self.metrics.dropna(subset="auroc").nlargest(1, "auroc")
         finding = "".join(
             f" The highest AUROC is {row.metric}'s, {row.auroc:.2f}." for row in best.itertuples()
         )
         yield Lead(
             f"Six metrics were asked whether two causal traces of {describe_model(self.settings)} "
-            f"are of the same fact.{finding}"
+            f"are of the same fact, or of different subjects.{finding}"
         )
         caption = "The higher a bar, the better that metric suits these maps."
         yield Bars(list(self.metrics["metric"]), scores, title=title, y_title="score", caption=caption)
@@ -107,6 +115,14 @@ def _scores(study: Consistency, metric: MetricName, judged: pd.DataFrame | None)
         "comparisons": len(compared),
         "auroc": roc_auc_score(compared["same_fact"], compared["likeness"]) if has_both_classes else np.nan,
     }
+    if study.controls is not None:
+        places = study.controls[["first", "second"]].to_numpy()
+        similarity = Scorer(study.control_traces, metric, study.settings["values"])(places)
+        overview = control_overview(study.controls.assign(similarity=similarity), metric).set_index(
+            "comparison"
+        )
+        auroc, low, high = overview.loc[OTHER_FACT, ["auroc", "auroc_low", "auroc_high"]]
+        row |= {"subject_auroc": auroc, "subject_low": low, "subject_high": high}
     if judged is None:
         return row
     first, second = (
