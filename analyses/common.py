@@ -70,12 +70,6 @@ def subject_first(flags: argparse.Namespace, features: Any = ("att_h",)) -> rr.R
     return recall[[example.order == "subject-first" for example in recall.examples]]
 
 
-def study_of(flags: argparse.Namespace, model: rr.Model) -> rr.Consistency:
-    return rr.consistency(
-        model, rr.load_facts(flags.data, per_relation=flags.per_relation), threshold=flags.threshold
-    )
-
-
 def probe_of(flags: argparse.Namespace) -> dict[str, Any]:
     return {"probe": flags.probe, "ties": flags.ties}
 

@@ -142,4 +142,4 @@ class RepairOptions:
     """The pairs"""
 
     limit: int | None = option(None, "Patch at most this many pairs, drawn at random.")
-    seed: int = option(0, "The seed of that draw.")
+    seed: int = option(0, "The seed of that draw, and of the other subjects that serve as controls.")

@@ -211,6 +211,36 @@ def test_repair_finds_the_only_head_that_carries_the_subject():
     assert list(result.layers.query("kind == 'resid'")["gain"]) == pytest.approx([0, gap, gap], abs=1e-6)
 
 
+def test_another_subjects_residual_is_patched_in_as_a_hook_would(model, study):
+    result, hf = rr.repair(model, study, limit=4), make_hf("llama")
+    controlled, gains = result.pairs.dropna(subset="other_prompt"), []
+    for row in controlled.itertuples():
+        pair, donor = (
+            study.pairs.loc[row.Index],
+            study.pairs.query("base_prompt == @row.other_prompt").iloc[0],
+        )
+        assert (
+            donor.relation == pair.relation and donor.subject != pair.subject and donor.target != pair.target
+        )
+        state = model.activations(row.other_prompt, "resid", layer=0)[-1]
+
+        def patch(module, inputs, output, state=state):
+            output[0, -1] = state
+
+        with hf_blocks(hf)[0].register_forward_hook(patch), torch.no_grad():
+            logits = hf(torch.tensor([model.tokenizer.encode(row.prompt).ids])).logits[0, -1]
+        gains.append(float(logits.softmax(-1)[pair.target_id]) - pair.p_clean)
+    assert gains and result.other_subject["gain"][0] == pytest.approx(np.mean(gains), abs=1e-6)
+    assert (
+        result.other_subject["restored"].iloc[-1] == 0
+    )  # the last layer's residual is the donor's own answer
+
+    listed = [(row.base_prompt, row.prompt, [pair.target_id])]
+    assert rr.repair(model, listed).other_subject is None
+    typed = rr.repair(model, [(*listed[0], row.other_prompt)])
+    assert typed.other_subject["gain"][0] == pytest.approx(gains[-1], abs=1e-6)
+
+
 def test_repair_takes_a_studys_inconsistent_pairs(model, study):
     failing = study.pairs.query(
         "target_type == 'top' and factual and not consistent and base_total_effect >= 0.005"

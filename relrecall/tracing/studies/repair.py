@@ -1,4 +1,8 @@
-"""Why does a paraphrase fail? Patch in last-token states from a prompt that recalls the fact."""
+"""Why does a paraphrase fail? Patch in last-token states from a prompt that recalls the fact.
+
+That prompt's state holds both the relation and the answer. So a control takes the state from the same wording with
+another subject. If the answer comes back even then, it was read from the paraphrase's own subject.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -38,18 +42,18 @@ WHOLE = -1  # in place of a head's number
 
 
 class _Pair(NamedTuple):
-    base: Question
+    donor: Question
     paraphrase: Question
 
     @property
     def cache_key(self) -> object:
-        return self.base.cache_key, self.paraphrase.cache_key
+        return self.donor.cache_key, self.paraphrase.cache_key
 
 
 class _Patched(NamedTuple):
-    """The target's probability on the base prompt; and on the paraphrase, first unpatched and then by variant."""
+    """The target's probability on the donor; and on the paraphrase, first unpatched and then by variant."""
 
-    p_base: Float[Tensor, ""]
+    p_donor: Float[Tensor, ""]
     chances: Float[Tensor, " run"]
     is_top: Bool[Tensor, " run"]
 
@@ -77,9 +81,11 @@ def repair(
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
-        pairs: A list of (base prompt, paraphrase, target). Or a `Consistency` study, of which those pairs are
-            taken whose base prompt recalls a fact and whose paraphrase predicts something else.
+        pairs: A `Consistency` study, of which those pairs are taken whose base prompt recalls a fact and whose
+            paraphrase predicts something else. Or a list of (base prompt, paraphrase, target), to each of which you
+            may add the control: the base prompt with another subject.
     """
+    require_count(0, seed=seed)
     runner = load_runner(model)
     if isinstance(pairs, Consistency):
         if given(bos=bos, chat=chat):
@@ -87,7 +93,7 @@ def repair(
                 "A study's pairs are run as the study ran them. Give bos and chat to consistency."
             )
         framing = Framing.saved_in(pairs.settings)
-        table = _failing(runner, pairs, framing)
+        table = _failing(runner, pairs, framing, seed)
     else:
         framing = Framing.of(runner, bos, chat, default_bos=None)
         table = _listed(runner, pairs, framing)
@@ -97,40 +103,56 @@ def repair(
     jobs = list(table["job"])
     runner.warn_of_idle_edits([question.path() for pair in jobs for question in pair])
     runner.warn_of_rounding("gains")
-    patched = Run(runner, client=client).map(_PATCHING, jobs, variants=_variants(runner))
-    p_base, chances, is_top = (torch.stack(part).numpy() for part in zip(*patched, strict=True))
+    run = Run(runner, client=client)
+    means, outcomes = _patched(run, table["job"], table["base_prompt"], _variants(runner))
 
     origin = {}
     if isinstance(pairs, Consistency):
         origin = {"study": pairs.settings}
-        if not np.allclose(p_base, pairs.pairs["base_p_clean"][table.index], atol=runner.rounding):
+        if not np.allclose(
+            outcomes["p_base"], pairs.pairs["base_p_clean"][table.index], atol=runner.rounding
+        ):
             raise RelrecallError(
                 f"{runner.name} no longer gives the study's probabilities. Run the study again."
             )
 
-    variants = pd.DataFrame(_variants(runner))
-    gain = clustered_mean(chances[:, 1:] - chances[:, :1], [table["base_prompt"]])
-    means = variants.assign(
-        gain=gain.value, count=gain.observations, low=gain.low, high=gain.high, restored=is_top[:, 1:].mean(0)
-    )
-    # An answer that never left does not come back.
-    comes_back = is_top[:, 1:][:, variants["kind"] == "resid"] & ~is_top[:, :1]
+    other_subject = None
+    if len(controls := table["control"].dropna()):
+        residuals = [variant for variant in _variants(runner) if variant.kind == "resid"]
+        other_subject, back = _patched(run, controls, table["base_prompt"][controls.index], residuals)
+        other_subject = other_subject.drop(columns=["kind", "head"])
+        outcomes["other_prompt"] = controls.map(lambda pair: pair.donor.text)
+        outcomes["other_first_layer"] = back["first_layer"]
     return Repair(
         settings=runner.settings
-        | framing.settings(runner, jobs[0].base)
+        | framing.settings(runner, jobs[0].donor)
         | origin
         | {"pairs": len(table), "limit": limit, "seed": seed},
         layers=means[means["kind"] != "z"].drop(columns="head"),
         heads=means[means["kind"] == "z"].drop(columns="kind").reset_index(drop=True),
-        pairs=table.drop(columns="job").assign(
-            p_base=p_base,
-            p_paraphrase=chances[:, 0],
-            first_layer=np.where(comes_back.any(1), comes_back.argmax(1), np.nan),
-        ),
+        pairs=table.drop(columns=["job", "control"]).join(outcomes),
+        other_subject=other_subject,
     )
 
 
-def _failing(runner: Runner, study: Consistency, framing: Framing) -> pd.DataFrame:
+def _patched(
+    run: Run, jobs: pd.Series, facts: pd.Series, variants: Sequence[_Variant]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each variant's mean gain, with the pairs of one fact as a cluster; and each pair's outcome."""
+    patched = run.map(_PATCHING, list(jobs), variants=variants)
+    p_donor, chances, is_top = (torch.stack(part).numpy() for part in zip(*patched, strict=True))
+    gain = clustered_mean(chances[:, 1:] - chances[:, :1], [facts])
+    means = pd.DataFrame(variants).assign(
+        gain=gain.value, count=gain.observations, low=gain.low, high=gain.high, restored=is_top[:, 1:].mean(0)
+    )
+    # An answer that never left does not come back.
+    comes_back = is_top[:, 1:][:, means["kind"] == "resid"] & ~is_top[:, :1]
+    first_layer = np.where(comes_back.any(1), comes_back.argmax(1), np.nan)
+    outcomes = {"p_base": p_donor, "p_paraphrase": chances[:, 0], "first_layer": first_layer}
+    return means, pd.DataFrame(outcomes, index=jobs.index)
+
+
+def _failing(runner: Runner, study: Consistency, framing: Framing, seed: int) -> pd.DataFrame:
     weights = runner.settings.get("weights")
     if study.settings["model"] != runner.name or study.settings.get("weights", weights) != weights:
         raise RelrecallError(
@@ -142,20 +164,32 @@ def _failing(runner: Runner, study: Consistency, framing: Framing) -> pd.DataFra
             "The study was run with other edits. Give repair the model with the study's edits."
         )
     pairs = study.pairs[(study.pairs["target_type"] == "top") & study.pairs["factual"]]
-    pairs = pairs[~pairs["consistent"] & (pairs["base_total_effect"] >= study.settings["threshold"])]
+    passing = pairs[pairs["base_total_effect"] >= study.settings["threshold"]]
+    pairs = passing[~passing["consistent"]]
     if pairs.empty:
         raise RelrecallError(
             "The study has no inconsistent pair whose base prompt passes. Add facts or templates."
         )
     framing = replace(framing, occurrence=study.settings.get("occurrence"))
 
-    def question(row: Any, text: str) -> Question:
-        """The study's prompts are framed already, and an edit may need their spans."""
-        return replace(framing.recovered(runner, text, row.subject), target=(int(row.target_id),))
+    donors, generator = passing.drop_duplicates("fact"), np.random.default_rng(seed)
 
-    jobs = [_Pair(question(row, row.base_prompt), question(row, row.prompt)) for row in pairs.itertuples()]
+    def question(text: str, subject: str, target: int) -> Question:
+        """The study's prompts are framed already, and an edit may need their spans."""
+        return replace(framing.recovered(runner, text, subject), target=(int(target),))
+
+    jobs, controls = {}, {}
+    for row in pairs.itertuples():
+        paraphrase = question(row.prompt, row.subject, row.target_id)
+        jobs[row.Index] = _Pair(question(row.base_prompt, row.subject, row.target_id), paraphrase)
+        others = donors[(donors["relation"] == row.relation) & (donors["target_id"] != row.target_id)]
+        if len(others):
+            other = others.iloc[generator.integers(len(others))]
+            controls[row.Index] = _Pair(
+                question(other["base_prompt"], other["subject"], row.target_id), paraphrase
+            )
     columns = ["relation", "base_prompt", "prompt", "target", "prediction"]
-    return pairs[columns].assign(job=pd.Series(jobs, pairs.index, object))
+    return pairs[columns].assign(job=pd.Series(jobs, dtype=object), control=pd.Series(controls, dtype=object))
 
 
 def _edits_in(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -168,17 +202,21 @@ def _edits_in(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _listed(runner: Runner, pairs: Any, framing: Framing) -> pd.DataFrame:
     is_list = isinstance(pairs, list | tuple) and len(pairs) > 0
-    if not is_list or any(not isinstance(pair, list | tuple) or len(pair) != 3 for pair in pairs):
-        raise RelrecallError("pairs must be a study, or a list of (base prompt, paraphrase, target).")
+    if not is_list or any(not isinstance(pair, list | tuple) or len(pair) not in (3, 4) for pair in pairs):
+        raise RelrecallError(
+            "pairs must be a study, or a list of (base prompt, paraphrase, target). A fourth item may give the base "
+            "prompt with another subject."
+        )
     rows = []
-    for *prompts, target in pairs:
-        base, paraphrase = (
-            with_target(runner, framing.question(runner, prompt), target) for prompt in prompts
+    for first, second, target, *other in pairs:
+        base, paraphrase, *donors = (
+            with_target(runner, framing.question(runner, prompt), target)
+            for prompt in (first, second, *other)
         )
-        rows.append(
-            (base.text, paraphrase.text, runner.tokenizer.decode(paraphrase.target), _Pair(base, paraphrase))
-        )
-    return pd.DataFrame(rows, columns=["base_prompt", "prompt", "target", "job"])
+        control = _Pair(donors[0], paraphrase) if donors else None
+        answer = runner.tokenizer.decode(paraphrase.target)
+        rows.append((base.text, paraphrase.text, answer, _Pair(base, paraphrase), control))
+    return pd.DataFrame(rows, columns=["base_prompt", "prompt", "target", "job", "control"])
 
 
 def _variants(runner: Runner) -> list[_Variant]:
@@ -188,7 +226,7 @@ def _variants(runner: Runner) -> list[_Variant]:
 
 
 def _patch(runner: Runner, pairs: Sequence[_Pair], variants: Sequence[_Variant]) -> list[_Patched]:
-    sites, bases = [*KINDS, "z"], [pair.base for pair in pairs]
+    sites, bases = [*KINDS, "z"], [pair.donor for pair in pairs]
 
     def read(batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         scorer, last = Scorer.of(batch), batch.tokens([base.last] for base in batch.own(bases))

@@ -20,12 +20,15 @@ class Repair(Result):
             from `low` to `high`, and the share of pairs in which the target is `restored` as the top answer.
         heads: The same for each head's `z`.
         pairs: Each pair, with the target's probability on both prompts, and the `first_layer` whose residual
-            brings the answer back.
+            brings the answer back. `other_prompt` and `other_first_layer` are its control's, if it has one.
+        other_subject: The control: as `layers`, for the residual of a base prompt with another subject and another
+            answer. None if no pair has one.
     """
 
     layers: pd.DataFrame
     heads: pd.DataFrame
     pairs: pd.DataFrame
+    other_subject: pd.DataFrame | None = None
 
     def summary(self) -> dict[str, Any]:
         return {"layers": self.layers, "heads": self.heads}
@@ -39,11 +42,14 @@ class Repair(Result):
             f"probability of {self.pairs['p_base'].mean():.3f} after the base prompt, "
             f"and {self.pairs['p_paraphrase'].mean():.3f} "
             "after its paraphrase. Copying the first's last residual into the second brings the answer back for "
-            f"{share_of(len(layers), len(self.pairs))}{back}."
+            f"{share_of(len(layers), len(self.pairs))}{back}. {self._control}"
         )
+        curves = [self.layers]
+        if self.other_subject is not None:
+            curves.append(self.other_subject.assign(kind="resid, from another subject"))
         title = "Patching the base prompt's last-token state into the paraphrase"
         yield Curves(
-            self.layers,
+            pd.concat(curves, ignore_index=True),
             x="layer",
             y="gain",
             by="kind",
@@ -72,3 +78,16 @@ class Repair(Result):
         )
         head = f"{int(best['layer'])}.{int(best['head'])}"
         return f"Repair({len(self.pairs)} pairs: {back}; best head {head} adds {best['gain']:.3f})"
+
+    @property
+    def _control(self) -> str:
+        if self.other_subject is None:
+            return (
+                "That residual may hold the answer itself: no prompt with another subject was at hand to test whether "
+                "the paraphrase only lacks the relation."
+            )
+        controlled = self.pairs.dropna(subset="other_prompt")
+        return (
+            "That residual may hold the answer itself. Another subject's holds the relation without it, and at some "
+            f"layer brings the answer back for {share_of(controlled['other_first_layer'].count(), len(controlled))}."
+        )
