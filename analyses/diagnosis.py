@@ -1,63 +1,88 @@
-"""Does diagnose find failures that were planted? Known facts are each broken in one of three ways, by an edit."""
+"""Does diagnose find failures whose cause is known? Facts that the model knows are broken in each of three ways."""
 
 import numpy as np
 import pandas as pd
+import torch
 from common import all_facts, drawn, folder, model_of, show, tracing_flags
 
 import relrecall as rr
 
-CAUSES = ("subject lacks the attribute", "prompt fails to pose the relation", "extracted, then outvoted")
-UNKNOWN_NAMES = ("Brelvik Tamor", "Ostrane", "Kelmi Vantor")
-OTHER_QUESTIONS = ("[X] was first mentioned in the year", "[X] rhymes with the word", "[X] weighs about")
+VAGUE_TEMPLATES = ("[X] is associated with", "[X]:", "[X] goes with")
 
-flags = tracing_flags(__doc__, planted=90, seed=0)
-model, facts, generator = model_of(flags), all_facts(flags), np.random.default_rng(flags.seed)
-base = rr.load_facts(facts, templates={relation: forms[:1] for relation, forms in facts.templates.items()})
-known = set(rr.knowledge(model, base).known(flagged=False) if flags.threshold >= 0 else facts)
+flags, name = tracing_flags(__doc__, planted=50, natural=150, seed=0), "diagnosis"
+model, everything = model_of(flags).with_framing(bos=True), all_facts(flags)
+generator = np.random.default_rng(flags.seed)
+base = rr.load_facts(everything, templates={key: forms[:1] for key, forms in everything.templates.items()})
+knows = rr.knowledge(model, base)
+said, known = set(knows.known()), set(knows.known(flagged=False) if flags.threshold >= 0 else everything)
 # A subject of several facts would be broken in all of them.
-subjects = facts.to_frame()["subject"].value_counts()
-facts = facts.take(row for row, fact in enumerate(facts) if fact in known and subjects[fact.subject] == 1)
-victims, bos = drawn(facts, min(flags.planted, len(facts) // 2)), model.tokenizer.source.bos_token or ""
+counts = everything.to_frame()["subject"].value_counts()
+single = everything.take(row for row, fact in enumerate(everything) if counts[fact.subject] == 1)
+facts = single.take(row for row, fact in enumerate(single) if fact in known)
+victims = drawn(facts, min(flags.planted, len(facts) // 2))
+subjects = [fact.subject for fact in victims]
 
 
-def state(text: str, layer: int):
-    return model.activations(bos + text, "resid", layer=layer)[-1]
+def without_subjects() -> rr.Model:
+    """Wherever a victim's name stands, all its tokens get the embeddings of random ones. That removes all its facts."""
+    embeddings, swaps = model.lens.W_E.detach(), []
+    for text in (space + subject for subject in subjects for space in ("", " ")):
+        ids = model.tokenizer.source.encode(text, add_special_tokens=False)
+        swaps.append((embeddings[ids, :4], embeddings[generator.integers(len(embeddings), size=len(ids))]))
+
+    def forget(state: torch.Tensor) -> None:
+        for own, other in swaps:  # a few coordinates identify a token
+            if len(own) <= state.shape[1]:
+                is_start = (state[..., :4].unfold(1, len(own), 1) == own.T).flatten(2).all(2)
+                for row, start in is_start.nonzero().tolist():
+                    state[row, start : start + len(own)] = other
+
+    return model.with_edits(rr.Hook("hook_embed", forget))
 
 
-edits, planted = [], {}
-for number, (fact, prompt) in enumerate(zip(victims, victims.prompts(), strict=True)):
-    planted[fact.subject] = cause = CAUSES[number % 3]
-    if cause == CAUSES[0]:  # the subject's last token gets the early state of a name that means nothing
-        layer, opening = model.n_layers // 4, prompt[: prompt.index(fact.subject)]
-        change = state(opening + generator.choice(UNKNOWN_NAMES), layer) - state(
-            opening + fact.subject, layer
-        )
-        edits.append(rr.Steer(layer, change, token=fact.subject))
-    elif cause == CAUSES[1]:  # the last token gets the middle state of another question about the subject
-        layer, other = model.n_layers // 2, generator.choice(OTHER_QUESTIONS).replace("[X]", fact.subject)
-        edits.append(rr.Steer(layer, state(other, layer) - state(prompt, layer), token=prompt))
-    else:  # one of the last two blocks writes another object
+def in_vague_templates() -> rr.Facts:
+    """No edit: each relation has one template, which does not say what is asked. diagnose never sees the good ones."""
+    return rr.load_facts(
+        facts, templates={key: [str(generator.choice(VAGUE_TEMPLATES))] for key in facts.templates}
+    )
+
+
+def with_late_rivals() -> rr.Model:
+    """One of the last two blocks writes another object."""
+    edits = []
+    for fact, prompt in zip(victims, victims.prompts(), strict=True):
         layer = model.n_layers - 1 - int(generator.integers(2))
-        rival = generator.choice([name for name in facts.objects[fact.relation] if name not in fact.objects])
-        direction = model.lens.W_U[:, model.tokenizer.continuation("in", f" {rival}")[0]]
-        edits.append(
-            rr.Steer(
-                layer,
-                direction / direction.norm(),
-                scale=0.5 * float(state(prompt, layer).norm()),
-                token=prompt,
-            )
+        rival = generator.choice(
+            [other for other in facts.objects[fact.relation] if other not in fact.objects]
         )
+        direction = model.lens.W_U[:, model.tokenizer.continuation("in", f" {rival}")[0]]
+        size = float(model.activations(prompt, "resid", layer=layer)[-1].norm())
+        edits.append(rr.Steer(layer, direction / direction.norm(), scale=0.5 * size, token=prompt))
+    return model.with_edits(*edits)
 
-result = rr.diagnose(model.with_edits(*edits), facts, subjects=list(planted))
-result.report(folder(flags, "diagnosis"))
-found = result.facts.set_index("subject")["cause"].reindex(list(planted)).fillna("still right")
-print(f"{len(planted)} of {len(facts)} known facts were edited.")
-matrix = pd.crosstab(pd.Series(planted, name="planted"), found.rename("found")).astype(float)
-show(flags, "diagnosis", "Confusion: planted causes against found ones", matrix)
-show(
-    flags,
-    "diagnosis",
-    "Shares: of each planted cause",
-    matrix.div(matrix.sum(axis=1), axis=0).map("{:.2f}".format),
+
+planted = {
+    "subject lacks the attribute": (without_subjects(), facts),
+    "prompt fails to pose the relation": (model, in_vague_templates()),
+    "extracted, then outvoted": (with_late_rivals(), facts),
+}
+found = {}
+for cause, broken in planted.items():
+    result = rr.diagnose(*broken, subjects=subjects)
+    result.report(folder(flags, f"{name}/{cause}"))
+    found[cause] = [*result.counts["facts"], len(subjects) - len(result.facts)]
+print(f"{len(subjects)} of {len(facts)} known facts were broken in each way.")
+matrix = pd.DataFrame(found, index=[*result.counts["cause"], "still right"]).T
+show(flags, name, "Confusion: planted causes against found ones", matrix)
+show(flags, name, "Shares: of each planted cause", (matrix / len(subjects)).map("{:.2f}".format))
+
+misses = drawn(single.take(row for row, fact in enumerate(single) if fact not in said), flags.natural)
+wanted = known | set(misses)
+asked = single.take(row for row, fact in enumerate(single) if fact in wanted)
+natural = rr.diagnose(model, asked, subjects=[fact.subject for fact in misses])
+natural.report(folder(flags, f"{name}/natural"))
+show(flags, name, "Natural misses: their causes", natural.counts)
+leading = natural.facts.query("lens_rank == 1 and rank > 1")
+print(
+    f"In {len(leading)} the object leads earlier, and in {leading['lens_guessable'].sum()} for a made-up subject too."
 )

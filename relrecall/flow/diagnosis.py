@@ -1,13 +1,14 @@
-"""Why is a fact wrong? Known facts of its relation show what a well-posed prompt is, and test the subject in it.
+"""Why is a fact wrong? Other facts of its relation show what a well-posed prompt is, and test the subject in it.
 
-The order of the tests matters. An answer that led at some layer was extracted, whatever else is true. If it was
-not, but other prompts bring it out, the subject has it and this prompt fails to ask. If prompts that work for
-known subjects do not bring it out either, the subject lacks it.
+The order of the tests matters. An answer that led at some layer was extracted, unless it leads for a made-up subject
+too. If it was not, but other prompts bring it out, the subject has it and this prompt fails to ask. If prompts that
+work for other subjects do not bring it out either, the subject lacks it.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import pandas as pd
 
 from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Fact, Facts, right_objects
+from relrecall.datasets.mentions import whole_word_spans
 from relrecall.errors import RelrecallError, require_count
 from relrecall.flow.diagnosis_result import LACKING, OUTVOTED, UNCLEAR, UNPOSED, Diagnosis
 from relrecall.flow.logit_lens import read_lens
@@ -23,22 +25,25 @@ from relrecall.knowledge_scores.asking import Speller
 from relrecall.models.analysis import analysis
 from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
+from relrecall.models.question import Question
 from relrecall.models.resuming import Run
+from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, RunningOptions
 from relrecall.options.recall import DiagnosisOptions
 from relrecall.questions.demonstrations import demonstrated
+from relrecall.results.phrases import counted
 from relrecall.runs.jobs import Client
 
 TEMPLATES, DEMONSTRATIONS, CONTROLS = 3, 4, 3  # at most, for each fact
 NEAR = 3  # a rank up to this is too close to call
-RELIABLE = 0.5  # the share of known subjects that the posed prompts must get right
+RELIABLE = 0.5  # the share of other subjects that the posed prompts must get right
 NOBODY = "Zorvath Quell"  # a made-up subject, to see what a prompt says by itself
 
 
 class _Posing(NamedTuple):
-    """One well-posed prompt, for the missed subject, for a made-up one, and for some known ones."""
+    """One well-posed prompt, for the missed subject, for a made-up one, and for some others."""
 
     own: Asking
     nobody: Asking
@@ -62,8 +67,8 @@ def diagnose(
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
-        facts: `Facts`, or anything that `load_facts` takes: the missed ones, with others of their relations that
-            the model knows. A fact is missed if greedy decoding does not give an object after its first prompt.
+        facts: `Facts`, or anything that `load_facts` takes: the missed ones, with others of their relations.
+            A fact is missed if greedy decoding does not give an object after its first prompt.
     """
     require_count(0, seed=seed)
     runner = load_runner(model)
@@ -84,32 +89,54 @@ def diagnose(
     answers = _answers(run, [asking for own in askings for asking in own])
     missed = [row for row in chosen if not answers[askings[row][0]].is_top]
 
-    known: dict[str, list[tuple[Fact, str]]] = defaultdict(list)  # by relation, with a template that works
+    by_relation: dict[str, dict[Fact, list[str]]] = defaultdict(dict)  # with the templates that work for each
     for row in np.random.default_rng(seed).permutation(len(facts)).tolist():
-        known[facts[row].relation] += [
-            (facts[row], each.question.template) for each in askings[row] if answers[each].is_top
-        ]
+        working = [each.question.template for each in askings[row] if answers[each].is_top]
+        by_relation[facts[row].relation][facts[row]] = working
 
     def pose(template: str, demonstrations: Sequence[Fact], subject: str, names: Sequence[str]) -> Asking:
         question = demonstrated(runner, framing, template, subject, demonstrations)
         return Asking(question, speller.tokens(question, names))
 
-    posings = [_posings(facts[row], accepted[row], known[facts[row].relation], pose) for row in missed]
+    posings = [
+        _posings(facts[row], accepted[row], askings[row], by_relation[facts[row].relation], pose)
+        for row in missed
+    ]
     answers |= _answers(
         run,
         [each for own in posings for posing in own for each in (posing.own, posing.nobody, *posing.controls)],
     )
     lens_ranks = _lens_ranks(run, [askings[row][0] for row in missed])
+    lenses = {row: _lens_evidence(by_layer) for row, by_layer in zip(missed, lens_ranks, strict=True)}
+    leading = [row for row in missed if lenses[row]["lens_rank"] == 1]
+    made_up = [_for_nobody(runner, framing, askings[row][0].question) for row in leading]
+    unfounded = _lens_ranks(
+        run,
+        [
+            Asking(each, speller.tokens(each, accepted[row]))
+            for row, each in zip(leading, made_up, strict=True)
+        ],
+    )
+    for row, by_layer in zip(leading, unfounded, strict=True):
+        lenses[row]["lens_guessable"] = _lens_evidence(by_layer)["lens_rank"] == 1
 
     rows = []
-    for row, own, by_layer in zip(missed, posings, lens_ranks, strict=True):
+    for row, own in zip(missed, posings, strict=True):
         fact, asking = facts[row], askings[row][0]
-        evidence = {"rank": answers[asking].rank, **_lens_evidence(by_layer), **_posed_evidence(own, answers)}
+        evidence = {"rank": answers[asking].rank, **lenses[row], **_posed_evidence(own, answers)}
         prediction = runner.tokenizer.decode(answers[asking].prediction)
         asked = (row, fact.relation, fact.subject, fact.object, asking.question.prompt, prediction)
         rows.append((*asked, *_judge(**evidence), *evidence.values()))
     columns = ["fact", "relation", "subject", "object", "prompt", "prediction", "cause", "evidence", "rank"]
-    columns += ["lens_rank", "lens_layer", "posed_rank", "posed_prompt", "guessable", "reliability"]
+    columns += [
+        "lens_rank",
+        "lens_layer",
+        "lens_guessable",
+        "posed_rank",
+        "posed_prompt",
+        "guessable",
+        "reliability",
+    ]
     framed = framing.settings(runner, askings[0][0].question)
     return Diagnosis(
         settings=runner.settings | facts.settings | framed | {"asked": len(chosen), "seed": seed},
@@ -141,33 +168,55 @@ def _lens_ranks(run: Run, askings: Sequence[Asking]) -> list[np.ndarray]:
     ]
 
 
+def _for_nobody(runner: Runner, framing: Framing, question: Question) -> Question:
+    """The same prompt, with the made-up subject wherever it names its own."""
+    prompt = question.prompt
+    for start, end in reversed(whole_word_spans(prompt, question.subject)):
+        prompt = prompt[:start] + NOBODY + prompt[end:]
+    start = prompt.index(NOBODY)
+    return replace(framing.located(runner, prompt, (start, start + len(NOBODY))), template=question.template)
+
+
 def _posings(
-    fact: Fact, objects: Sequence[str], known: list[tuple[Fact, str]], pose: Callable[..., Asking]
+    fact: Fact,
+    objects: Sequence[str],
+    askings: Sequence[Asking],
+    working: Mapping[Fact, Sequence[str]],
+    pose: Callable[..., Asking],
 ) -> list[_Posing]:
-    """The templates that most known facts work in, each alone and after known facts as demonstrations."""
-    others = [(other, template) for other, template in known if other.subject != fact.subject]
+    """The templates that most facts work in, each alone and after other facts as demonstrations.
+
+    Known facts serve first. Where a template fails for every subject none is known, and the others still show the
+    model what is asked.
+    """
+    others = [other for other in working if other.subject != fact.subject]
     # A demonstration must not give the answer away.
-    donors = list(dict.fromkeys(other for other, _ in others if not set(other.objects) & set(objects)))
-    controls = donors[: min(CONTROLS, len(donors) // 2)]
+    donors = [other for other in others if not set(other.objects) & set(objects)]
+    known = [other for other in donors if working[other]]
+    controls = (known or donors)[: min(CONTROLS, len(donors) // 2)]
     if not controls:
         return []
+    examples = [other for other in dict.fromkeys([*known, *donors]) if other not in controls][:DEMONSTRATIONS]
+    best = Counter(template for other in others for template in working[other]).most_common(TEMPLATES)
+    prompts = [(template, demonstrations) for template, _ in best for demonstrations in ([], examples)]
+    if not prompts:
+        prompts = [(each.question.template, examples) for each in askings[:TEMPLATES]]
     asked = [
         (fact.subject, objects),
         (NOBODY, objects),
         *((other.subject, (*other.objects, *other.aliases)) for other in controls),
     ]
     posings = []
-    for template, _ in Counter(template for _, template in others).most_common(TEMPLATES):
-        for demonstrations in ([], donors[len(controls) :][:DEMONSTRATIONS]):
-            own, nobody, *rest = (pose(template, demonstrations, subject, names) for subject, names in asked)
-            posings.append(_Posing(own, nobody, rest))
+    for template, demonstrations in prompts:
+        own, nobody, *rest = (pose(template, demonstrations, subject, names) for subject, names in asked)
+        posings.append(_Posing(own, nobody, rest))
     return posings
 
 
 def _lens_evidence(ranks: np.ndarray) -> dict[str, Any]:
     earlier = ranks[:-1] if len(ranks) > 1 else ranks
     layer = len(earlier) - 1 - int(earlier[::-1].argmin())  # the last of the best
-    return {"lens_rank": int(earlier[layer]), "lens_layer": layer}
+    return {"lens_rank": int(earlier[layer]), "lens_layer": layer, "lens_guessable": False}
 
 
 def _posed_evidence(posings: Sequence[_Posing], answers: dict[Asking, Answer]) -> dict[str, Any]:
@@ -191,6 +240,7 @@ def _judge(
     rank: int,
     lens_rank: int,
     lens_layer: int,
+    lens_guessable: bool,
     posed_rank: float,
     posed_prompt: str,
     guessable: bool,
@@ -199,20 +249,29 @@ def _judge(
     """The cause, and the evidence in words."""
     if rank == 1:
         return UNCLEAR, "The model begins the object, and then departs from it or does not end it there."
-    if lens_rank == 1:
+    if lens_rank == 1 and not lens_guessable:
         return OUTVOTED, f"The object leads at layer {lens_layer}, and ends at rank {rank:,}."
-    never = f"The object never leads (its best rank before the last layer is {lens_rank:,})"
-    if not posed_prompt:
-        return UNCLEAR, f"{never}, and fewer than two known facts of the relation have other objects."
-    posed = f"{never}. After {posed_prompt[-80:]!r} it has rank {posed_rank:,}"
-    if posed_rank == 1:
-        return (
-            (UNCLEAR, f"{posed}, but so it has for a made-up subject.")
-            if guessable
-            else (UNPOSED, f"{posed}.")
+    if lens_guessable:
+        lens = (
+            f"The object leads at layer {lens_layer}, but it also leads at some layer for a made-up subject."
         )
+    else:
+        lens = f"The object never leads: its best rank before the last layer is {lens_rank:,}."
+    if not posed_prompt:
+        return UNCLEAR, f"{lens} Fewer than two facts of the relation have other objects to pose it with."
+    posed = f"{lens} {_after(posed_prompt)} it has rank {posed_rank:,}"
+    if posed_rank == 1 and guessable:
+        return UNCLEAR, f"{posed}, but so it has for a made-up subject."
+    if posed_rank == 1:
+        return UNPOSED, f"{posed}."
     if reliability < RELIABLE:
-        return UNCLEAR, f"{posed}, but such prompts work for only {reliability:.0%} of known subjects."
+        return UNCLEAR, f"{posed}, but such prompts work for only {reliability:.0%} of other subjects."
     if min(posed_rank, lens_rank, rank) <= NEAR:
         return UNCLEAR, f"{posed}, and it ends at rank {rank:,}: too close to call."
-    return LACKING, f"{posed} at best, though such prompts work for {reliability:.0%} of known subjects."
+    return LACKING, f"{posed} at best, though such prompts work for {reliability:.0%} of other subjects."
+
+
+def _after(prompt: str) -> str:
+    """Names a posed prompt by its last line, as the others are its demonstrations."""
+    *examples, question = prompt.split("\n")
+    return f'After {counted(len(examples), "solved example") + " and " if examples else ""}"{question}"'
