@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from common import drawn, folder, mean_of, model_of, show, tracing_flags
+from common import drawn, folder, mean_of, model_of, resampled, show, tracing_flags
 
 import relrecall as rr
 
@@ -75,3 +75,13 @@ for bos in (True, False):
         }
     table = pd.DataFrame({finding: mean_of(values) for finding, values in findings.items()}).T
     show(flags, name, f"Findings: bos={bos}, with 95% intervals over facts", table)
+
+    # An interval that holds zero shows no absence. As a share of the effect, it shows how large a loss it allows.
+    shares = {}
+    for third, layers in (("first", early), ("last", late)):
+        for severed, rest in (("MLPs", without_mlps), ("attention", without_attention)):
+            effects = pd.DataFrame({"whole": whole[:, layers].mean(1), "rest": rest[:, layers].mean(1)})
+            shares[f"severing {severed}, {third} third"] = resampled(
+                effects.reset_index(), "index", lambda rows: 1 - rows["rest"].sum() / rows["whole"].sum()
+            )
+    show(flags, name, "Severed: the share of the effect that is lost", pd.DataFrame(shares).T)

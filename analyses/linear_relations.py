@@ -26,7 +26,7 @@ texts = scores.intervals.set_index(["relation", "metric"]).apply(
 show(
     flags,
     name,
-    "Metrics: the authors have 0.55 and 0.65 on GPT-2 XL",
+    "Metrics: on GPT-2 XL, the authors have 0.55 for prefix_faithfulness and 0.65 for causality",
     texts.unstack(sort=False) if len(texts) else scores.relations,
 )
 show(flags, name, "Known: facts of each relation", scores.relations[["relation", "asked", "known", "status"]])

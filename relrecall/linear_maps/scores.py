@@ -13,9 +13,12 @@ from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, Headline, Lead, Note, Table
 
 METRICS = ("faithfulness", "prefix_faithfulness", "causality", "identity", "translation", "most_common")
+GUESSED = 0.9  # from this share of one object on, a map that ignored the subject would seem faithful
+VARIED_RELATIONS = "mean over relations with varied objects"
 CAPTION = (
     "Longer is more linear. Identity unembeds the subject's state as it is, translation adds one vector to it, "
-    "and most common always gives one object. Bars are 95% intervals over facts and draws."
+    "and most common always gives one object. To compare with Hernandez et al., take prefix faithfulness. Bars are 95% "
+    "intervals over facts and draws."
 )
 
 
@@ -43,7 +46,10 @@ class LREScores(Result):
 
     @property
     def intervals(self) -> pd.DataFrame:
-        """Each `relation`'s metrics with 95% intervals over facts and draws; and their means, over relations."""
+        """Each `relation`'s metrics with 95% intervals over facts and draws; and their means, over relations.
+
+        If always giving one object is right for 90% of some relation's facts, means without such relations follow.
+        """
         rows = [
             (relation, metric, *_share(outcomes.dropna(subset=metric), metric))
             for relation, outcomes in self.facts.groupby("relation", sort=False)
@@ -53,8 +59,13 @@ class LREScores(Result):
         table = pd.DataFrame(rows, columns=["relation", "metric", "value", "low", "high"])
         if table.empty:
             return table
-        means = (
-            mean_intervals(table, ["metric"], "value").drop(columns="count").assign(relation=ALL_RELATIONS)
+        averaged = {ALL_RELATIONS: table}
+        if self._guessed:
+            averaged[VARIED_RELATIONS] = table[~table["relation"].isin(self._guessed)]
+        means = pd.concat(
+            mean_intervals(own, ["metric"], "value").drop(columns="count").assign(relation=name)
+            for name, own in averaged.items()
+            if len(own)
         )
         return pd.concat(
             [table, means.assign(low=means["low"].clip(0), high=means["high"].clip(upper=1))],
@@ -88,6 +99,19 @@ class LREScores(Result):
                     for row in means.itertuples()
                 }
             )
+            if self._guessed:
+                varied = intervals[
+                    (intervals["relation"] == VARIED_RELATIONS) & (intervals["metric"] == METRICS[0])
+                ]
+                without = "".join(
+                    f" Over the others, faithfulness is {with_interval(row.value, (row.low, row.high), '.2f')}."
+                    for row in varied.itertuples()
+                )
+                yield Note(
+                    f"Always giving one object is right for at least {GUESSED:.0%} of the tested facts of "
+                    f"{', '.join(self._guessed)}. A high faithfulness says little there.{without}",
+                    warning=True,
+                )
             names = list(self.relations[is_scored].sort_values("faithfulness", ascending=False)["relation"])
             for title, metrics in (
                 ("How linear is each relation?", METRICS[:3:2]),
@@ -115,6 +139,13 @@ class LREScores(Result):
 
     def __repr__(self) -> str:
         return f"LREScores({self.settings['model']}. {self._finding})"
+
+    @property
+    def _guessed(self) -> list[str]:
+        """The relations for which a constant guess is nearly always right."""
+        if "most_common" not in self.relations:
+            return []
+        return list(self.relations.loc[self.relations["most_common"] >= GUESSED, "relation"])
 
     @property
     def _finding(self) -> str:

@@ -221,3 +221,23 @@ def test_a_relation_whose_known_facts_share_one_object_is_not_scored(copying):
 def test_bad_input_is_named(model, facts, options, message):
     with pytest.raises(rr.RelrecallError, match=message):
         rr.fit_lre(model, facts(), **{"layer": 0} | options)
+
+
+def test_a_relation_that_a_constant_guess_gets_right_is_also_left_out_of_the_mean():
+    shares = {"guessed": (1.0, 0.97), "first": (0.5, 0.2), "second": (0.25, 0.1)}
+    facts = pd.DataFrame(
+        {
+            "relation": name,
+            "draw": 0,
+            "subject": n,
+            "faithfulness": n < 100 * own,
+            "most_common": n < 100 * guess,
+        }
+        for name, (own, guess) in shares.items()
+        for n in range(100)
+    )
+    relations = facts.groupby("relation", as_index=False).mean().assign(status="scored")
+    scores = rr.LREScores(relations=relations, facts=facts, trials=pd.DataFrame(), layers=pd.DataFrame())
+    means = scores.intervals.query("metric == 'faithfulness'").set_index("relation")["value"]
+    assert means["mean over relations"] == pytest.approx(1.75 / 3)
+    assert means["mean over relations with varied objects"] == pytest.approx(0.375)
