@@ -1,0 +1,50 @@
+"""docs/tutorial.md prints what it shows. `python tests/test_tutorial.py` rewrites its outputs and pictures."""
+
+import contextlib
+import io
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+PAGE = DOCS / "tutorial.md"
+STEP = re.compile(r"```python\n(?P<code>.*?)```\n(?:\n```output\n(?P<output>.*?)```\n)?", re.DOTALL)
+PICTURE = re.compile(r"\(images/tutorial-(.+?)\)")
+DECIMAL = re.compile(r"(-?\d+\.\d+)")
+
+
+def with_fresh_outputs(page, folder):
+    """Run the page's code in a folder, and return the page with what that printed."""
+    shutil.copy(DOCS / "capitals.csv", folder)
+    names = {}
+
+    def run(step):
+        with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(step["code"], names)
+        output = re.sub(r" +\n", "\n", printed.getvalue())
+        return f"```python\n{step['code']}```\n" + (f"\n```output\n{output}```\n" if output else "")
+
+    return STEP.sub(run, page)
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_what_it_shows(tmp_path, cache):
+    page = PAGE.read_text("utf-8")
+    fresh = with_fresh_outputs(page, tmp_path)
+    assert DECIMAL.sub("#", fresh).split() == DECIMAL.sub("#", page).split()
+    for printed, shown in zip(DECIMAL.findall(fresh), DECIMAL.findall(page), strict=True):
+        digits = max(len(number.split(".")[1]) for number in (printed, shown))
+        assert float(printed) == pytest.approx(float(shown), abs=1.01 * 10**-digits)  # it may round otherwise
+    for name in PICTURE.findall(page):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "knockout.pdf").read_bytes().startswith(b"%PDF")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        PAGE.write_text(text := with_fresh_outputs(PAGE.read_text("utf-8"), scratch), "utf-8")
+        for name in PICTURE.findall(text):
+            shutil.copy(Path(scratch, name), DOCS / f"images/tutorial-{name}")
