@@ -9,7 +9,7 @@ HOOKED_TESTS := $(addprefix tests/,$(addsuffix .py, \
 	flow/test_lens_and_direct_effects \
 	knowledge_scores/test_knowledge linear_maps/test_lre questions/test_asking))
 
-.PHONY: setup demo test test-slow test-hooked lint notebooks wheel benchmarks gpu-check
+.PHONY: setup demo test test-slow test-hooked lint docs notebooks wheel benchmarks gpu-check
 
 setup: $(VENV)/.installed
 
@@ -41,6 +41,10 @@ lint: setup
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
+
+docs: setup
+	rm -rf out/site
+	$(VENV)/bin/python docs/site/build.py out/site
 
 notebooks: setup
 	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" jupyter execute notebooks/*.ipynb
