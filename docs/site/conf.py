@@ -24,6 +24,7 @@ autodoc_default_options = {
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # most are private aliases; each argument's help says what it takes
 autodoc_inherit_docstrings = False  # or every result would repeat `Result`
+napoleon_numpy_docstring = False
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
