@@ -128,7 +128,10 @@ def generate(runner: Runner, paths: Sequence[Path], max_new_tokens: int) -> list
     require_count(max_new_tokens=max_new_tokens)
     for path in paths:
         runner.tokenizer.require_fit(len(path.ids) + max_new_tokens - 1, runner.tokenizer.decode(path.ids))
-    return _by_length(runner, paths, functools.partial(_continue, max_new_tokens))
+    seen: list[Path] = []  # an edit may name words that only the model goes on to say
+    texts = _by_length(runner, paths, functools.partial(_continue, max_new_tokens, seen))
+    runner.warn_of_idle_edits(seen)
+    return texts
 
 
 def require_hook_point(runner: Runner, name: str) -> None:
@@ -214,7 +217,7 @@ def _acts_after_the_blocks(edit: Edit) -> bool:
     return isinstance(edit, Hook) and edit.name.startswith(_AFTER_THE_BLOCKS)
 
 
-def _continue(max_new_tokens: int, batch: Batch) -> list[str]:
+def _continue(max_new_tokens: int, seen: list[Path], batch: Batch) -> list[str]:
     runner, length = batch.runner, batch.width
     ids = torch.tensor([path.ids for path in batch.paths])
     # Whether a text is a whole word depends on the token after it, so under such an edit nothing can be kept.
@@ -225,6 +228,7 @@ def _continue(max_new_tokens: int, batch: Batch) -> list[str]:
         so_far = [
             path._replace(prompt=tuple(row)) for path, row in zip(batch.paths, ids.tolist(), strict=True)
         ]
+        seen += so_far if runner.named_tokens else ()
         edited = [runner.edited(path)[unread] for path in so_far]
         found = runner.run(
             Pass(ids[:, unread], logits_at=[-1], shortcuts=Shortcuts(past), edited=edited)
