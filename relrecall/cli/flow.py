@@ -13,6 +13,7 @@ from relrecall.options.recall import (
     AnswerOptions,
     CircuitOptions,
     ContextOptions,
+    DependenceOptions,
     DirectOptions,
     HeadOptions,
     KnockoutOptions,
@@ -95,7 +96,7 @@ class DirectEffects(Following, name="direct-effects"):
 class Dissect(Following, name="dissect"):
     """Every way of following a fact, as one story."""
 
-    takes = (ContextOptions, WindowOptions, SamplingOptions)
+    takes = (ContextOptions, WindowOptions, SamplingOptions, DependenceOptions)
 
     def run(self) -> Results:
         return {"Dissection": self.follow(rr.dissect)}

@@ -31,7 +31,8 @@ def compare(
 ) -> Any:
     """Compare results of one kind, from other models, edits, prompts or languages, with the first of them.
 
-    Single traces give a `Comparison` of their maps, by `metric`. All other results give a `Paired`.
+    Single traces give a `Comparison` of their maps, by `metric`, over the subject's rows alone; of head traces and
+    other traces of one token, over the whole maps. All other results give a `Paired`.
 
     Args:
         traces: Two or more results, as a dict by your own names, or as a list. They may be of `knowledge`,
@@ -48,7 +49,9 @@ def compare(
             "compare takes a list or a dict of two or more traces, or of other results of one kind."
         )
     if all(isinstance(each, Trace) for each in listed):
-        return compare_traces(listed, metric, values)
+        return compare_traces(
+            listed, metric, values, list(map(str, traces)) if isinstance(traces, Mapping) else ()
+        )
     if len(kinds := dict.fromkeys(type(each).__name__ for each in listed)) > 1:
         raise RelrecallError(
             f"compare takes results of one kind, and these are of several: {', '.join(kinds)}."
@@ -76,7 +79,7 @@ def compare(
 
 def _warn_of_unlike(paired: Mapping[str, Measures], results: Sequence[Result], by: By) -> None:
     first, *others = (
-        each.facts.reindex(columns=["rival"])["rival"].fillna("").astype(str).str.strip()
+        each.facts.get("rival", pd.Series("", each.facts.index)).fillna("").astype(str).str.strip()
         for each in paired.values()
     )
     if by == "fact" and (count := max((other != first).sum() for other in others)):

@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from relrecall.flow.phrases import over_facts
 from relrecall.results.intervals import clustered_mean, fact_clusters, paired_mean
-from relrecall.results.phrases import counted, describe_framing, describe_model
+from relrecall.results.phrases import counted, describe_framing, describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Note, Table
 
@@ -81,11 +82,16 @@ class EditScores(Result):
             title="The edit's scores",
             y_title="share of prompts",
             caption="Efficacy and paraphrase count prompts on which the new object beats the true one. Neighbourhood "
-            "counts other subjects' prompts on which the true one still wins. Bars are 95% intervals over facts.",
+            f"counts other subjects' prompts on which the true one wins.{over_facts(self.prompts['fact'].nunique())}",
         )
-        yield Table(intervals)
-        yield Heading("The facts that did worst after the edit")
-        yield Table(self.facts.nsmallest(10, "after").drop(columns="fact"))
+        yield Table(intervals.dropna(axis=1, how="all"))
+        if len(failing := self.facts.query("after < 1").sort_values("after", kind="stable")):
+            yield Heading("Where prompts fail after the edit")
+            yield Table(
+                failing.drop(columns="fact"), rows=10, caption="Shares of prompts that succeed, lowest first."
+            )
+        else:
+            yield Note("After the edit, every prompt succeeds.")
 
     def __repr__(self) -> str:
         return f"EditScores({self._finding})"
@@ -94,4 +100,4 @@ class EditScores(Result):
     def _finding(self) -> str:
         scores = self.scores.set_index("model").dropna(axis=1)
         changes = [f"{name} from {before:.1%} to {after:.1%}" for name, (before, after) in scores.items()]
-        return f"The edit takes {', '.join(changes)}."
+        return f"The edit takes {listed(changes)}."

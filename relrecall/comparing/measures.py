@@ -39,7 +39,7 @@ def _of_knockout(result: Knockout) -> Measures:
     }
     values = pd.DataFrame(means).assign(probability=result.facts["p_clean"])
     return Measures(
-        facts_in(result.facts), values, (), result.changes, "relative change in the answer's probability"
+        facts_in(result.facts), values, (), result.changes, "relative change in the target's probability"
     )
 
 
@@ -55,7 +55,7 @@ def _of_lens(result: LogitLens) -> Measures:
     if "logit_diff" in result.cells:
         values["logit difference"] = _at_last_token(result, "logit_diff")[:, -1]
     return Measures(
-        facts_in(facts), pd.DataFrame(values), ("on top",), {"": ranks}, "log10 of the answer's rank"
+        facts_in(facts), pd.DataFrame(values), ("on top",), {"": ranks}, "log10 of the target's rank"
     )
 
 

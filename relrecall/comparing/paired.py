@@ -62,19 +62,23 @@ class Paired(Result):
         if any(self.unpaired.values()):
             counts = ", ".join(f"{count:,} of {name}" for name, count in self.unpaired.items() if count)
             yield Note(f"Facts that another result lacks are left out: {counts}.", warning=True)
+        intervals = (
+            " Each difference has its own 95% interval from low to high, so among many measures some will exclude zero "
+            "by chance."
+        )
         yield Table(
-            self.differences,
+            self.differences.dropna(axis=1, how="all"),
             rows=len(self.differences),
-            caption=f"The baseline is {self._first!r}. Each difference has its own 95% interval from low to high, so "
-            "among many measures some will exclude zero by chance.",
+            caption=f"The baseline is {self._first!r}.{intervals * bool(self.differences['low'].notna().any())}",
         )
         yield self._bars() if self.curves is None else self._overlaid(self.curves)
-        yield Heading("The facts that changed most")
-        changed = self.most_changed()
-        yield Table(
-            changed[changed["difference"] != 0].drop(columns="measure"),
-            caption=f"The measure is {changed['measure'].iloc[0]!r}. Facts that did not change are not listed.",
-        )
+        changed = self.most_changed().query("difference != 0")
+        if self.count > 1 and len(changed):
+            yield Heading("The facts that changed most")
+            yield Table(
+                changed.drop(columns="measure"),
+                caption=f"The measure is {changed['measure'].iloc[0]!r}. Facts that did not change are not listed.",
+            )
         if any(self.own_settings.values()):
             yield Heading("The settings that differ")
             texts = {
@@ -100,7 +104,8 @@ class Paired(Result):
         changes = [
             f"{with_interval(row.difference, (row.low, row.high), '+.3f')} for {row.result!r}" for row in rows
         ]
-        return f"Against {self._first!r}, the difference in {measure!r} is {', and '.join(changes)}."
+        difference = "mean difference" if self.count > 1 else "difference"
+        return f"Against {self._first!r}, the {difference} in {measure!r} is {', and '.join(changes)}."
 
     def _bars(self) -> Bars:
         table = self.differences
@@ -110,9 +115,9 @@ class Paired(Result):
         return Bars(
             list(means.index),
             dict(means.items()),
-            title=f"{self.settings['kind']}: each measure's mean",
-            y_title="mean over facts",
-            caption="The table above gives the differences with their intervals.",
+            title=f"{self.settings['kind']}: each measure",
+            y_title="mean over facts" if self.count > 1 else "value",
+            caption="The table above gives the differences.",
         )
 
     def _overlaid(self, curves: pd.DataFrame) -> Curves:
@@ -123,9 +128,11 @@ class Paired(Result):
             x="layer" if by_layer else "depth",
             y="value",
             by="line",
-            title=f"{self.settings['kind']}, on the same facts",
+            title=f"{self.settings['kind']}, on the same fact{'s' * (self.count > 1)}",
             x_title="layer" if by_layer else "relative depth (0 is the first layer, 1 the last)",
             y_title=self.settings["curves"],
             caption="Each line is a mean over facts. Its bars are its own 95% intervals, which may overlap where the "
-            "paired differences in the table are clear.",
+            "paired differences in the table are clear."
+            if self.count > 1
+            else "There is one fact, so there are no intervals.",
         )

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.datasets.fact_sources import FactsLike
-from relrecall.datasets.facts import Facts, without_repeats
+from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.flow.circuit_result import CHOOSING, FEWEST_SUBJECTS, TESTING, UNUSED, Circuit, obstacles
 from relrecall.flow.mean_ablation import Ablating, Means, ablated_scores, mean_outputs, single_head_drops
@@ -80,7 +80,7 @@ def circuit(
     runner.warn_of_rounding("shares")
     run = Run(runner, cache, client)
     framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
-    asked = ask_facts(runner, framing, without_repeats(framing.facts(facts)))
+    asked = ask_facts(runner, framing, facts, once=True)
     table = asked.table(runner).assign(token=asked.tokens_read(runner))
     if only_known:
         answers = answers_to(run, [Asking(each, (each.target,)) for each in asked.questions], fast=fast)

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from relrecall.datasets.relation_names import name_of
 from relrecall.flow.phrases import describe_setting
-from relrecall.results.intervals import clustered_mean, clustered_ratio, with_interval
-from relrecall.results.phrases import counted, describe_framing, describe_model
+from relrecall.results.hybrids import existing_heads
+from relrecall.results.intervals import clustered_mean, clustered_ratio, mean_over_first_axis, with_interval
+from relrecall.results.peaks import HEAD_NAMES, head_names, runners_up
+from relrecall.results.phrases import counted, describe_framing, describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Map, Note, Table
 
@@ -29,6 +31,7 @@ MEANS = {
     "all": "all the relations that have enough facts.",
 }
 SHOWN_RELATIONS = 12
+NAMED_HEADS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -114,7 +117,7 @@ class Circuit(Result):
     @property
     def overlap(self) -> pd.DataFrame:
         """By `relation`, `source` and number of `heads`: how many of their first heads the two have `shared`."""
-        orders = {relation: _names(own) for relation, own in self.heads.groupby("relation", sort=False)}
+        orders = {relation: head_names(own) for relation, own in self.heads.groupby("relation", sort=False)}
         rows = [
             (relation, source, count, len(set(orders[relation][:count]) & set(orders[source][:count])))
             for relation, source, count in itertools.product(orders, orders, self.settings["counts"])
@@ -179,10 +182,6 @@ def obstacles(result: Circuit) -> Iterator[str]:
         )
 
 
-def _names(heads: pd.DataFrame) -> list[str]:
-    return [f"{layer}.{head}" for layer, head in zip(heads["layer"], heads["head"], strict=True)]
-
-
 def _setting(settings: dict[str, Any]) -> str:
     return describe_setting(settings) + (
         ", means over all relations" if settings["mean_over"] == "all" else ""
@@ -198,19 +197,25 @@ def _finding(result: Circuit) -> str:
     if math.isnan(row["alone"]):
         return "The heads make no clear difference here, so no share is given."
     count = int(row["heads"])
-    which = f"each relation's {count} {ORIGINS[origin]}"
+    kind, near_tie = ORIGINS[origin].removesuffix("s"), ""
+    which = f"each relation's {counted(count, kind)}"
     if len(result.drops) == 1:
-        which = f"the {ORIGINS[origin]} {', '.join(_names(result.heads)[:8])}" + (
-            f" and {count - 8} more" if count > 8 else ""
-        )
+        names = head_names(result.heads)
+        more = [f"{count - NAMED_HEADS} more"] if count > NAMED_HEADS else []
+        which = f"the {kind}{'s' * (count > 1)} {listed([*names[:NAMED_HEADS], *more])}"
+        if origin == "search":
+            (drops,) = result.drops.values()
+            every_head = mean_over_first_axis(drops[None], "drop", layer=None, head=None)
+            near_tie = runners_up(existing_heads(every_head, result.settings), "drop", count)
+    keep, them = ("keep", "them") if count > 1 else ("keeps", "it")
     finding = (
-        f"Alone, {which} keep {_written(row, 'alone')} of all heads' effect, and random ones "
-        f"{row['alone_random']:.2f}. Without them {_written(row, 'without')} is left, and without random ones "
+        f"Alone, {which} {keep} {_written(row, 'alone')} of all heads' effect, and random ones "
+        f"{row['alone_random']:.2f}. Without {them} {_written(row, 'without')} is left, and without random ones "
         f"{row['without_random']:.2f}."
     )
     if origin != "search":
         finding += f" The search's heads keep {row['alone_search']:.2f} alone, and leave {row['without_search']:.2f}."
-    return finding
+    return finding + near_tie
 
 
 def _page(result: Circuit) -> Page:
@@ -220,11 +225,12 @@ def _page(result: Circuit) -> Page:
         f"ran on {relations[CHOOSING].sum():,}{' that it knows' if settings['only_known'] else ''}, and the test on "
         f"{relations[TESTING].sum():,} of other subjects. {_finding(result)}"
     )
+    yield HEAD_NAMES
     yield from (Note(obstacle, warning=True) for obstacle in obstacles(result))
     used = result.facts[result.facts["half"] != UNUSED]
     if copies := sum(row.target.strip().casefold() in row.subject.casefold() for row in used.itertuples()):
         yield Note(
-            f"In {copies} of the {len(used)} facts the object stands in the subject, so heads may only copy it."
+            f"In {copies} of the {len(used)} facts the object stands in the subject, so heads may merely copy it."
         )
     if settings["heads"] == "given":
         yield Note("If the given heads were chosen on any of the tested facts, this test favours them.")
@@ -244,12 +250,13 @@ def _page(result: Circuit) -> Page:
         x_title="layer",
         y_title="head",
         unit="fall in log p(object)",
-        caption="On the facts that chose the heads. The answer needs blue heads, and gains by the loss of red ones.",
+        caption="On the facts that chose the heads. The object gets less likely without a blue head, and likelier "
+        "without a red one.",
     )
-    listed = {ORIGINS[settings["heads"]]: result.heads, ORIGINS["search"]: result.found}
+    by_origin = {ORIGINS[settings["heads"]]: result.heads, ORIGINS["search"]: result.found}
     orders = {
-        name: heads.groupby("relation").apply(lambda own: ", ".join(_names(own)))
-        for name, heads in listed.items()
+        name: heads.groupby("relation").apply(lambda own: ", ".join(head_names(own)))
+        for name, heads in by_origin.items()
     }
     yield Table(
         relations.join(pd.DataFrame(orders), on="relation").fillna(dict.fromkeys(orders, "")),
@@ -289,7 +296,10 @@ def _curves(rows: pd.DataFrame, name: str, settings: dict[str, Any]) -> Curves:
 def _between_relations(result: Circuit, relations: list[str]) -> Page:
     count, names = result.settings["counts"][-1], list(map(name_of, relations))
     cells = result.transfer.merge(result.overlap).query("heads == @count")
-    heads, setting = f"{count} {ORIGINS[result.settings['heads']]}", _setting(result.settings)
+    heads, setting = (
+        counted(count, ORIGINS[result.settings["heads"]].removesuffix("s")),
+        _setting(result.settings),
+    )
 
     def panel(value: str, title: str = "") -> Map:
         grid = cells.pivot(index="relation", columns="source", values=value).loc[relations, relations]

@@ -96,16 +96,19 @@ class Conflict(Result):
         facts, shares, framing = self.facts, self.shares, describe_framing(self.settings)
         known = facts[facts["known"]]
         yield Lead(
-            f"{describe_model(self.settings)} was given {counted(len(facts), 'fact')} ({framing}), each after a "
-            f"passage that contradicts it, such as {facts['prompt'][0]!r}. {self._outcome}"
+            f"{describe_model(self.settings)} was given {counted(len(facts), 'fact')} ({framing}), "
+            f"{'each ' * (len(facts) > 1)}after a passage that contradicts it, as in {facts['prompt'][0]!r}. "
+            f"{self._outcome}"
         )
-        yield Headline(
-            {
-                f"known facts that follow {row.follows}": with_interval(row.share, (row.low, row.high), ".1%")
-                for row in shares[shares["group"] == KNOWN].itertuples()
-            }
-            or {"known facts": 0}
-        )
+        if len(known) > 1:
+            yield Headline(
+                {
+                    f"known facts that follow {row.follows}": with_interval(
+                        row.share, (row.low, row.high), ".1%"
+                    )
+                    for row in shares[shares["group"] == KNOWN].itertuples()
+                }
+            )
         if n_copied := known["in_subject"].sum():
             yield Note(
                 f"In {n_copied:,} of the known facts the object stands in the subject, so giving it may be copying, "
@@ -137,7 +140,16 @@ class Conflict(Result):
     def _outcome(self) -> str:
         follows = self.facts.loc[self.facts["known"], "follows"]
         if follows.empty:
-            return "Asked alone, the model knows none of them, so there is no memory for a passage to contradict."
+            return (
+                "Asked alone, the model says no fact's object, so none is counted as a conflict with memory."
+            )
+        if len(follows) == 1:
+            sides = {
+                "memory": "its memory",
+                "context": "the passage",
+                "neither": "neither memory nor the passage",
+            }
+            return f"Asked alone, the model knows 1 fact. There it follows {sides[follows.item()]}."
         memory, context, neither = follows.value_counts().reindex(SIDES, fill_value=0)
         return (
             f"Asked alone, the model knows {len(follows):,}. Of those, it follows the passage for {context:,}, its "
@@ -173,8 +185,8 @@ def _share_bars(shares: pd.DataFrame, framing: str) -> Bars:
         errors={side: (rows["low"], rows["high"]) for side, rows in by_side.items()},
         title=f"What the model follows after a contradicting passage, {framing}",
         y_title="share of facts",
-        caption="A fact that is not known holds no conflict, so the later groups are of known facts only. Their sizes "
-        "are in brackets, and the bars are 95% intervals over subjects.",
+        caption="A fact is known if the model says its object with no passage. The later groups are of known "
+        "facts only. Sizes are in brackets, and error bars are 95% intervals over subjects.",
     )
 
 

@@ -8,16 +8,26 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.flow.phrases import describe_question, over_facts, what_is_read
+from relrecall.flow.phrases import describe_question, name_span, over_facts, what_is_followed, what_is_read
 from relrecall.plurals import counted
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis
-from relrecall.results.phrases import describe_framing
+from relrecall.results.peaks import HEAD_NAMES, Peak, head_names, leaders, runners_up
+from relrecall.results.phrases import describe_framing, listed
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, HeatMaps, Lead, Map, Note, Table, TokenView
 
 SOURCES = ("prefix", "subject", "relation", "last")
-PARTS = ("embedding", "biases", "edits", "layer_embeddings", "heads", "mixers", "mlps")
+PARTS = {
+    "embedding": "the embedding",
+    "biases": "biases",
+    "edits": "edits",
+    "layer_embeddings": "the layers' embeddings",
+    "heads": "heads",
+    "mixers": "layers without heads",
+    "mlps": "MLPs",
+}
+NAMED_HEADS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -126,30 +136,39 @@ class DirectEffects(Result):
 
 
 def describe_writers(result: DirectEffects) -> str:
-    means, top = result.facts[["logit", "heads", "mlps"]].mean(), result.top_heads(3)
-    against = "the rival's" if "rival" in result.facts else "the mean"
+    """The logit as the sum of all its parts, and the heads that add most."""
+    against = "the rival's" if "rival" in result.facts else "the vocabulary's mean"
     if result.settings.get("rival"):
         against = f"that of {result.settings['rival']!r}"
-    sources = top.filter([f"from_{source}" for source in result.sources])
-    heads = [f"{row.layer}.{row.head} ({row.effect:+.2f}" for row in top.itertuples()]
-    if len(sources.columns):
-        largest = sources.idxmax(axis=1).str.removeprefix("from_").replace("last", "last token")
-        heads = [
-            f"{head}, most of all from the {source}" for head, source in zip(heads, largest, strict=True)
-        ]
-    mixers = (
-        f", layers without heads {result.facts['mixers'].mean():+.2f}" if "mixers" in result.facts else ""
-    )
+    means = result.facts.filter(PARTS).mean()
+    parts = [f"{means[part]:+z.2f} from {words}" for part, words in PARTS.items() if means.get(part, 0)]
     return (
-        f"The logit of the {what_is_read(result.facts)} is {means['logit']:+.2f} against {against}, to which heads add "
-        f"{means['heads']:+.2f}{mixers} and MLPs {means['mlps']:+.2f}. "
-        f"The heads that add most are {'), '.join(heads)})."
+        f"{'On average, the' if len(result.facts) > 1 else 'The'} logit of the {what_is_read(result.facts)} is "
+        f"{result.facts['logit'].mean():+.2f} against {against}: {listed(parts)}. {_describe_heads(result)}"
     )
+
+
+def _describe_heads(result: DirectEffects) -> str:
+    top = result.top_heads(NAMED_HEADS).query("effect > 0")
+    if top.empty:
+        return "No head adds to it."
+    heads = []
+    for name, (place, effect) in zip(head_names(top), top["effect"].items(), strict=True):
+        source = ""
+        if result.source_effects is not None:
+            by_source = result.source_effects[:, top["layer"][place], top["head"][place]]
+            peak = Peak.over(by_source, fact_clusters(result.facts))
+            source = f", most of all from {leaders(peak, list(map(name_span, result.sources)))}"
+        heads.append(f"{name} with {effect:+.2f}{source}")
+    opening = "The only head that adds to it is" if len(heads) == 1 else "The heads that add most are"
+    return f"{opening} {'; '.join(heads)}.{runners_up(result.heads, 'effect', len(top))}"
 
 
 def direct_effect_blocks(result: DirectEffects) -> Page:
     framing, means, parts = describe_framing(result.settings), over_facts(len(result.facts)), result.parts
-    read = what_is_read(result.facts)
+    read, noun = what_is_read(result.facts), what_is_followed(result.facts)
+    sources = "" if result.source_effects is None else ", and the tokens that they take it from"
+    yield HEAD_NAMES
     if cap := result.settings.get("soft_cap"):
         yield Note(f"This model caps its logits at {cap:g}. These are parts of the logit before the cap.")
     yield HeatMaps(
@@ -158,11 +177,11 @@ def direct_effect_blocks(result: DirectEffects) -> Page:
         x_title="layer",
         y_title="head",
         unit="logits",
-        caption="Blue heads write towards the answer at the last token, red ones against it.",
+        caption=f"Blue heads write towards the {noun} at the last token, red ones against it.",
     )
     yield Table(
         result.top_heads().dropna(axis=1, how="all"),
-        caption="The heads that add most, and the tokens that they take it from.",
+        caption=f"The heads that add most{sources}.",
     )
     yield Bars(
         list(parts["part"]),
@@ -177,5 +196,5 @@ def direct_effect_blocks(result: DirectEffects) -> Page:
             result.tokens,
             ["text"] * len(result.tokens),
             {"Direct effect of all heads, by source token": result.token_effects.sum(1)},
-            caption="Blue tokens are read in favour of the answer, red ones against it.",
+            caption=f"Blue tokens are read in favour of the {noun}, red ones against it.",
         )

@@ -11,6 +11,7 @@ from relrecall.flow.direct import effects_of
 from relrecall.flow.knockout import knock_out
 from relrecall.flow.logit_lens import lens_of
 from relrecall.flow.story import Dissection
+from relrecall.flow.swapping import Swap, subjects_to_swap, swapped_probabilities
 from relrecall.knowledge_scores.knowledge import knowledge_of
 from relrecall.models.analysis import analysis
 from relrecall.models.framing import Chat, Framing, Occurrence
@@ -23,6 +24,7 @@ from relrecall.options.general import MentionOptions, RunningOptions
 from relrecall.options.recall import (
     AnswerOptions,
     ContextOptions,
+    DependenceOptions,
     KnockoutOptions,
     LensOptions,
     WindowOptions,
@@ -49,7 +51,15 @@ TRACES: dict[str, tuple[Kind, Sever | None]] = {
 }
 
 
-@analysis(AnswerOptions, ContextOptions, MentionOptions, RunningOptions, WindowOptions, SamplingOptions)
+@analysis(
+    AnswerOptions,
+    ContextOptions,
+    MentionOptions,
+    RunningOptions,
+    WindowOptions,
+    SamplingOptions,
+    DependenceOptions,
+)
 def dissect(
     model: ModelLike,
     prompt: PromptsOrFacts,
@@ -61,6 +71,7 @@ def dissect(
     samples: int = SamplingOptions.samples,
     seed: int = SamplingOptions.seed,
     threshold: float = SamplingOptions.threshold,
+    swap: Swap = DependenceOptions.swap,
     bos: Bos | NotGiven = MentionOptions.bos,
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
@@ -91,6 +102,7 @@ def dissect(
             "Several prompts are dissected as facts, so give each once, as a text with a target in words."
         )
 
+    others = subjects_to_swap(asked.questions, swap, noise)
     left_out: dict[str, str] = {}
 
     def if_supported(name: str, compute: Callable[[], Part]) -> Part | None:
@@ -140,6 +152,7 @@ def dissect(
         lens=lens,
         direct_effects=effects,
         left_out=left_out,
+        swaps=swapped_probabilities(run, asked.questions, others),
     )
 
 

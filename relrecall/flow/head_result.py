@@ -8,9 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.datasets.facts import SPANS
-from relrecall.flow.phrases import describe_question, describe_setting, over_facts, what_is_read
+from relrecall.flow.phrases import describe_question, describe_setting, name_span, over_facts, what_is_read
 from relrecall.plurals import counted
 from relrecall.results.intervals import clustered_mean, fact_clusters
+from relrecall.results.peaks import HEAD_NAMES, Peak, leaders
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import AttentionView, Bars, Lead, Map, Note, Table
 
@@ -80,6 +81,7 @@ class Head(Result):
 
     def page(self) -> Page:
         yield Lead(f"{describe_question(self.facts, self.settings)} {self._finding}")
+        yield HEAD_NAMES
         if "from_subject" not in self.facts:
             yield Note(
                 "The head gets no kind: on this model, with its edits, effects do not split exactly by token."
@@ -126,11 +128,16 @@ class Head(Result):
 
     @property
     def _finding(self) -> str:
-        most, ranks = self.spans.nlargest(1, "attention").iloc[0], self.facts["rank"]
+        spans, ranks = self.spans["span"], self.facts["rank"]
+        most = Peak.over(self.facts[[f"attention_{span}" for span in spans]], fact_clusters(self.facts))
+        share = f"{most.value:.0%}" + (
+            f" to {name_span(spans[most.place[0]])}" if most.is_near.sum() > 1 else ""
+        )
+        adds = "On average it adds" if len(ranks) > 1 else "It adds"
         kinds = {None: "", "other": " It is neither a subject, a relation nor a mixed head."}
         return (
-            f"Head {self._name} attends most to the {most['span'].replace('last', 'last token')} "
-            f"({most['attention']:.0%}). It adds {self.facts['effect'].mean():+.2f} to the logit of the "
-            f"{what_is_read(self.facts)}, which has the {'median ' * (len(ranks) > 1)}rank {ranks.median():,g} in "
-            f"what it writes.{kinds.get(self.kind, f' It is a {self.kind} head here.')}"
+            f"Head {self._name} attends most to {leaders(most, list(map(name_span, spans)))}: {share}. {adds} "
+            f"{self.facts['effect'].mean():+.2f} to the logit of the {what_is_read(self.facts)}, which has the "
+            f"{'median ' * (len(ranks) > 1)}rank {ranks.median():,g} in what it writes."
+            f"{kinds.get(self.kind, f' By its effects, it is a {self.kind} head here.')}"
         )

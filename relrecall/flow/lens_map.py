@@ -83,9 +83,12 @@ def lens_map(
             "top_token": list(map(decode, found.tops[position, layer].tolist())),
         }
         tables.append(pd.DataFrame(cells))
+    settings = dict(asked.settings)
+    if "context" in settings.pop("unused", ()):  # a fact's rival is always looked for
+        settings["unused"] = ["context"]
     return LensMap(
-        settings={name: value for name, value in asked.settings.items() if name != "unused"},
-        facts=asked.table(runner).drop(columns="target"),
+        settings=settings,
+        facts=asked.table(runner).drop(columns=["target", "is_guess"], errors="ignore"),
         cells=pd.concat(tables, ignore_index=True),
     )
 

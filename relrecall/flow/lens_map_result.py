@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from relrecall.results.peaks import Peak, in_cells, name_tokens
 from relrecall.results.phrases import counted, describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Note, Table
 
 SHOWN_PROMPTS = 3
+NAMED_TARGETS = 4
 PALEST_RANK = 10_000
 
 
@@ -71,15 +73,18 @@ class LensMap(Result):
         if len(self.facts) > SHOWN_PROMPTS:
             yield Note(f"Only the first {SHOWN_PROMPTS} prompts are drawn. The table `cells` has them all.")
         yield Heading("Where each target ranks best")
-        yield Table(self.peaks)
+        yield Table(self.peaks, caption="Of cells with the same rank, only the earliest layer's is listed.")
 
     def __repr__(self) -> str:
         return f"LensMap({counted(len(self.facts), 'prompt')}. {self._finding})"
 
     @property
     def _finding(self) -> str:
-        peaks = [
-            f"{row.target_token!r} ranks best at {row.token!r} in layer {row.layer} (rank {row.rank:,})"
-            for row in self.peaks.query("fact == 0").head(4).itertuples()
-        ]
-        return f"In {self.facts['prompt'][0][-70:]!r}, {'; '.join(peaks)}."
+        sentences = [f"In {self.facts['prompt'][0][-70:]!r}:"]
+        by_target = list(self.cells.query("fact == 0").groupby(["target", "target_token"], sort=False))
+        for (_, token), rows in by_target[:NAMED_TARGETS]:
+            grid = rows.pivot(index="position", columns="layer")
+            peak = Peak.of(1 / grid["rank"].astype(float))
+            where = in_cells(peak, name_tokens(list(grid["token"][0])), f"rank {round(1 / peak.value):,}")
+            sentences.append(f"{token!r} ranks best {where}.")
+        return " ".join(sentences)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.flow.phrases import describe_question, over_facts, what_is_read
+from relrecall.flow.phrases import describe_question, over_facts, what_is_followed, what_is_read
 from relrecall.plurals import counted
 from relrecall.results.intervals import fact_clusters, mean_intervals
-from relrecall.results.phrases import describe_framing, share_of
+from relrecall.results.phrases import describe_framing, describe_layers, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
 
@@ -27,7 +27,7 @@ class LogitLens(Result):
             on top. Of several tokens, the probability is their product and the rank their worst. `whole_probability`
             is that of the whole target. `prediction` is the model's top token, or its whole number
             where the target is one, and `attn_event`
-            and `mlp_event` say whether an extraction event occurs.
+            and `mlp_event` say whether an extraction event occurs. A prompt's target `is_guess` if none was given.
         cells: By `fact`, `position` and `layer`: that `probability` and `rank`, and the `top_tokens`. At the
             subject, only the first token that is read counts. With a rival, there are also its `rival_probability`
             and `rival_rank`, and `logit_diff`, the target's logit less the rival's.
@@ -100,7 +100,8 @@ def describe_emergence(result: LogitLens) -> str:
     facts = result.facts
     says, read = facts["rank"] == 1, what_is_read(facts)
     if len(facts) > 1:
-        emerges = f", from layer {facts['first_layer'].median():g} on in the median" if says.any() else ""
+        median = " in the median" if says.sum() > 1 else ""
+        emerges = f", from layer {facts['first_layer'].median():g} on{median}" if says.any() else ""
         events = [share_of(facts[f"{sublayer}_event"].sum(), len(facts)) for sublayer in SUBLAYERS]
         return (
             f"The {read} is on top for {share_of(says.sum(), len(facts))}{emerges}. Attention writes the "
@@ -111,7 +112,10 @@ def describe_emergence(result: LogitLens) -> str:
     if not says.all():
         text = f"The {read} ends at rank {fact.rank:,}, and the model predicts {fact.prediction!r}."
     found = result.events[result.events["event"]]
-    writers = ", ".join(f"{row.sublayer} {row.layer}" for row in found.itertuples())
+    writers = ", and by ".join(
+        f"{'attention' if sublayer == 'attn' else 'the MLP'} in {describe_layers(own['layer'])}"
+        for sublayer, own in found.groupby("sublayer")
+    )
     return f"{text} " + (
         f"The prediction is written outright by {writers}."
         if writers
@@ -120,7 +124,8 @@ def describe_emergence(result: LogitLens) -> str:
 
 
 def rank_curves(result: LogitLens) -> Curves:
-    layers, framing, means = result.layers, describe_framing(result.settings), over_facts(len(result.facts))
+    layers, framing = result.layers, describe_framing(result.settings)
+    means = over_facts(len(result.facts), "geometric means")
     return Curves(
         layers.assign(low=layers["rank_low"], high=layers["rank_high"]),
         x="layer",
@@ -134,15 +139,15 @@ def rank_curves(result: LogitLens) -> Curves:
 
 
 def lead_curves(result: LogitLens) -> Curves:
-    layers = result.layers
+    layers, noun = result.layers, what_is_followed(result.facts)
     return Curves(
         layers.assign(low=layers["logit_diff_low"], high=layers["logit_diff_high"]),
         x="layer",
         y="logit_diff",
         by="position",
-        title=f"Logit lens: the answer's logit less the rival's, {describe_framing(result.settings)}",
+        title=f"Logit lens: the {noun}'s logit less the rival's, {describe_framing(result.settings)}",
         y_title="logit difference",
-        caption="Above zero the answer leads in that layer's residual, and below it the rival."
+        caption=f"Above zero the {noun} leads in that layer's residual, and below it the rival."
         f"{over_facts(len(result.facts))}",
     )
 

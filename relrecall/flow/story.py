@@ -8,18 +8,27 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.flow.dependence import caveat, describe_swaps
 from relrecall.flow.direct_result import DirectEffects, describe_writers, direct_effect_blocks
-from relrecall.flow.knockout_result import Knockout, knockout_curves
+from relrecall.flow.knockout_result import Knockout, costs, describe_costs, is_notable, knockout_curves
 from relrecall.flow.logit_lens_result import LogitLens, describe_emergence, rank_curves
-from relrecall.flow.phrases import describe_question, over_facts
-from relrecall.knowledge_scores.result import Knowledge
+from relrecall.flow.phrases import describe_question, guesses, over_facts, what_is_followed
+from relrecall.knowledge_scores.result import Knowledge, describe_said
 from relrecall.plurals import counted
-from relrecall.results.intervals import fact_clusters, mean_over_first_axis
-from relrecall.results.phrases import describe_framing, share_of
+from relrecall.results.intervals import mean_over_first_axis
+from relrecall.results.peaks import HEAD_NAMES, Peak
+from relrecall.results.phrases import decimals, describe_framing
 from relrecall.results.result import Page, Result
+from relrecall.tracing.phrases import describe_at_subject, describe_restored_heads
 from relrecall.tracing.result import Trace, effect_maps
 from relrecall.tracing.studies.averages import ROLES
-from relrecall.tracing.studies.known_result import KnownFacts, mean_maps
+from relrecall.tracing.studies.known_result import (
+    KnownFacts,
+    describe_gated,
+    describe_heads,
+    mean_maps,
+    traced_clusters,
+)
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Note
 
 KNOWS, ENRICHED, TRAVELS, EMERGES, WRITES = QUESTIONS = (
@@ -29,7 +38,7 @@ KNOWS, ENRICHED, TRAVELS, EMERGES, WRITES = QUESTIONS = (
     "When does the answer appear?",
     "Which heads write the answer, and from which tokens?",
 )
-NOTABLE_FALL = -0.1  # a knockout that costs less is not called a route
+ROUTES = ("relation", "subject")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -43,6 +52,8 @@ class Dissection(Result):
         lens: When the answer can be read.
         direct_effects: Which heads write it, and from which tokens.
         left_out: Why each part that would not be exact on the model was left out. It is then None, or not in `traces`.
+        swaps: For each `fact` and each `other` subject that was put in its prompt, the `probability` of the fact's own
+            target. None if no other subject was at hand.
     """
 
     knowledge: Knowledge | None
@@ -51,11 +62,16 @@ class Dissection(Result):
     lens: LogitLens
     direct_effects: DirectEffects | None
     left_out: dict[str, str] = field(default_factory=dict)
+    swaps: pd.DataFrame | None = None
 
     @property
     def story(self) -> dict[str, str]:
-        """Each question with its computed answer."""
-        return _story(self)
+        """Each question with its computed answer. A doubt that it is recall stands in every answer that it touches."""
+        doubts = _doubts(self)
+        return {
+            question: f"{answer} {doubts.get(question, '')}".strip()
+            for question, answer in _story(self).items()
+        }
 
     def summary(self) -> dict[str, Any]:
         return {"story": self.story} | ({"left_out": self.left_out} if self.left_out else {})
@@ -75,18 +91,14 @@ class Dissection(Result):
         for name, part in parts_and_traces.items():
             if part is not None:
                 tables |= {f"{name}_{key}".replace(" ", "_"): table for key, table in part.tables().items()}
-        return tables
+        return tables | ({} if self.swaps is None else {"swaps": self.swaps})
 
     def page(self) -> Page:
         return _page(self)
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [
-                f"Dissection({counted(len(self.lens.facts), 'prompt')})",
-                *(f"  {answer}" for answer in self.story.values()),
-            ]
-        )
+        lines = [f"Dissection({counted(len(self.lens.facts), 'prompt')})", *_story(self).values()]
+        return "\n  ".join(filter(None, [*lines, _doubts(self)[WRITES]]))
 
 
 def _story(parts: Dissection) -> dict[str, str]:
@@ -100,7 +112,7 @@ def _story(parts: Dissection) -> dict[str, str]:
         _best_restored_head(traces["head"]) if "head" in traces else missing("head trace"),
     ]
     return {
-        KNOWS: _knows(parts),
+        KNOWS: f"{_knows(parts)} {describe_swaps(parts.lens.facts, parts.swaps)}",
         ENRICHED: _enriched(parts) if "resid" in traces else missing("resid trace"),
         TRAVELS: _travels(parts.knockout) if parts.knockout else missing("knockout"),
         EMERGES: describe_emergence(parts.lens),
@@ -108,21 +120,30 @@ def _story(parts: Dissection) -> dict[str, str]:
     }
 
 
+def _doubts(parts: Dissection) -> dict[str, str]:
+    """By question. The trace's own answer has the gate already."""
+    facts = parts.lens.facts
+    later = caveat(facts, parts.traces.get("resid"), parts.swaps)
+    return {ENRICHED: caveat(facts, None, parts.swaps)} | dict.fromkeys((TRAVELS, EMERGES, WRITES), later)
+
+
 def _page(parts: Dissection) -> Page:
-    answers, effects, traces = parts.story, parts.direct_effects, parts.traces
+    answers, doubts, effects, traces = _story(parts), _doubts(parts), parts.direct_effects, parts.traces
     yield Lead(f"{describe_question(parts.lens.facts, parts.lens.settings)} {answers[KNOWS]}")
     figures: dict[str, list[Any]] = {
         ENRICHED: [*_heat_maps(traces["resid"]), *_severed_curves(parts)] if "resid" in traces else [],
         TRAVELS: [knockout_curves(parts.knockout)] if parts.knockout else [],
         EMERGES: [rank_curves(parts.lens)],
         WRITES: [
-            *(direct_effect_blocks(effects) if effects else ()),
+            *(direct_effect_blocks(effects) if effects else [HEAD_NAMES] * ("head" in traces)),
             *(_heat_maps(traces["head"]) if "head" in traces else ()),
         ],
     }
     for question, blocks in figures.items():
-        yield Heading(question)
+        yield Heading(question.replace("answer", what_is_followed(parts.lens.facts)))
         yield Lead(answers[question])
+        if doubts[question]:
+            yield Note(doubts[question], warning=True)
         yield from blocks
 
 
@@ -130,69 +151,61 @@ def _knows(parts: Dissection) -> str:
     facts = parts.lens.facts
     p_clean = parts.knockout.facts["p_clean"] if parts.knockout else facts["whole_probability"]
     first = None if parts.knowledge is None else parts.knowledge.prompts.query("paraphrase == 0")
+    noun, is_guess = what_is_followed(facts), guesses(facts).to_numpy()
     if len(facts) > 1:
         assert first is not None
-        flagged = (first["is_top"] & (first["in_subject"] | first["guessable"])).sum()
-        return (
-            f"It says the object for {share_of(first['is_top'].sum(), len(first))}, and {flagged:,} of those answers "
-            f"may need no recall. The objects' mean probability is {p_clean.mean():.3f}."
-        )
+        text = f"The {noun}s' mean probability is {p_clean.mean():{decimals(p_clean.mean())}}."
+        return text if is_guess.all() else f"{describe_said(first[~is_guess])} {text}"
     (fact,) = facts.itertuples()
-    text = f"It gives that answer a probability of {p_clean[0]:.3g}"
-    text += (
-        ", and begins it as its top prediction." if fact.rank == 1 else f", but predicts {fact.prediction!r}."
-    )
+    text = f"It gives that {noun} a probability of {p_clean[0]:{decimals(p_clean[0])}}"
+    if is_guess.all():
+        text += "."
+    else:
+        text += (
+            ", and begins it as its top prediction."
+            if fact.rank == 1
+            else f", but predicts {fact.prediction!r}."
+        )
     if first is not None and first["in_subject"].any():
-        text += " The answer stands in the subject's own text, so it may need no recall."
+        text += f" The {noun} stands in the subject's own text, so it may need no recall."
     elif first is not None and first["guessable"].any():
-        text += " The answer is among the top 10 with a pronoun for the subject, so it may be a guess."
+        text += f" The {noun} is among the top 10 with a pronoun for the subject, so it may need no recall."
     return text
 
 
 def _enriched(parts: Dissection) -> str:
     whole, effects = parts.traces["resid"], _at_subject(parts)
-    if isinstance(whole, Trace):
-        gate, passes = whole.verdict, whole.recalled
-    else:
-        passes = bool(whole.facts["traced"].any())
-        gate = f"The total effect reaches the threshold for {share_of(whole.facts['traced'].sum(), len(whole.facts))}."
-    if not passes:
+    gate = whole.verdict if isinstance(whole, Trace) else describe_gated(whole)
+    if not effects or _loses_nothing(whole):
         return gate
-    means = {name: values.mean(0) for name, values in effects.items()}
-    peak = int(means["resid"].argmax())
-    if means["resid"][peak] <= 0:
-        return f"{gate} Restoring the subject's last token alone brings nothing back."
-    last = int(torch.nonzero(means["resid"] >= means["resid"][peak] / 2).max())
-    text = (
-        f"{gate} Restoring the subject's last token brings most back at layer {peak} ({means['resid'][peak]:+.3f}), "
-        f"and half of that or more as late as layer {last}."
-    )
+    peak = Peak.over(effects["resid"], _clusters(whole))
+    text = f"{gate} {describe_at_subject(peak)}"
+    if not peak.is_clear:
+        return text
     if isinstance(whole, Trace) and len(whole.subject_tokens) == 1:
         text += " The subject is one token, so in the first layers this merely undoes the noise."
-    if last:
-        early = {name: float(values[:last].mean()) for name, values in means.items()}
+    means, style = {name: values.mean(0) for name, values in effects.items()}, f"+{decimals(peak.value)}"
+    if last := int(torch.nonzero(means["resid"] >= peak.value / 2).max()):
+        early = {name: format(float(values[:last].mean()), style) for name, values in means.items()}
         text += (
-            f" Below layer {last} it brings back {early['resid']:+.3f} on average: {early['mlp severed']:+.3f} with "
-            f"that token's later MLPs severed, and {early['attn severed']:+.3f} with its attention severed."
+            f" Layer {last} is the last with half of that or more. Below it, {early['resid']} comes back"
+            f"{' on average' * (last > 1)}: {early['mlp severed']} with that token's later MLPs severed, and "
+            f"{early['attn severed']} with its attention severed."
         )
     return text
 
 
 def _travels(result: Knockout) -> str:
-    strongest = result.strongest.set_index("group")
-    routes, sentences = {}, []
-    for group in ("relation", "subject"):
-        if group not in strongest.index:
-            sentences.append(f"No token before the last belongs to the {group}.")
-        elif (change := strongest.loc[group, "change"]) > NOTABLE_FALL:
-            sentences.append(
-                f"No window needs the {group} much: blocking it costs at most {max(0, -change):.0%} of the probability."
-            )
-        else:
-            routes[group] = strongest.loc[group, "layer"]
-            sentences.append(f"Blocking the {group} costs most around layer {routes[group]} ({change:+.0%}).")
-    if len(set(routes.values())) == 2:
-        sentences.append(f"So the {min(routes, key=routes.__getitem__)} arrives first.")
+    sentences = [describe_costs(result, ROUTES)]
+    peaks = costs(result)
+    routes = {group: peaks[group].layers for group in ROUTES if group in peaks and is_notable(peaks[group])}
+    if len(routes) == 2:
+        early, late = sorted(routes, key=routes.__getitem__)
+        sentences.append(
+            f"So the {early} is needed most at earlier layers than the {late}."
+            if routes[early][-1] < routes[late][0]
+            else "Those layers give no order."
+        )
     if not result.settings["bos"] and not result.settings.get("chat"):
         sentences.append(
             "Without a BOS the first token is also where attention rests, so blocking it does harm of its own."
@@ -203,11 +216,22 @@ def _travels(result: Knockout) -> str:
 
 
 def _best_restored_head(result: Trace | KnownFacts) -> str:
-    heads = result.to_frame() if isinstance(result, Trace) else result.heads
-    if heads is None or (isinstance(result, Trace) and not result.recalled):
-        return ""
-    (best,) = heads.nlargest(1, "indirect_effect").itertuples()
-    return f"Restored alone under noise, head {best.layer}.{best.head} brings most back ({best.indirect_effect:+.3f})."
+    if not isinstance(result, Trace):
+        return describe_heads(result)
+    return (
+        ""
+        if _loses_nothing(result)
+        else describe_restored_heads(result.to_frame(), result.indirect_effect[None])
+    )
+
+
+def _loses_nothing(result: Trace | KnownFacts) -> bool:
+    """Then there is nothing to bring back, whatever the map shows."""
+    return isinstance(result, Trace) and result.total_effect <= 0
+
+
+def _clusters(result: Trace | KnownFacts) -> list[Any]:
+    return [] if isinstance(result, Trace) else traced_clusters(result)
 
 
 def _at_subject(parts: Dissection) -> dict[str, Float[Tensor, "fact layer"]]:
@@ -225,11 +249,9 @@ def _at_subject(parts: Dissection) -> dict[str, Float[Tensor, "fact layer"]]:
 def _severed_curves(parts: Dissection) -> Page:
     effects = _at_subject(parts)
     if not effects:
-        yield Note("No fact passed the threshold, so none was traced.", warning=True)
         return
     names = [name.replace("resid", "nothing severed") for name in effects]
-    whole = parts.traces["resid"]
-    clusters = [] if isinstance(whole, Trace) else fact_clusters(whole.facts[whole.facts["traced"]])
+    clusters = _clusters(parts.traces["resid"])
     table = mean_over_first_axis(
         torch.stack(list(effects.values()), 1), "effect", clusters=clusters, trace=names, layer=None
     )
@@ -241,8 +263,8 @@ def _severed_curves(parts: Dissection) -> Page:
         title=f"Restoring the subject's last token, {describe_framing(parts.lens.settings)}",
         y_title="indirect effect (probability)",
         caption=(
-            "Where a severed curve lies below the other, the restored state needs that token's later MLPs, or its "
-            f"attention, to act.{over_facts(len(effects['resid']))}"
+            "Where a severed curve lies below the unsevered one, the restored state needs that token's later MLPs, "
+            f"or its attention, to act.{over_facts(len(effects['resid']))}"
         ),
     )
 

@@ -19,11 +19,13 @@ from relrecall.knowledge_scores.result import (
     Templates,
     is_known,
     knowledge_measures,
+    over_relations,
     selection,
     share_bars,
+    shown_metrics,
 )
 from relrecall.results.pairing import differences, lined_up
-from relrecall.results.phrases import describe_framing, describe_model
+from relrecall.results.phrases import counted, describe_framing, describe_model, listed
 from relrecall.results.result import Page, Result, by_label, shared_settings
 from relrecall.views.blocks import Curves, Heading, Lead, Table
 
@@ -81,18 +83,20 @@ class KnowledgeComparison(Result):
 
     def page(self) -> Page:
         first, intervals = next(iter(self.results.values())), self.intervals
+        says = [f"{len(result.known()):,}" for result in self.results.values()]
         yield Lead(
-            f"{', '.join(self.results)} were asked the same {len(first.facts):,} facts. All of them say the "
-            f"object for {len(self.known()):,}, on the first template."
+            f"{listed(list(self.results))} were asked the same {counted(len(first.facts), 'fact')}. On the first "
+            f"template, they say the object unaided for {listed(says)}; all of them do for {len(self.known()):,}."
         )
         yield Curves(
-            self._overall.dropna(subset="value"),
+            self._shown,
             x="model",
             y="value",
             by="metric",
-            title="What each model knows, as a mean over relations",
+            title=f"What each model knows{over_relations(first)}",
             y_title="share",
-            caption=f"The models stand in the order given. {ACCURACY_CAPTION}",
+            caption="The models stand in the order given. Top accuracy is the share that a model says unaided. "
+            + ACCURACY_CAPTION,
         )
         accuracies = intervals[intervals["metric"] == METRICS[0]]
         by_model = {label: accuracies[accuracies["model"] == label] for label in self.results}
@@ -102,7 +106,8 @@ class KnowledgeComparison(Result):
         yield Table(
             self.differences,
             rows=SHOWN_RELATIONS,
-            caption=f"Each model against {next(iter(self.results))}, as means over facts with paired 95% intervals.",
+            caption=f"Each model against {next(iter(self.results))}{', as means over facts' * (len(first.facts) > 1)}. "
+            "The intervals are paired, at 95%.",
         )
         yield Heading("How each was asked")
         rows = [
@@ -112,10 +117,17 @@ class KnowledgeComparison(Result):
         yield Table(pd.DataFrame(rows, columns=["label", "model", "prompts"]), rows=len(rows))
 
     def __repr__(self) -> str:
-        table = self._overall.pivot_table("value", "model", "metric", sort=False).to_string(
+        table = self._shown.pivot_table("value", "model", "metric", sort=False).to_string(
             max_rows=12, float_format="%.3f"
         )
-        return f"KnowledgeComparison({len(self.known())} facts are known to all)\n{table}"
+        return (
+            f"KnowledgeComparison({counted(len(self.known()), 'fact is', 'facts are')} known to all)\n{table}"
+        )
+
+    @property
+    def _shown(self) -> pd.DataFrame:
+        overall = self._overall.dropna(subset="value")
+        return overall[overall["metric"].isin(shown_metrics(next(iter(self.results.values()))))]
 
     @property
     def _overall(self) -> pd.DataFrame:
@@ -129,22 +141,22 @@ def compare_knowledge(results: Sequence[Knowledge] | Mapping[str, Knowledge]) ->
     Args:
         results: What `knowledge` returned for each, in the order to show; or a dict of them, by your own labels.
     """
-    listed = list(results.values()) if isinstance(results, Mapping) else results
+    given = list(results.values()) if isinstance(results, Mapping) else results
     if (
-        not isinstance(listed, Sequence)
-        or len(listed) < 2
-        or not all(isinstance(each, Knowledge) for each in listed)
+        not isinstance(given, Sequence)
+        or len(given) < 2
+        or not all(isinstance(each, Knowledge) for each in given)
     ):
         raise RelrecallError(
             "compare_knowledge takes a list or a dict of two or more results of knowledge()."
         )
-    first = listed[0]
+    first = given[0]
     if any(
         (each.facts.items, each.facts.templates, each.facts.objects)
         != (first.facts.items, first.facts.templates, first.facts.objects)
-        for each in listed
+        for each in given
     ):
         raise RelrecallError(
             "These results are of different facts or templates. Give every model the same Facts."
         )
-    return KnowledgeComparison(settings=shared_settings(listed), results=by_label(results))
+    return KnowledgeComparison(settings=shared_settings(given), results=by_label(results))

@@ -27,7 +27,16 @@ Templates = Literal["first", "all", "any"]
 METRICS = ("accuracy", "consistency", "consistent_accuracy", "top_accuracy")
 ALL_RELATIONS = "mean over relations"
 SHOWN_RELATIONS = 50
-ACCURACY_CAPTION = "A fact is right if its object is the candidate. Bars are 95% intervals over facts."
+SHOWN_ANSWERS = 8
+TILES = {
+    "accuracy": "accuracy among candidates",
+    "consistency": "consistency among candidates",
+    "consistent_accuracy": "consistent accuracy among candidates",
+    "top_accuracy": "top accuracy: says the object unaided",
+}
+ACCURACY_CAPTION = (
+    "Accuracy counts a fact as right if its object is the candidate. Error bars are 95% intervals over facts."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -100,27 +109,31 @@ class Knowledge(Result):
 
     def page(self) -> Page:
         first = self.prompts[self.prompts["paraphrase"] == 0]
-        is_flagged = first["in_subject"] | first["guessable"]
-        yield Lead(
-            f"{describe_model(self.settings)} was asked {len(self.facts):,} facts in {len(self.prompts):,} prompts, "
-            f"{describe_framing(self.settings)}. On the first template it says the object for "
-            f"{first['is_top'].sum():,}; {(first['is_top'] & is_flagged).sum():,} of those answers may need no recall."
+        judged = first["correct"].dropna()
+        choosing = (
+            f" Made to choose among the candidates, it picks a right one for {share_of(judged.sum(), len(judged))}."
+            if len(judged)
+            else ""
         )
-        intervals = self.intervals
-        overall = intervals[intervals["relation"] == ALL_RELATIONS].dropna(subset="value")
+        yield Lead(
+            f"{describe_model(self.settings)} was asked {counted(len(self.facts), 'fact')} in "
+            f"{counted(len(self.prompts), 'prompt')} ({describe_framing(self.settings)}). {describe_said(first)}"
+            f"{choosing}{' Both are on the first template.' * (has_paraphrases(self) and bool(choosing))}"
+        )
+        intervals, metrics, means = self.intervals, shown_metrics(self), over_relations(self)
+        overall = intervals[intervals["relation"] == ALL_RELATIONS].set_index("metric").loc[metrics]
         yield Headline(
             {
-                f"{row.metric.replace('_', ' ')}, mean over relations": with_interval(
-                    row.value, (row.low, row.high), ".1%"
-                )
-                for row in overall.itertuples()
+                f"{TILES[row.Index]}{means}": with_interval(row.value, (row.low, row.high), ".1%")
+                for row in overall.dropna(subset="value").itertuples()
             }
         )
         if "chance" in self.relations and self.relations["chance"].notna().any():
             yield Note(
-                f"As a mean over relations, a random candidate is right for {self.relations['chance'].mean():.1%}. "
-                f"Always giving a relation's commonest object is right for {self.relations['commonest'].mean():.1%}, "
-                "with a consistency of 100%."
+                f"Baselines for accuracy{means}: a random candidate is right for "
+                f"{self.relations['chance'].mean():.1%}, and always giving a relation's commonest object for "
+                f"{self.relations['commonest'].mean():.1%}"
+                f"{', with a consistency of 100%' * has_paraphrases(self)}."
             )
         if "beats_rival" in first:
             yield Note(
@@ -133,50 +146,87 @@ class Knowledge(Result):
                 "among candidates.",
                 warning=True,
             )
-        by_metric = {
-            metric.replace("_", " "): intervals[intervals["metric"] == metric] for metric in METRICS[:3]
-        }
+        by_metric = {metric.replace("_", " "): intervals[intervals["metric"] == metric] for metric in metrics}
         yield share_bars(
             by_metric,
             list(self.relations["relation"]),
             "What the model knows of each relation",
-            ACCURACY_CAPTION,
+            f"Top accuracy is the share for which the model says the object unaided. {ACCURACY_CAPTION}",
         )
         yield Table(
-            self.relations,
+            self.relations.drop(columns=[metric for metric in METRICS if metric not in metrics]),
             rows=SHOWN_RELATIONS,
-            caption="top_accuracy is the share for which the model says the object unaided.",
+            caption="The same, with the numbers of facts and templates.",
         )
-        yield Histograms(
-            {"": {"": np.log10(first["rank"])}},
-            title="Rank of the object's token that is read, on the first template",
-            x_title="log10 of the rank (0 is the top prediction)",
-            y_title="facts",
-            caption="Among all tokens, not only the relation's objects: 1 is rank 10, and 2 is rank 100.",
-        )
-        yield Heading("Answers on the first template, the likeliest first")
-        columns = [
-            "prompt",
-            "object",
-            "probability",
-            "rank",
-            "top_prediction",
-            "candidate",
-            "in_subject",
-            "guessable",
-        ]
-        yield Table(first.sort_values("probability", ascending=False)[columns], rows=12)
+        if len(first) > 1:
+            yield Histograms(
+                {"": {"": np.log10(first["rank"])}},
+                title="Rank of the object's token that is read, on the first template",
+                x_title="log10 of the rank (0 is the top prediction)",
+                y_title="facts",
+                caption="Among all tokens, not only the relation's objects: 1 is rank 10, and 2 is rank 100.",
+            )
+        yield from _answer_tables(first)
 
     def __repr__(self) -> str:
-        means = self.relations[list(METRICS[:3])].mean().dropna()
+        means = self.relations[shown_metrics(self)[:-1]].mean().dropna()
         metrics = ", ".join(f"{name.replace('_', ' ')} {value:.1%}" for name, value in means.items())
         among = (
-            f"among each relation's objects, mean {metrics}" if metrics else "no relation has two candidates"
+            f"among candidates{over_relations(self)}: {metrics}"
+            if metrics
+            else "no relation has two candidates"
         )
-        return f"Knowledge({self.settings['model']} says {len(self.known())} of {len(self.facts)} objects; {among})"
+        return (
+            f"Knowledge({self.settings['model']} says {len(self.known())} of {counted(len(self.facts), 'object')} "
+            f"unaided; {among})"
+        )
 
     def _chosen(self, is_chosen: np.ndarray, how: str) -> Facts:
         return selection(self.facts, is_chosen, f"{how}, in {self.settings['model']}")
+
+
+def has_paraphrases(result: Knowledge) -> bool:
+    return bool(result.prompts["paraphrase"].any())
+
+
+def shown_metrics(result: Knowledge) -> list[str]:
+    """With one template to a fact, there is no consistency, and consistent accuracy is accuracy."""
+    return [metric for metric in METRICS if has_paraphrases(result) or not metric.startswith("consisten")]
+
+
+def over_relations(result: Knowledge) -> str:
+    return f", {ALL_RELATIONS}" if len(result.relations) > 1 else ""
+
+
+def describe_said(first: pd.DataFrame) -> str:
+    """From the rows of `Knowledge.prompts` for the first template."""
+    text = f"Left to go on by itself, it says the object for {share_of(first['is_top'].sum(), len(first))}"
+    if n_flagged := (first["is_top"] & (first["in_subject"] | first["guessable"])).sum():
+        text += f", and {n_flagged:,} of those may need no recall"
+    return f"{text}."
+
+
+def _answer_tables(first: pd.DataFrame) -> Page:
+    """Misses have a table of their own, so that no number of hits can push them off the page."""
+    first = first.sort_values(["correct", "probability"], ascending=[True, False])
+    words = {True: "right", False: "wrong"}
+    table = first.assign(
+        unaided=first["is_top"].map(words),
+        choice=first["correct"].astype(object).map(words).fillna(""),
+        flag=np.select([first["in_subject"], first["guessable"]], ["in subject", "guessable"], ""),
+    )
+    columns = ["prompt", "object", "probability", "rank", "top_prediction", "unaided", "candidate", "choice"]
+    for is_said, verb, own in ((False, "does not say", columns), (True, "says", [*columns, "flag"])):
+        if len(rows := table[table["is_top"] == is_said]):
+            yield Heading(f"{counted(len(rows), 'fact')} whose object it {verb}")
+            yield Table(
+                rows[own],
+                rows=SHOWN_ANSWERS,
+                caption="On the first template, wrong choices first. unaided judges what the model goes on to say, "
+                "which opens with its top prediction; choice judges the candidate."
+                + " A flag marks an answer that may need no recall: it is in the subject, or guessable."
+                * is_said,
+            )
 
 
 def is_known(result: Knowledge, by: Criterion, templates: Templates, flagged: bool) -> np.ndarray:
@@ -234,7 +284,7 @@ def metrics_by_fact(prompts: pd.DataFrame) -> pd.DataFrame:
 def knowledge_measures(result: Knowledge) -> Measures:
     """Each fact's metrics, and its object's probability on the first template."""
     first = result.prompts.groupby("fact").head(1).reset_index(drop=True)
-    metrics = metrics_by_fact(result.prompts)[list(METRICS)].reset_index(drop=True)
+    metrics = metrics_by_fact(result.prompts)[shown_metrics(result)].reset_index(drop=True)
     values = metrics.join(first.filter(["beats_rival", "probability"])).rename(
         columns=lambda name: name.replace("_", " ")
     )

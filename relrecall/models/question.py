@@ -27,6 +27,7 @@ class Question:
         target: The answer's tokens.
         rival: Those of an answer to compare it with.
         read: The places in `target` whose predictions are read. The tokens before them join the prompt.
+        is_guess: Whether the target is only the model's own top prediction, as none was given.
         fact: The fact that it came from.
         template: That fact's template, which decides the space before an answer.
     """
@@ -43,6 +44,7 @@ class Question:
     target: Ids = ()
     rival: Ids = ()
     read: range = range(1)
+    is_guess: bool = False
     fact: Fact | None = None
     template: str = ""
 

@@ -113,6 +113,19 @@ class LensOptions(WholeOptions):
 
 
 @dataclass(frozen=True)
+class DependenceOptions:
+    """Corrupting the subject"""
+
+    swap: Any = option(
+        None,
+        "Other subjects to ask about, to see whether they get the same answer. In Python, also facts to draw them "
+        "from. By default, those of the other facts or prompts.",
+        nargs="+",
+        metavar="SUBJECT",
+    )
+
+
+@dataclass(frozen=True)
 class LensMapOptions(ContextOptions):
     """The question"""
 

@@ -15,8 +15,8 @@ class SamplingOptions:
     seed: int = option(1, "The seed of the noise, and of whatever else is drawn.")
     threshold: float = option(
         0.1,
-        "The total effect, a difference of probabilities, that counts as recall. Of many prompts, only those that "
-        "reach it are traced.",
+        "The gate on the total effect, a difference of probabilities; by default the consistency paper's. Of many "
+        "prompts, only those that reach it are traced.",
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from relrecall.datasets.fact_sources import FactsLike
-from relrecall.datasets.facts import Facts, with_one_object
+from relrecall.datasets.facts import Facts, with_one_object, without_repeats
 from relrecall.datasets.named_facts import NAMED_FACTS
 from relrecall.datasets.readers.sources import DATA_SUFFIXES
 from relrecall.datasets.templates import warn_of_unfilled_slots
@@ -40,7 +40,7 @@ class Asked(NamedTuple):
     facts: Facts | None = None
 
     def table(self, runner: Runner) -> pd.DataFrame:
-        """Each question's `relation`, `subject`, `prompt` and `target`, and any `rival`."""
+        """Each question's `relation`, `subject`, `prompt` and `target`, any `rival`; of a typed prompt, `is_guess`."""
         rows = [
             (
                 each.fact.relation if each.fact else "",
@@ -53,6 +53,8 @@ class Asked(NamedTuple):
         table = pd.DataFrame(rows, columns=["relation", "subject", "prompt", "target"])
         if self.questions[0].rival:
             table["rival"] = [runner.tokenizer.decode(each.rival) for each in self.questions]
+        if self.questions[0].fact is None:
+            table["is_guess"] = [each.is_guess for each in self.questions]
         return table
 
     def tokens_read(self, runner: Runner) -> list[str]:
@@ -102,10 +104,20 @@ def ask(
 
 
 def ask_facts(
-    runner: Runner, framing: Framing, source: Any, rival: Rivals = False, *, whole: bool = False
+    runner: Runner,
+    framing: Framing,
+    source: Any,
+    rival: Rivals = False,
+    *,
+    whole: bool = False,
+    once: bool = False,
 ) -> Asked:
-    """Each fact that has one object, in its own prompt or its first template. `rival` only chooses the facts."""
-    facts = with_one_object(framing.facts(source, rival))
+    """Each fact that has one object, in its own prompt or its first template. `rival` only chooses the facts.
+
+    With `once`, repeats are left out even of a set that was joined from others.
+    """
+    facts = framing.facts(source, rival)
+    facts = with_one_object(without_repeats(facts) if once else facts)
     questions = [
         with_target(runner, framing.of_fact(runner, facts, fact, 1)[0], fact.object, whole=whole)
         for fact in facts

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_count
+from relrecall.extents import overlap
 from relrecall.models.engine.batches import Batch
 from relrecall.models.loading.fingerprint import mark
 from relrecall.models.loading.tracking import Tracker
@@ -122,7 +123,7 @@ def swapped(runner: Runner, question: Question, others: Sequence[str]) -> tuple[
     """The prompt's tokens with each other subject."""
     prompts = []
     for other in others:
-        if (ids := _with_subject(runner, question, other)) is None:
+        if (ids := _one_for_one(runner, question, other)) is None:
             raise RelrecallError(
                 f"{other!r} does not take the place of the subject's "
                 f"{counted(len(question.subject_tokens), 'token')} one for one. Choose a subject of that length, or "
@@ -158,7 +159,16 @@ def draw_subjects(
     runner: Runner, question: Question, facts: Facts, count: int, seed: int, relation: str | None = None
 ) -> list[str]:
     """Up to `count` subjects of the same relation and token length, with another object."""
-    subject = question.subject
+    pool = other_subjects(question.subject, facts, relation)
+    drawn: list[str] = []
+    for place in np.random.default_rng(seed).permutation(len(pool)):
+        if len(drawn) < count and _one_for_one(runner, question, pool[place]) is not None:
+            drawn.append(pool[place])
+    return drawn
+
+
+def other_subjects(subject: str, facts: Facts, relation: str | None = None) -> list[str]:
+    """Those of the subject's relation that have another object."""
     about_subject = [fact for fact in facts if fact.subject == subject and relation in (None, fact.relation)]
     if len({fact.relation for fact in about_subject}) != 1:
         raise RelrecallError(
@@ -169,18 +179,11 @@ def draw_subjects(
     rivals = {
         fact.subject for fact in facts if fact.relation == asked.relation and fact.object != asked.object
     }
-    pool = sorted(rivals - {subject})
-    drawn: list[str] = []
-    for place in np.random.default_rng(seed).permutation(len(pool)):
-        if len(drawn) < count and _with_subject(runner, question, pool[place]) is not None:
-            drawn.append(pool[place])
-    return drawn
+    return sorted(rivals - {subject})
 
 
-def _with_subject(runner: Runner, question: Question, other: str) -> Ids | None:
-    """The prompt's tokens with another subject; None unless only the subject's change, one for one."""
-    if not isinstance(other, str) or not other.strip():
-        return None
+def with_subject(runner: Runner, question: Question, other: str) -> Question:
+    """The question about another subject, with its spans in their new places. It has no target yet."""
 
     def moved(place: int) -> int:
         return place + sum(len(other) - (end - start) for start, end in question.mentions if end <= place)
@@ -193,6 +196,24 @@ def _with_subject(runner: Runner, question: Question, other: str) -> Ids | None:
         for extents in (question.mentions, question.turns)
     )
     changed = Question.of(runner.tokenizer, text, question.bos, mentions, turns)
+
+    def carried(tokens: Sequence[int]) -> tuple[int, ...]:
+        outside = (
+            question.encoding.offsets[token] for token in tokens if token not in question.subject_tokens
+        )
+        extents = [(moved(start), moved(end)) for start, end in outside]
+        offsets = enumerate(changed.encoding.offsets)
+        return tuple(token for token, own in offsets if any(overlap(own, extent) for extent in extents))
+
+    named = {name: carried(tokens) for name, tokens in question.named.items()}
+    return replace(changed, context=question.context, named=named)
+
+
+def _one_for_one(runner: Runner, question: Question, other: str) -> Ids | None:
+    """The prompt's tokens with another subject; None unless only the subject's change, one for one."""
+    if not isinstance(other, str) or not other.strip():
+        return None
+    changed = with_subject(runner, question, other)
 
     def rest(ids: Ids) -> list[int]:
         return [token for place, token in enumerate(ids) if place not in question.subject_tokens]

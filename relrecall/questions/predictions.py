@@ -119,7 +119,7 @@ def with_top_predictions(
     """The questions, each with the model's top prediction as its target."""
     found = top_predictions(runner, questions)
     return [
-        with_target(runner, question, top.tokens, whole=whole)
+        replace(with_target(runner, question, top.tokens, whole=whole), is_guess=True)
         for question, top in zip(questions, found, strict=True)
     ]
 

@@ -49,14 +49,24 @@ def _traits(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def describe_layers(layers: Iterable[int]) -> str:
-    """Such as "layers 0 to 3, 7", "layer 5" or "no layer"."""
+    """Such as "layers 0 to 3 and 7", "layer 5" or "no layer"."""
     numbers = sorted(layers)
     runs = [
         [layer for _, layer in run]
         for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     ]
-    ranges = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    ranges = listed([f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs])
     return f"layer{'s' if len(numbers) > 1 else ''} {ranges}" if numbers else "no layer"
+
+
+def listed(parts: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+
+
+def decimals(value: float) -> str:
+    """A format of three decimals, unless those would hide a small probability."""
+    return ".3f" if abs(value) >= 0.01 or value == 0 else ".2g"
 
 
 def share_of(part: int, whole: int) -> str:

@@ -8,11 +8,19 @@ import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError
+from relrecall.plurals import counted
 from relrecall.results.intervals import if_defined
-from relrecall.results.phrases import describe_model, label_models
+from relrecall.results.phrases import describe_model, label_models, listed
 from relrecall.results.result import Page, Result, shared_settings
-from relrecall.tracing.engine.restoration import Restoration
-from relrecall.tracing.result import Trace, effect_blocks, effect_maps
+from relrecall.tracing.phrases import the_gate
+from relrecall.tracing.result import (
+    Trace,
+    effect_blocks,
+    effect_maps,
+    gate_in_brief,
+    restored_in_words,
+    rows_compared,
+)
 from relrecall.tracing.similarity import MetricName, Scorer, Values, metric_title, require_metric
 from relrecall.views.blocks import HeatMaps, Lead, Map, Note, Table
 
@@ -27,10 +35,12 @@ class Comparison(Result):
     Attributes:
         traces: The traces, in the order given.
         similarities: [trace, trace]: the metric over the subjects' tokens; NaN for maps of different sizes.
+        names: The traces' own names, if they were given as a dict.
     """
 
     traces: tuple[Trace, ...]
     similarities: pd.DataFrame
+    names: tuple[str, ...] = ()
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -49,56 +59,74 @@ class Comparison(Result):
             (model, trace.prompt, trace.target, round(trace.total_effect, 5))
             for model, trace in zip(models, self.traces, strict=True)
         }
-        yield from effect_blocks(self.traces[0]) if len(questions) == 1 else self._listing(models)
+        is_one_question = len(questions) == 1
+        yield from effect_blocks(self.traces[0]) if is_one_question else self._listing(models)
+        if is_one_question:
+            yield Note(self._finding)
         if count <= SHOWN_MAPS:
             labels = label_models([trace.settings for trace in self.traces])
-            names = [f" {label}:" if len(set(labels)) > 1 else "" for label in labels]
-            yield effect_maps(self.traces, [f"{number}.{name}" for number, name in enumerate(names, 1)])
-        if count > SHOWN_MAPS or (count > 2 and len(questions) > 1):
-            numbers = [str(number) for number in range(1, count + 1)]
+            numbered = [
+                f"{number}. {label}:" if len(set(labels)) > 1 else f"{number}."
+                for number, label in enumerate(labels, 1)
+            ]
+            yield effect_maps(self.traces, [f"{name}:" for name in self.names] or numbered)
+        if count > SHOWN_MAPS or (count > 2 and not is_one_question):
             yield HeatMaps(
-                [Map(self.similarities, rows=list(self.similarities.index), columns=numbers)],
-                title=f"Similarity over {self._rows_compared}: {metric_title(self.settings['metric'])}",
+                [Map(self.similarities, rows=list(self.similarities.index), columns=self._names)],
+                title=f"Similarity over {rows_compared(self.traces[0].settings)}: "
+                f"{metric_title(self.settings['metric'])}",
                 x_title="trace",
                 y_title="trace",
                 unit="similarity",
                 signed=False,
                 digits=".3f" if count <= MOST_WITH_DIGITS else "",
-                caption="Each cell compares two maps. It is empty where their "
-                "subjects have different numbers of tokens.",
+                caption="Each cell compares two maps.",
             )
 
     def __repr__(self) -> str:
-        pair = f" {self.similarities.iloc[0, 1]:.3f}" if len(self.traces) == 2 else ""
-        lines = [f"Comparison({len(self.traces)} traces, {self.settings['metric']}{pair})"]
-        lines += map(repr, self.traces[:SHOWN_MAPS])
+        lines = [f"Comparison({len(self.traces)} traces. {self._finding})"]
+        for name, trace in zip(self._names[:SHOWN_MAPS], self.traces, strict=False):
+            asked = f"{trace.prompt[-70:]!r} -> {trace.target!r}, {restored_in_words(trace.settings)}"
+            lines.append(f"{name}: {asked}; {gate_in_brief(trace)}")
         if len(self.traces) > SHOWN_MAPS:
             lines.append("...")
         return "\n  ".join(lines)
 
     @property
-    def _rows_compared(self) -> str:
-        is_of_one_token = Restoration.saved_in(self.traces[0].settings).token is not None
-        return "the whole maps" if is_of_one_token else "the subject's rows alone"
+    def _names(self) -> list[str]:
+        return list(self.names) or [str(number) for number in range(1, len(self.traces) + 1)]
+
+    @property
+    def _finding(self) -> str:
+        rows, metric = rows_compared(self.traces[0].settings), metric_title(self.settings["metric"])
+        matrix = self.similarities.to_numpy()
+        pairs = pd.Series(matrix[0, 1:] if len(matrix) == 2 else matrix[~np.eye(len(matrix), dtype=bool)])
+        text = f"Over {rows}, the maps' {'mean ' * (len(pairs) > 1)}{metric} is {if_defined(pairs.mean(), '.3f')}."
+        if pairs.isna().any():
+            text += " Maps with different numbers of those rows or of layers, or with no effect, get no similarity."
+        return text
 
     def _listing(self, models: Sequence[str]) -> Page:
-        pairs = self.similarities.to_numpy()[~np.eye(len(self.traces), dtype=bool)]
-        value = self.similarities.iloc[0, 1] if len(self.traces) == 2 else pd.Series(pairs).mean()
+        traces = self.traces
         yield Lead(
-            f"{len(self.traces)} causal traces of {' and '.join(dict.fromkeys(models))} are compared. Over "
-            f"{self._rows_compared}, their "
-            f"{'' if len(self.traces) == 2 else 'mean '}{metric_title(self.settings['metric'])} "
-            f"is {if_defined(value, '.3f')}."
+            f"{len(traces)} causal traces of {listed(list(dict.fromkeys(models)))} are compared. {self._finding}"
         )
-        columns = ("prompt", "target", "kind", "total_effect", "recalled")
-        listed = {name: [getattr(trace, name) for trace in self.traces] for name in columns}
-        yield Table(pd.DataFrame({"trace": range(1, len(models) + 1), "model": models} | listed))
-        if weak := sum(not trace.recalled for trace in self.traces):
-            text = f"{weak} of these fall under the total-effect threshold: their maps are no evidence of recall."
-            yield Note(text, warning=True)
+        columns = {
+            name: [getattr(trace, name) for trace in traces]
+            for name in ("prompt", "target", "kind", "total_effect")
+        }
+        columns["reaches_gate"] = [trace.recalled for trace in traces]
+        yield Table(pd.DataFrame({"trace": self._names, "model": models} | columns))
+        if under := [trace.settings["threshold"] for trace in traces if not trace.recalled]:
+            gate = the_gate(under[0]) if len(set(under)) == 1 else "their gates"
+            yield Note(
+                f"{counted(len(under), 'total effect is', 'total effects are')} under {gate}.", warning=True
+            )
 
 
-def compare_traces(traces: Sequence[Trace], metric: MetricName, values: Values) -> Comparison:
+def compare_traces(
+    traces: Sequence[Trace], metric: MetricName, values: Values, names: Sequence[str] = ()
+) -> Comparison:
     """The traces next to each other, with their similarity matrix."""
     require_metric(metric, values)
     if len({(trace.kind == "head", trace.measure) for trace in traces}) > 1:
@@ -107,11 +135,12 @@ def compare_traces(traces: Sequence[Trace], metric: MetricName, values: Values) 
         )
     score, places = Scorer(traces, metric, values), range(len(traces))
     matrix = [score((row, column) for column in places) for row in places]
-    labels = _labels(traces)
+    labels = list(names) or _labels(traces)
     return Comparison(
         settings=shared_settings(traces) | {"metric": metric, "values": values},
         traces=tuple(traces),
         similarities=pd.DataFrame(matrix, index=pd.Index(labels, name="trace"), columns=labels),
+        names=tuple(names),
     )
 
 

@@ -1,4 +1,4 @@
-"""The gate: a map is evidence of recall only if the total effect reaches a threshold."""
+"""The consistency paper's gate: it reads a map only if the total effect reaches a threshold."""
 
 from numbers import Real
 from typing import Any

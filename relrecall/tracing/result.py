@@ -14,10 +14,19 @@ from relrecall.models.runner import Runner
 from relrecall.results.archive import register
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import standard_error, with_error
-from relrecall.results.phrases import describe_framing, describe_model
+from relrecall.results.peaks import HEAD_NAMES, Peak, in_cells, name_tokens, outlined
+from relrecall.results.phrases import decimals, describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.tracing.engine.restoration import Restoration, Runs
 from relrecall.tracing.gate import NON_FACTUAL
+from relrecall.tracing.phrases import (
+    beside_gate,
+    describe_change,
+    describe_restored_heads,
+    effect_at,
+    map_caption,
+    the_gate,
+)
 from relrecall.views.blocks import Headline, HeatMaps, Lead, Map, Note, Table
 
 Measure = Literal["probability", "log_prob", "logit_diff"]
@@ -26,6 +35,7 @@ MEASURE_WORDS = {
     "log_prob": "log-probability",
     "logit_diff": "logit difference",
 }
+NOISE = "noise on the subject"
 TOP_HEADS = 8
 SHOWN_CHARACTERS = 48  # of a prompt, in a title
 
@@ -62,6 +72,7 @@ class Trace(Result):
         measured: With another `measure` than probability, the `clean`, `corrupted` and `restored` runs in it.
         unrestored_samples: In a severed trace, [sample, token]: the probability with that token's sublayer held and
             nothing restored. Its indirect effects are taken against this.
+        is_guess: Whether the target is only the model's own top prediction, as none was given.
     """
 
     prompt: str
@@ -77,6 +88,7 @@ class Trace(Result):
     earlier_mentions: tuple[int, ...] = ()
     measured: Measured | None = None
     unrestored_samples: Float[Tensor, "sample token"] | None = None
+    is_guess: bool = False
 
     @property
     def subject_tokens(self) -> list[int]:
@@ -142,20 +154,22 @@ class Trace(Result):
 
     @property
     def recalled(self) -> bool:
-        """Whether the total effect, in probability, reaches the threshold."""
+        """Whether the total effect, in probability, reaches the threshold. That is a gate, and no proof either way."""
         return bool(self.p_clean - self.p_corrupted >= self.settings["threshold"])
 
     @property
     def verdict(self) -> str:
-        """A sentence on whether the map is evidence of recall."""
-        effect, threshold = f"Total effect {self.p_clean - self.p_corrupted:.3f}", self.settings["threshold"]
-        if self.measured is not None:
-            effect += " in probability"
-        if not self.recalled:
-            return f"{effect} is under the threshold {threshold}: this map is no evidence of recall."
+        """What corruption does to the target's probability, and on which side of the gate that falls."""
+        threshold, effect = self.settings["threshold"], self.p_clean - self.p_corrupted
+        text = (
+            f"With {_corruption(self)}, the probability {describe_change(self.p_clean, self.p_corrupted)}. That total "
+            f"effect, {beside_gate(effect, threshold)}, {'reaches' if self.recalled else 'is under'} "
+            f"{the_gate(threshold)}"
+        )
+        text += ", which so low a probability can never reach." if self.p_clean < threshold else "."
         if self.target.strip() in NON_FACTUAL:
-            return f"{effect} reaches the threshold {threshold}, but the target is no fact. Choose one with target=."
-        return f"{effect} reaches the threshold {threshold}: the answer depends on the subject."
+            text += f" That paper drops {self.target.strip()!r} as no fact. Choose another with target=."
+        return text
 
     def summary(self) -> dict[str, Any]:
         question = ("prompt", "subject", "target", "kind", "window", "measure", "tokens", "subject_range")
@@ -173,13 +187,14 @@ class Trace(Result):
 
     def page(self) -> Page:
         yield from effect_blocks(self)
+        yield from self._peak_notes()
         yield effect_maps([self])
 
     def __repr__(self) -> str:
         swap = "" if self.noise_agreement is None else f", agreement with noise {self.noise_agreement:.3f}"
         return (
-            f"Trace({self.prompt[-70:]!r} -> {self.target!r}, {restored_in_words(self.settings)}: "
-            f"p {self.p_clean:.3f} clean, {self.p_corrupted:.3f} corrupted, {self._peak()}{swap}. {self.verdict})"
+            f"Trace({self.prompt[-70:]!r} -> {self.target!r}, {restored_in_words(self.settings)}{swap}. "
+            f"{self.verdict} {self._peak()})"
         )
 
     @property
@@ -207,8 +222,16 @@ class Trace(Result):
         }
 
     def _peak(self) -> str:
-        row, layer = divmod(int(self.indirect_effect.argmax()), self.restored_samples.shape[2])
-        return f"peak at {self.tokens[self.rows[row]]!r}, layer {layer}"
+        return _describe_peak(self, "Most", slice(None)) or "No single state brings anything back."
+
+    def _peak_notes(self) -> Page:
+        sentences = [self._peak()]
+        if _ends_in_the_answer(self) and len(self.rows) > 1 and self.total_effect > 0:
+            sentences += [
+                "The very last cell is the state from which the target is read, so it says little.",
+                _describe_peak(self, "Before the last token, most", slice(-1)),
+            ]
+        yield Note(" ".join(filter(None, sentences)))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -235,8 +258,10 @@ class HeadTrace(Trace):
         return {"layer": layers, "head": heads}
 
     def _peak(self) -> str:
-        (best,) = self.top_heads(1).itertuples()
-        return f"peak at head {best.layer}.{best.head}"
+        return describe_restored_heads(self.to_frame(), self.indirect_effect[None])
+
+    def _peak_notes(self) -> Page:
+        yield from (Note(self._peak()), HEAD_NAMES)
 
 
 def make_trace(
@@ -275,40 +300,46 @@ def make_trace(
         restored_samples=probabilities.restored,
         unrestored_samples=probabilities.unrestored,
         measured=measured,
+        is_guess=question.is_guess,
     )
 
 
 def effect_blocks(result: Trace) -> Page:
-    settings, corruption = result.settings, f"noise on {result.subject!r}"
-    if "swap" in settings:
-        corruption = f"{', '.join(settings['swap'])} in place of {result.subject!r}"
-    elif "corrupted_prompt" in settings:
-        corruption = f"{settings['corrupted_prompt']!r} as the prompt"
+    settings = result.settings
     framing = f" ({words})" if (words := describe_framing(settings)) else ""
+    guess = ", its own top prediction," if result.is_guess else ""
+    clean, corrupted = (format(value, decimals(value)) for value in (result.p_clean, result.p_corrupted))
     yield Lead(
-        f"{describe_model(settings)} was given {result.prompt!r}{framing}. It gives {result.target!r} a probability of "
-        f"{result.p_clean:.3f}, and {result.p_corrupted:.3f} with {corruption}. Clean states were then put back, "
-        "one at a time."
+        f"{describe_model(settings)} was given {result.prompt!r}{framing}. It gives {result.target!r}{guess} a "
+        f"probability of {clean}, and {corrupted} with {_corruption(result, in_full=True)}. Clean states were then put "
+        f"back, {'one' if result.window == 1 else f'{result.window} layers of one token'} at a time."
     )
+    error = "" if len(result.corrupted_samples) == 1 else " ± standard error"
     figures = {
-        f"total effect in {MEASURE_WORDS[result.measure]} ± standard error": with_error(
-            result.total_effect, result.total_effect_error, ".3f"
+        f"total effect in {MEASURE_WORDS[result.measure]}{error}": with_error(
+            result.total_effect, result.total_effect_error, decimals(result.total_effect)
         )
     }
     if "rival" in settings:
         figures["rival"] = settings["rival"]
     if result.noise_agreement is not None:
-        figures["cosine with the noise map, over the subject's rows"] = f"{result.noise_agreement:.3f}"
+        figures[f"cosine with the noise map, over {rows_compared(settings)}"] = (
+            f"{result.noise_agreement:.3f}"
+        )
     yield Headline(figures)
-    yield Note(result.verdict, warning=not result.recalled)
+    is_untested = result.recalled and _corruption(result) == NOISE
+    advice = (
+        " Noise also destroys an answer that every subject gets: swap= tests for that." if is_untested else ""
+    )
+    yield Note(result.verdict + advice, warning=not result.recalled)
 
 
 def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = ()) -> HeatMaps:
     """`labels` tell several traces apart."""
     unit = f"indirect effect ({MEASURE_WORDS[traces[0].measure]})"
-    maps = [_map(trace, label) for trace, label in zip(traces, labels or [""], strict=True)]
+    maps = [outlined(_map(trace, label)) for trace, label in zip(traces, labels or [""], strict=True)]
+    caption = map_caption(maps, of_heads=traces[0].kind == "head")
     if traces[0].kind == "head":
-        caption = "The bluer a head, the more of the answer comes back when it alone is restored."
         return HeatMaps(
             maps,
             title="Indirect effect of restoring each head",
@@ -317,14 +348,11 @@ def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = ()) -> HeatMaps
             unit=unit,
             caption=caption,
         )
-    # A late residual at the last token is the whole answer, and would leave the other rows pale.
+    # The whole answer would leave the other rows pale.
     rows = [
-        panel.values[:-1]
-        if trace.kind == "resid" and trace.rows[-1] == len(trace.tokens) - 1
-        else panel.values
+        panel.values[:-1] if _ends_in_the_answer(trace) else panel.values
         for trace, panel in zip(traces, maps, strict=True)
     ]
-    caption = "The bluer a cell, the more of the answer comes back when that state alone is restored."
     if any(len(panel.values) < len(trace.rows) for trace, panel in zip(traces, maps, strict=True)):
         caption += " Tokens before the subject are left out, as corruption cannot reach them."
     return HeatMaps(
@@ -343,6 +371,38 @@ def restored_in_words(settings: Mapping[str, Any]) -> str:
     return f"{words}, {settings['sever']} severed" if settings.get("sever") else words
 
 
+def gate_in_brief(result: Trace) -> str:
+    threshold = result.settings["threshold"]
+    effect = beside_gate(result.p_clean - result.p_corrupted, threshold)
+    return f"total effect {effect}" + ("" if result.recalled else f", under the gate of {threshold:g}")
+
+
+def rows_compared(settings: Mapping[str, Any]) -> str:
+    """What `similarity` reads of such traces."""
+    return "the subject's rows alone" if Restoration.saved_in(settings).token is None else "the whole maps"
+
+
+def _corruption(result: Trace, *, in_full: bool = False) -> str:
+    settings = result.settings
+    if "swap" in settings:
+        others = "another subject" if len(settings["swap"]) == 1 else "other subjects"
+        return f"{', '.join(settings['swap'])} in place of {result.subject!r}" if in_full else others
+    if "corrupted_prompt" in settings:
+        return f"{settings['corrupted_prompt']!r} as the prompt" if in_full else "the second prompt"
+    return f"noise on {result.subject!r}" if in_full else NOISE
+
+
+def _describe_peak(result: Trace, opening: str, first_rows: slice) -> str:
+    peak, tokens = Peak.of(result.indirect_effect[first_rows]), name_tokens(result.tokens)
+    names = [tokens[row] for row in result.rows]
+    return f"{opening} comes back {in_cells(peak, names, effect_at(peak))}." if peak.value > 0 else ""
+
+
+def _ends_in_the_answer(result: Trace) -> bool:
+    """Whether the map's last cell is the residual from which the target is read."""
+    return result.kind == "resid" and result.rows[-1] == len(result.tokens) - 1
+
+
 def _map(result: Trace, label: str) -> Map:
     prompt = (
         result.prompt if len(result.prompt) <= SHOWN_CHARACTERS else f"...{result.prompt[-SHOWN_CHARACTERS:]}"
@@ -353,7 +413,7 @@ def _map(result: Trace, label: str) -> Map:
     if framing := describe_framing(result.settings):
         title += f", {framing}"
     if not result.recalled:
-        title = f"No evidence of recall: {title}"
+        title += f"; {gate_in_brief(result)}"
     title = f"{label} {title}".strip()
     if result.kind == "head":
         return Map(result.indirect_effect.T, title)

@@ -9,11 +9,11 @@ def test_a_real_facts_story_is_made_of_its_parts(gpt2):
     subject = result.knockout.change["subject"]
     assert (
         "probability of 0.33" in story
-        and f"{head.layer}.{head.head} ({head.effect:+.2f}, most of all from the subject" in story
+        and f"{head.layer}.{head.head} with {head.effect:+.2f}, most of all from the subject" in story
     )
     assert (
-        f"subject costs most around layer {int(subject.argmin())} ({subject.min():+.0%})" in story
-        and "relation arrives first" in story
+        f"subject costs most around layer {int(subject.argmin())}: {-subject.min():.0%} of the" in story
+        and "the relation is needed most at earlier layers" in story
     )
     restored, severed = (
         result.traces["resid"].indirect_effect[1],
@@ -21,12 +21,12 @@ def test_a_real_facts_story_is_made_of_its_parts(gpt2):
     )
     last = max(layer for layer, effect in enumerate(restored) if effect >= restored.max() / 2)
     assert (
-        f"layer {last} it brings back {restored[:last].mean():+.3f} on average: {severed[:last].mean():+.3f}"
-        in story
+        f"Layer {last} is the last with half of that or more. Below it, {restored[:last].mean():+.3f} comes back on "
+        f"average: {severed[:last].mean():+.3f}" in story
     )
     assert "The subject is one token" in story
     assert all(part.settings["bos"] for part in (result.lens, result.knowledge, *result.traces.values()))
-    assert "no evidence of recall" in repr(
+    assert "is under the consistency paper's gate of 0.1" in repr(
         rr.dissect(gpt2, "Paris is the capital of", subject="Paris", target="Peru", samples=1)
     )
 

@@ -140,7 +140,7 @@ def test_zero_noise_has_no_effect_and_the_last_state_restores_all(model, is_fast
     for kind in KINDS:
         quiet = rr.trace(model, **PROMPT, kind=kind, noise_std=0, samples=2, fast=is_fast)
         assert abs(quiet.total_effect) < 1e-6 and quiet.indirect_effect.abs().max() < 1e-6
-        assert not quiet.recalled and "no evidence of recall" in repr(quiet)
+        assert not quiet.recalled and "is under the consistency paper's gate" in repr(quiet)
     noisy = rr.trace(model, **PROMPT, fast=is_fast)
     assert noisy.total_effect > 1e-3 and noisy.p_restored[-1, -1] == pytest.approx(noisy.p_clean, rel=1e-4)
     effects = (noisy.restored_samples[:, -2, 0] - noisy.corrupted_samples).tolist()

@@ -9,10 +9,20 @@ from torch import Tensor
 
 from relrecall.results.hybrids import head_map
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis, with_interval
-from relrecall.results.phrases import counted, describe_framing, describe_model, share_of
+from relrecall.results.peaks import HEAD_NAMES, Peak, outlined
+from relrecall.results.phrases import counted, decimals, describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
+from relrecall.tracing.phrases import (
+    beside_gate,
+    describe_at_subject,
+    describe_change,
+    describe_restored_heads,
+    map_caption,
+    the_gate,
+)
 from relrecall.tracing.result import MEASURE_WORDS, restored_in_words
-from relrecall.views.blocks import HeatMaps, Histograms, Lead, Map
+from relrecall.tracing.studies.averages import ROLES
+from relrecall.views.blocks import HeatMaps, Histograms, Lead, Map, Note
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -39,72 +49,128 @@ class KnownFacts(Result):
 
     def page(self) -> Page:
         effects, settings = self.facts["total_effect"], self.settings
-        (mean,) = mean_over_first_axis(effects, "mean", clusters=fact_clusters(self.facts)).itertuples()
         framing = f" ({words})" if (words := describe_framing(settings)) else ""
         yield Lead(
-            f"{describe_model(settings)} was given {counted(len(effects), 'fact')}{framing}, "
-            "with and without noise on the subject. The mean total effect on the object is "
-            f"{with_interval(mean.mean, (mean.low, mean.high), '.3f')}, and "
-            f"{share_of(int((effects >= settings['threshold']).sum()), len(effects))} reach the threshold of "
-            f"{settings['threshold']}. The maps are means over the {self.facts['traced'].sum():,} that were traced."
+            f"{describe_model(settings)} was given {counted(len(effects), 'fact')}{framing}, with and without noise "
+            f"on the subject. {describe_gated(self)}"
         )
-        yield Histograms(
-            {"": {"": effects}},
-            title="Total effect on each fact's object",
-            x_title="total effect",
-            y_title="facts",
-            log=True,
-            caption="To the right, the answer depends on the subject. Near zero it does not, or is not given at all.",
-        )
+        if len(effects) > 1:
+            yield Histograms(
+                {"": {"": effects}},
+                title="Total effect on each fact's object",
+                x_title="total effect",
+                y_title="facts",
+                log=True,
+                caption="To the right, noise takes much probability away. Near zero it does not, or there was little.",
+            )
+        for (corruption, kind), own in self.effects.items():
+            if corruption == "swap":
+                continue
+            if kind == "head":
+                yield from (Note(describe_heads(self)), HEAD_NAMES)
+            elif not (at_subject := own[:, ROLES.index("last subject token")]).isnan().all():
+                peak = Peak.over(at_subject, traced_clusters(self))
+                yield Note(describe_at_subject(peak, kind))
         yield from mean_maps(self)
         agreements = self.facts.filter(like="_agreement")
-        if len(agreements.columns):
+        if (agreements.count() > 1).any():
             yield Histograms(
                 {str(name).removesuffix("_agreement"): {"": cosines} for name, cosines in agreements.items()},
                 title="Agreement of the swap map with the noise map",
-                x_title="cosine over the subject's rows",
+                x_title="cosine",
                 y_title="facts",
-                caption="Near 1, another subject and noise point to the same states.",
+                caption="Near 1, another subject and noise point to the same states. A map of all tokens counts only "
+                "by the subject's rows.",
             )
 
     def __repr__(self) -> str:
         parts = [
-            f"{len(self.facts)} facts",
+            counted(len(self.facts), "fact"),
             f"{self.facts['traced'].sum()} traced",
-            f"mean total effect {self.facts['total_effect'].mean():.3f}",
         ]
-        parts += [
-            f"mean {name} {mean:.3f}"
-            for name, mean in self.facts.filter(like="agreement").mean().dropna().items()
-        ]
+        for name, values in (
+            self.facts.filter(regex="total_effect|agreement").dropna(axis=1, how="all").items()
+        ):
+            label = str(name).replace("total_effect", "total effect")
+            parts.append(f"{'mean ' if values.count() > 1 else ''}{label} {values.mean():.3f}")
         return f"KnownFacts({', '.join(parts)})"
+
+
+def traced_clusters(result: KnownFacts) -> list[Any]:
+    return fact_clusters(result.facts[result.facts["traced"]])
+
+
+def describe_gated(result: KnownFacts) -> str:
+    """The total effects, how many reach the gate, and how many the maps are of."""
+    facts, threshold = result.facts, result.settings["threshold"]
+    effects, n_traced = facts["total_effect"], int(facts["traced"].sum())
+    n_passing = int((effects >= threshold).sum())
+    if len(facts) == 1:
+        text = (
+            f"Under noise, the probability {describe_change(facts['p_clean'][0], facts['p_corrupted'][0])}. That total "
+            f"effect, {beside_gate(effects[0], threshold)}, {'reaches' if n_passing else 'is under'} "
+            f"{the_gate(threshold)}."
+        )
+        return text if n_traced else f"{text} It was not traced."
+    (mean,) = mean_over_first_axis(effects, "mean", clusters=fact_clusters(facts)).itertuples()
+    text = (
+        f"The mean total effect is {with_interval(mean.mean, (mean.low, mean.high), decimals(mean.mean))}, and "
+        f"{share_of(n_passing, len(facts))} reach {the_gate(threshold)}."
+    )
+    if n_unlikely := int(((facts["p_clean"] < threshold) & (effects < threshold)).sum()):
+        text += f" For {n_unlikely:,}, the probability is too low ever to reach it."
+    if n_traced > 1:
+        return f"{text} The maps are means over the {n_traced:,} that were traced."
+    if n_traced:
+        return f"{text} The maps are of {facts['subject'][facts['traced']].item()!r} alone."
+    return f"{text} None was traced."
+
+
+def describe_heads(result: KnownFacts) -> str:
+    """The heads that bring most back under noise; empty if none was restored."""
+    if result.heads is None or ("noise", "head") not in result.effects:
+        return ""
+    heads = result.heads[result.heads["corruption"] == "noise"]
+    return describe_restored_heads(heads, result.effects["noise", "head"], traced_clusters(result))
 
 
 def mean_maps(result: KnownFacts) -> Iterator[HeatMaps]:
     settings = result.settings
     framing = f" ({words})" if (words := describe_framing(settings)) else ""
     unit = f"indirect effect ({MEASURE_WORDS[settings.get('measure', 'probability')]})"
+    effect = "Mean indirect effect" if result.facts["traced"].sum() > 1 else "Indirect effect"
+
+    def under(corruption: str, kind: str) -> str:
+        """Only some facts have another subject of their length."""
+        count = len(result.effects.get((corruption, kind), ()))
+        is_of_fewer = 0 < count < result.facts["traced"].sum()
+        return f"under {corruption}" + (f", {counted(count, 'fact')}" if is_of_fewer else "")
+
     for (kind, window), cells in result.maps.groupby(["kind", "window"], sort=False):  # a scale for each kind
         but_last = cells.loc[cells["role"] != "last token", "indirect_effect"].abs()
+        by_corruption = cells.groupby("corruption", sort=False)
+        panels = [outlined(_role_map(rows, under(name, kind))) for name, rows in by_corruption]
         yield HeatMaps(
-            [_role_map(rows, f"under {name}") for name, rows in cells.groupby("corruption", sort=False)],
-            title="Mean indirect effect: "
-            f"{restored_in_words(settings | {'kind': kind, 'window': window})}{framing}",
+            panels,
+            title=f"{effect}: {restored_in_words(settings | {'kind': kind, 'window': window})}{framing}",
             x_title="layer",
             y_title="token",
             unit=unit,
             limit=but_last.max() if kind == "resid" and len(but_last) else None,
-            caption="The bluer a cell, the more of the answer comes back when that state alone is restored.",
+            caption=map_caption(panels, of_heads=False),
         )
     if result.heads is not None:
         by_corruption = result.heads.groupby("corruption", sort=False)
+        panels = [
+            outlined(head_map(rows, "indirect_effect", under(name, "head"))) for name, rows in by_corruption
+        ]
         yield HeatMaps(
-            [head_map(rows, "indirect_effect", f"under {name}") for name, rows in by_corruption],
-            title=f"Mean indirect effect of each head{framing}",
+            panels,
+            title=f"{effect} of each head{framing}",
             x_title="layer",
             y_title="head",
             unit=unit,
-            caption="The bluer a head, the more of the answer comes back when it alone is restored.",
+            caption=map_caption(panels, of_heads=True),
         )
 
 
