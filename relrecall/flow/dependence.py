@@ -17,10 +17,11 @@ def describe_swaps(facts: pd.DataFrame, swaps: pd.DataFrame | None) -> str:
         return "Whether other subjects get the same was not tried: name some with swap=."
     own, with_others = _probabilities(facts, swaps)
     change = describe_change(own.mean(), with_others.mean())
+    noun = what_is_followed(facts)
     if len(facts) == 1 and len(swaps) == 1:
-        return f"With {swaps['other'][0]!r} as the subject, that probability {change}."
+        return f"With {swaps['other'][0]!r} as the subject, the {noun}'s probability {change}."
     if len(facts) == 1:
-        return f"With {len(swaps):,} other subjects, that probability {change} on average."
+        return f"With {len(swaps):,} other subjects, the {noun}'s probability {change} on average."
     if len(own) == 1:
         return f"Only {facts['subject'][own.index[0]]!r} had others to swap in. Its probability {change}."
     of_some = "" if len(own) == len(facts) else f" of the {len(own):,} that have some"
@@ -38,8 +39,12 @@ def caveat(facts: pd.DataFrame, trace: Trace | KnownFacts | None, swaps: pd.Data
         change = describe_change(trace.p_clean, trace.p_corrupted)
         reasons.append(f"under noise the probability {change}, a total effect that is under the gate")
     elif isinstance(trace, KnownFacts) and (n_under := int((~trace.facts["traced"]).sum())):
-        which = f"{n_under:,} of {counted(len(facts), 'prompt')} {'is' if n_under == 1 else 'are'}"
-        reasons.append(f"{which} under the gate, and left out only of the traces")
+        which = f"{n_under:,} of the {len(facts):,} {'is' if n_under == 1 else 'are'}"
+        reasons.append(
+            f"{which} under the gate, and left out only of the traces"
+            if len(facts) > 1
+            else "the total effect is under the gate"
+        )
     if n_kept:
         of_some = "" if len(facts) == 1 else f"for {n_kept:,} of the {len(facts):,}, "
         reasons.append(f"{of_some}the {noun} keeps half or more of its probability with other subjects")

@@ -159,6 +159,7 @@ def _describe_heads(result: DirectEffects) -> str:
             by_source = result.source_effects[:, top["layer"][place], top["head"][place]]
             peak = Peak.over(by_source, fact_clusters(result.facts))
             source = f", most of all from {leaders(peak, list(map(name_span, result.sources)))}"
+            source = ", from no clear source" if peak.is_near.all() else source
         heads.append(f"{name} with {effect:+.2f}{source}")
     opening = "The only head that adds to it is" if len(heads) == 1 else "The heads that add most are"
     return f"{opening} {'; '.join(heads)}.{runners_up(result.heads, 'effect', len(top))}"

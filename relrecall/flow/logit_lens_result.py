@@ -111,6 +111,11 @@ def describe_emergence(result: LogitLens) -> str:
     text = f"The {read} is on top from layer {fact.first_layer:g} on."
     if not says.all():
         text = f"The {read} ends at rank {fact.rank:,}, and the model predicts {fact.prediction!r}."
+    cells = result.cells[result.cells["position"] == POSITIONS[0]]
+    is_settled = cells["layer"] >= fact.first_layer  # never, if that is NaN
+    if len(earlier := cells["layer"][(cells["rank"] == 1) & ~is_settled]):
+        leads = "also leads" if says.all() else "leads"
+        text += f" The {read} {leads} in {describe_layers(earlier)}, and is then overtaken."
     found = result.events[result.events["event"]]
     writers = ", and by ".join(
         f"{'attention' if sublayer == 'attn' else 'the MLP'} in {describe_layers(own['layer'])}"

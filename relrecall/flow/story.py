@@ -19,8 +19,8 @@ from relrecall.results.intervals import mean_over_first_axis
 from relrecall.results.peaks import HEAD_NAMES, Peak
 from relrecall.results.phrases import decimals, describe_framing
 from relrecall.results.result import Page, Result
-from relrecall.tracing.phrases import describe_at_subject, describe_restored_heads
-from relrecall.tracing.result import Trace, effect_maps
+from relrecall.tracing.phrases import describe_at_subject
+from relrecall.tracing.result import Trace, describe_strongest, effect_maps
 from relrecall.tracing.studies.averages import ROLES
 from relrecall.tracing.studies.known_result import (
     KnownFacts,
@@ -176,7 +176,7 @@ def _knows(parts: Dissection) -> str:
 def _enriched(parts: Dissection) -> str:
     whole, effects = parts.traces["resid"], _at_subject(parts)
     gate = whole.verdict if isinstance(whole, Trace) else describe_gated(whole)
-    if not effects or _loses_nothing(whole):
+    if not effects or (isinstance(whole, Trace) and whole.total_effect <= 0):
         return gate
     peak = Peak.over(effects["resid"], _clusters(whole))
     text = f"{gate} {describe_at_subject(peak)}"
@@ -216,18 +216,7 @@ def _travels(result: Knockout) -> str:
 
 
 def _best_restored_head(result: Trace | KnownFacts) -> str:
-    if not isinstance(result, Trace):
-        return describe_heads(result)
-    return (
-        ""
-        if _loses_nothing(result)
-        else describe_restored_heads(result.to_frame(), result.indirect_effect[None])
-    )
-
-
-def _loses_nothing(result: Trace | KnownFacts) -> bool:
-    """Then there is nothing to bring back, whatever the map shows."""
-    return isinstance(result, Trace) and result.total_effect <= 0
+    return describe_strongest(result) if isinstance(result, Trace) else describe_heads(result)
 
 
 def _clusters(result: Trace | KnownFacts) -> list[Any]:

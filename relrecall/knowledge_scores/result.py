@@ -200,7 +200,7 @@ def over_relations(result: Knowledge) -> str:
 
 def describe_said(first: pd.DataFrame) -> str:
     """From the rows of `Knowledge.prompts` for the first template."""
-    text = f"Left to go on by itself, it says the object for {share_of(first['is_top'].sum(), len(first))}"
+    text = f"Unaided, its next words are the object for {share_of(first['is_top'].sum(), len(first))}"
     if n_flagged := (first["is_top"] & (first["in_subject"] | first["guessable"])).sum():
         text += f", and {n_flagged:,} of those may need no recall"
     return f"{text}."
@@ -222,8 +222,8 @@ def _answer_tables(first: pd.DataFrame) -> Page:
             yield Table(
                 rows[own],
                 rows=SHOWN_ANSWERS,
-                caption="On the first template, wrong choices first. unaided judges what the model goes on to say, "
-                "which opens with its top prediction; choice judges the candidate."
+                caption="On the first template, wrong choices first. Under unaided, right means that the model's very "
+                "next words are the object. Under choice, it means that the candidate is."
                 + " A flag marks an answer that may need no recall: it is in the subject, or guessable."
                 * is_said,
             )

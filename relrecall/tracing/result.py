@@ -194,7 +194,7 @@ class Trace(Result):
         swap = "" if self.noise_agreement is None else f", agreement with noise {self.noise_agreement:.3f}"
         return (
             f"Trace({self.prompt[-70:]!r} -> {self.target!r}, {restored_in_words(self.settings)}{swap}. "
-            f"{self.verdict} {self._peak()})"
+            f"{self.verdict} {describe_strongest(self)})"
         )
 
     @property
@@ -221,11 +221,8 @@ class Trace(Result):
             "layer": layers,
         }
 
-    def _peak(self) -> str:
-        return _describe_peak(self, "Most", slice(None)) or "No single state brings anything back."
-
     def _peak_notes(self) -> Page:
-        sentences = [self._peak()]
+        sentences = [describe_strongest(self)]
         if _ends_in_the_answer(self) and len(self.rows) > 1 and self.total_effect > 0:
             sentences += [
                 "The very last cell is the state from which the target is read, so it says little.",
@@ -257,11 +254,8 @@ class HeadTrace(Trace):
         layers, heads = np.indices(self.p_restored.shape).reshape(2, -1)
         return {"layer": layers, "head": heads}
 
-    def _peak(self) -> str:
-        return describe_restored_heads(self.to_frame(), self.indirect_effect[None])
-
     def _peak_notes(self) -> Page:
-        yield from (Note(self._peak()), HEAD_NAMES)
+        yield from (Note(describe_strongest(self)), HEAD_NAMES)
 
 
 def make_trace(
@@ -369,6 +363,14 @@ def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = ()) -> HeatMaps
 def restored_in_words(settings: Mapping[str, Any]) -> str:
     words = "{kind}, window {window}".format_map(settings) if settings["kind"] != "head" else "heads"
     return f"{words}, {settings['sever']} severed" if settings.get("sever") else words
+
+
+def describe_strongest(result: Trace) -> str:
+    if result.total_effect <= 0:
+        return "Corruption takes nothing away, so there is nothing to bring back."
+    if result.kind == "head":
+        return describe_restored_heads(result.to_frame(), result.indirect_effect[None])
+    return _describe_peak(result, "Most", slice(None)) or "No single state brings anything back."
 
 
 def gate_in_brief(result: Trace) -> str:

@@ -42,9 +42,7 @@ def test_an_answer_that_every_subject_gets_is_told_from_one_that_depends_on_it(c
     prompts = [f"a {first} is", f"a {second} is", f"in {third} was"]
     guessed = rr.dissect(stubborn, prompts, subject=[first, second, third], samples=2)
     assert list(guessed.swaps["other"]) == [second, first]
-    assert f"for 2 of the 3, the prediction {KEPT}" in repr(guessed) and "says the object" not in repr(
-        guessed
-    )
+    assert f"for 2 of the 3, the prediction {KEPT}" in repr(guessed) and "the object" not in repr(guessed)
 
 
 def test_a_guess_is_not_called_the_answer(model):

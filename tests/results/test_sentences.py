@@ -84,6 +84,9 @@ def test_a_traces_strongest_cell_is_marked_and_its_ties_are_named():
     assert blocks(result, HeatMaps)[0].maps[0].marked == (2, 1)
     late_subject = replace(result, subject_range=(1, 2))  # whose map leaves out the first row
     assert blocks(late_subject, HeatMaps)[0].maps[0].marked == (1, 1)
+    assert "nothing to bring back" in words(planted.trace(0.1, 0.3)) and "Most" not in repr(
+        planted.trace(0.1, 0.3)
+    )
     flat = planted.trace(0.9, 0.1, [[0.0, -0.1]] * 3)
     assert blocks(flat, HeatMaps)[0].maps[0].marked is None and "outlined" not in words(flat)
 
@@ -101,6 +104,27 @@ def test_heads_that_tie_are_named_together():
     drops = torch.zeros(3, 4).index_put_((torch.arange(3), torch.arange(3)), torch.tensor([0.9, 0.5, 0.49]))
     searched = replace(circuit, settings=circuit.settings | {"heads": "search"}, drops={"other": drops})
     assert "Head 2.2 is in a near tie with 1.1." in repr(searched)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "first_layer", "sentence"),
+    [
+        ([1, 5, 1], 2, "from layer 2 on. The answer also leads in layer 0, and is then overtaken."),
+        (
+            [1, 1, 4],
+            float("nan"),
+            "predicts ' the'. The answer leads in layers 0 to 1, and is then overtaken.",
+        ),
+        ([5, 1, 1], 1, "from layer 1 on. No sublayer"),
+    ],
+)
+def test_the_lens_does_not_hide_an_earlier_lead(ranks, first_layer, sentence):
+    result = rr.LogitLens(
+        facts=planted.facts(rank=ranks[-1], first_layer=first_layer, prediction=" the"),
+        cells=pd.DataFrame({"position": "last token", "layer": range(3), "rank": ranks}),
+        events=pd.DataFrame({"sublayer": ["mlp"], "layer": 0, "event": False}),
+    )
+    assert sentence in repr(result)
 
 
 def test_a_lens_map_names_every_cell_with_the_best_rank():
@@ -147,7 +171,10 @@ def test_doubts_are_carried_into_the_later_sections():
     assert doubted(weak, "0.005, a total effect that is under the gate") == [TRAVELS, EMERGES, WRITES]
     assert "brings most back in layer 1" in weak.story[ENRICHED] and "was not tried" in weak.story[KNOWS]
     always = planted.dissection(0.9, 0.1, with_others=[0.8, 0.9])
-    assert "With 2 other subjects, that probability falls by 6%, from 0.900 to 0.850" in always.story[KNOWS]
+    assert (
+        "With 2 other subjects, the answer's probability falls by 6%, from 0.900 to 0.850"
+        in always.story[KNOWS]
+    )
     assert doubted(always, "keeps half or more of its probability") == [ENRICHED, TRAVELS, EMERGES, WRITES]
 
 
@@ -160,6 +187,8 @@ def test_the_headline_of_direct_effects_adds_up():
         "-3.00 from MLPs. The heads that add most are 0.0 with +2.00, most of all from the subject; 1.0 with"
     ) in words(result)
     assert "Head 1.1 is in a near tie with 0.1." in words(result)
+    even = replace(result, source_effects=result.head_effects[..., None].expand(-1, -1, -1, 4) / 4)
+    assert "0.0 with +2.00, from no clear source;" in words(even)
     assert "No head adds to it." in words(planted.direct_effects([[-1.0, -2.0]], mlps=1.0))
 
 
@@ -174,8 +203,9 @@ def test_compared_traces_keep_their_names_and_say_which_rows_count():
 
 def test_a_knowledge_page_tells_saying_from_choosing_and_shows_its_misses():
     result = planted.knowledge([True] * 19 + [False], [True] * 18 + [False, True])
-    assert "says the object for 95.0% (19 of 20). Made to choose among the candidates, it picks" in words(
-        result
+    assert (
+        "next words are the object for 95.0% (19 of 20). Made to choose among the candidates, it picks"
+        in words(result)
     )
     missed, said = (
         table.frame[: table.rows][["prompt", "unaided", "choice"]] for table in blocks(result, Table)[1:]

@@ -40,7 +40,7 @@ def test_reports_say_what_their_numbers_show(browser, tmp_path, monkeypatch):  #
         assert text.count(sentence) == count, sentence
     text = shown(knowledge)
     assert (
-        "says the object for 0.0% (0 of 4). Made to choose among the candidates, it picks a right one for 25.0%"
+        "words are the object for 0.0% (0 of 4). Made to choose among the candidates, it picks a right one for 25.0%"
         in text
     )
     assert (
