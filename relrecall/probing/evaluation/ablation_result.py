@@ -43,6 +43,11 @@ class Ablation(Result):
             for name in ("random", "matched")
             if name in most.index
         )
+        matched = (
+            "; matched ones are those, changed by as much as the top heads were"
+            if "matched" in most.index
+            else ""
+        )
         yield Lead(
             f"In {counted(self.settings['examples'], 'sentence')} given to {describe_model(self.settings)}, "
             f"{which} were "
@@ -56,13 +61,11 @@ class Ablation(Result):
             by="ablated",
             title="Does the model use these heads?",
             x_title="heads ablated",
-            y_title="fall in log p(object), 95% interval",
+            y_title="fall in log p(object)" + (", 95% interval" if self.curves["high"].notna().any() else ""),
             x_ticks=self.settings["counts"],
             log_x=True,
-            caption=(
-                "Random heads come from the same layers; matched ones are those, changed by as much as the top heads "
-                "were. The model uses the top heads more where a difference lies above zero."
-            ),
+            caption=f"Random heads come from the same layers{matched}. "
+            "The model uses the top heads more where a difference lies above zero.",
         )
         yield Table(self.curves, rows=64)
 

@@ -12,6 +12,7 @@ from relrecall.datasets.examples import Example, require_labels
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.probing.activations.recall import Recall, distinct_rows, require_recall
 from relrecall.probing.evaluation.uncertainty import Draws
+from relrecall.results.phrases import counted
 
 Seeds = int | Sequence[int]
 SplitBy = Literal["template", "subject"]
@@ -81,7 +82,7 @@ class EpisodeSampler:
         rows = distinct_rows(recall)
         self.duplicates = len(recall) - len(rows)
         if self.duplicates:
-            warn(f"{self.duplicates} example(s) repeat an earlier prompt and are not drawn.")
+            warn(f"Examples that repeat an earlier prompt are not drawn: {self.duplicates:,} here.")
         pools: dict[str, list[int]] = {relation: [] for relation in self.relations}
         for row in rows:
             pools[recall.examples[row].relation].append(row)
@@ -163,7 +164,8 @@ class EpisodeSampler:
                 is_query |= sides
                 return np.concatenate([queries[: self.n_query], support[: self.k_shot]])
         raise RelrecallError(
-            f"The {len(rows)} examples of {self.relations[relation]!r}, with {len(set(groups))} {self.split_by}(s), "
+            f"The {len(rows)} examples of {self.relations[relation]!r}, with "
+            f"{counted(len(set(groups)), str(self.split_by))}, "
             f"do not split into {self.n_query} queries and {self.k_shot} support examples with no {self.split_by} "
             "in common. Add some, lower n_query or k_shot, or leave that relation out."
         )

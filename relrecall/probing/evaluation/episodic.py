@@ -189,7 +189,7 @@ class Episodic(Result):
 
     @property
     def _accuracy_in_words(self) -> str:
-        count = "1 episode" if len(self.episodes) == 1 else f"{len(self.episodes)} episodes"
+        count = counted(len(self.episodes), "episode")
         return f"{self._task}: {with_interval(self.accuracy, self.interval, '.1%')} over {count}"
 
     def _opening(self, finding: str, more: Mapping[str, object]) -> Page:
@@ -205,10 +205,11 @@ class Episodic(Result):
 
     def _error_blocks(self, title: str, errors: pd.DataFrame) -> Page:
         shown = errors.drop(columns=["seed", "episode", "example"]).drop_duplicates("text")
+        repeats = ", as episodes reuse them. Each is listed once" if len(shown) < len(errors) else ""
         yield Heading(title)
         yield Note(
-            f"{counted(len(errors), 'error')} fell on {counted(len(shown), 'different sentence')}, "
-            "as episodes reuse them. Each is listed once. In Python, result.explain(query) explains any."
+            f"{counted(len(errors), 'error')} fell on {counted(len(shown), 'different sentence')}{repeats}. "
+            "In Python, result.explain(query) explains any."
         )
         yield Table(shown, rows=SHOWN_ERRORS, index=True)
 
@@ -218,13 +219,14 @@ def describe_episodes(settings: Mapping[str, Any]) -> str:
         return " or ".join(map(str, np.atleast_1d(settings[name])))
 
     count = counted(settings["episodes"] * len(settings["seed"]), "episode")
+    shots = "1 example" if listed("k_shot") == "1" else f"{listed('k_shot')} examples"
     unseen = (
         f", and was tested on {split}s that it had not seen" if (split := settings.get("split_by")) else ""
     )
     return (
         f"{describe_model(settings)} read {counted(settings['examples'], 'sentence')} in {Wording.of(settings)}. "
         f"In {count}, "
-        f"a probe learnt to tell {listed('n_way')} relations apart from {listed('k_shot')} example(s) of each{unseen}."
+        f"a probe learnt to tell {listed('n_way')} relations apart from {shots} of each{unseen}."
     )
 
 

@@ -71,7 +71,7 @@ class Faithfulness(Result):
             by="method",
             title="Which attribution is faithful?",
             x_title="tokens blocked",
-            y_title="probe's margin, 95% interval",
+            y_title="probe's margin" + (", 95% interval" if self.curves["high"].notna().any() else ""),
             caption="The faster a curve falls, the better that method finds the tokens that the probe needs.",
         )
         yield Heading("How much further TokenScore lowers the margin")

@@ -54,12 +54,16 @@ class FewShot(Episodic):
         groups = {"probe": self.episodes["accuracy"]} | controls
         yield Histograms(
             {"": groups},
-            title="Accuracy of each episode",
+            title=f"Accuracy of each episode: {self._task}",
             x_title="accuracy",
             y_title="episodes",
             x_range=(0, 1),
-            caption="Each episode draws other relations and examples. "
-            "A control should lie well to the left of the probe.",
+            caption="Each episode draws its relations and examples anew."
+            + (
+                " Shuffled labels should lie near chance. TF-IDF shows how far the words alone go."
+                if controls
+                else ""
+            ),
         )
         if self.layers is not None:
             layers, y_title = self.layers, "accuracy, 95% interval"

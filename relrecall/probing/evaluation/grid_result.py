@@ -49,10 +49,10 @@ class Grid(Result):
         has_intervals = "high" in self.cells  # older files have none
         best = self.cells.loc[self.cells["accuracy"].idxmax()]
         setting = ", ".join(f"{axis} {best[axis]}" for axis in (along, *others))
-        yield Lead(
-            f"{describe_episodes(self.settings)} Of {len(self.cells)} settings the highest, "
-            f"at {best['accuracy']:.1%}, has {setting}."
-        )
+        finding = f"Of {len(self.cells)} settings the highest, at {best['accuracy']:.1%}, has {setting}."
+        if len(self.cells) == 1:
+            finding = f"With {setting}, its accuracy is {best['accuracy']:.1%}."
+        yield Lead(f"{describe_episodes(self.settings)} {finding}")
         yield Bars(
             list(self.cells[along].unique()),
             {title: cells["accuracy"] for title, cells in groups.items()},

@@ -254,7 +254,7 @@ class Probe(Result):
             f"A probe ({settings['probe']} on {settings['feature']}) was fitted on "
             f"{counted(settings['examples'], 'sentence')} "
             f"that {describe_model(fitted_on(settings))} read in {Wording.of(settings)}. "
-            f"It uses {len(self.index):,} features to tell "
+            f"It uses {counted(len(self.index), 'feature')} to tell "
             f"these relations apart: {names}. This page does not say how good it is: few_shot measures that."
         )
         n_layers, n_heads, width = self.feature_shape
