@@ -1,63 +1,120 @@
 """One figure or table of a result, as a file for a paper."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from relrecall.errors import RelrecallError, require_choice, require_count, warn
-from relrecall.results.reports import inputs_of
+import pandas as pd
+
+from relrecall.errors import RelrecallError, require_choice, require_count, require_text, warn
+from relrecall.results.reports import inputs_of, with_relation_names
 from relrecall.runs.files import replacing, require_no_overwrite
-from relrecall.views.charts import is_figure
+from relrecall.views.latex import latex_table
 from relrecall.views.markup import has_picture
-from relrecall.views.spreadsheets import csv_bytes
+from relrecall.views.names import is_drawn, slug, title_of
+from relrecall.views.spreadsheets import csv_bytes, with_named_index
 
+Rows: TypeAlias = int | slice | Sequence[int] | None
 PICTURES, TABLES = (".svg", ".pdf", ".png"), (".tex", ".csv")
 _OTHER_PICTURES = (".jpg", ".jpeg", ".eps", ".tif", ".tiff", ".gif", ".webp")
 _OTHER_DOCUMENTS = (".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl", ".html", ".htm", ".md", ".txt")
 PAPER_SUFFIXES = (*PICTURES, *TABLES, *_OTHER_PICTURES, *_OTHER_DOCUMENTS)  # never a saved result's
 
 
-def export(result: Any, path: Path, figure: int, table: str | None, width: str | float | None) -> Path:
+def export(
+    result: Any, path: Path, figure: int | str, width: str | float | None, title: str | None, **part: Any
+) -> Path:
+    """`part` has the `table`, `rows` and `columns`."""
     suffix = path.suffix.lower()
     if suffix not in (*PICTURES, *TABLES):
         raise RelrecallError(
             f"{path.name} has no ending that can be written. Use {', '.join(PICTURES)} for a figure, "
             f"{' or '.join(TABLES)} for a table, report() for the page, or save() with .zip for the result itself."
         )
-    if (suffix in PICTURES and table is not None) or (suffix in TABLES and (figure or width)):
+    asks_for_a_table = any(value is not None for value in part.values())
+    if (suffix in PICTURES and asks_for_a_table) or (suffix in TABLES and (figure or width)):
         raise RelrecallError(
             f"{path.name} cannot hold that. A table needs {' or '.join(TABLES)}, and a figure a picture's ending."
         )
+    if title is not None:
+        require_text(title=title)
+        if suffix == ".csv":
+            raise RelrecallError("A CSV file has no title. Leave it out, or write .tex.")
     require_no_overwrite([path], inputs_of(result.settings))
     if suffix == ".tex":
-        content = result.to_latex(table).encode()
+        content = as_latex(result, title, **part).encode()
     elif suffix == ".csv":
-        if table is not None:
-            require_choice("table", table, result.tables())
-        content = csv_bytes(result.to_frame() if table is None else result.tables()[table])
+        content = csv_bytes(_part_of(result, **part))
     else:
-        content = _picture(result, figure, suffix[1:], width)
+        content = _picture(_figure(result, figure), title, suffix[1:], width)
     with replacing(path) as scratch:
         scratch.write_bytes(content)
     return path
 
 
-def _picture(result: Any, figure: int, format_name: str, width: str | float | None) -> bytes:
+def as_latex(result: Any, title: str | None, **part: Any) -> str:
+    return latex_table(with_relation_names(_part_of(result, **part), result), title)
+
+
+def _part_of(result: Any, table: str | None, rows: Rows, columns: Sequence[str] | None) -> pd.DataFrame:
+    if table is not None:
+        require_choice("table", table, result.tables())
+    frame = with_named_index(result.to_frame() if table is None else result.tables()[table])
+    if columns is not None:
+        names = list(map(str, frame.columns))
+        wanted = [columns] if isinstance(columns, str) else list(map(str, columns))
+        for name in wanted or [""]:
+            require_choice("columns", name, names)
+        frame = frame.iloc[:, [names.index(name) for name in wanted]]
+    if isinstance(rows, Integral):
+        require_count(rows=rows)
+        rows = slice(rows)
+    try:
+        return frame if rows is None else frame.iloc[rows if isinstance(rows, slice) else _places(rows)]
+    except (IndexError, TypeError):
+        raise RelrecallError(
+            f"rows={rows!r:.60} does not fit this table. Give a count, a slice, or places from 0 to {len(frame) - 1}."
+        ) from None
+
+
+def _places(rows: Any) -> list[int]:
+    if not all(isinstance(row, Integral) for row in rows):  # pandas would round them
+        raise TypeError
+    return list(rows)
+
+
+def _figure(result: Any, figure: int | str) -> Any:
+    """A name is a whole title, or else any words of just one."""
+    blocks = list(filter(is_drawn, result.page()))
+    titles = list(map(title_of, blocks))
+    if isinstance(figure, str):
+        places = [place for place, title in enumerate(titles) if slug(figure) == slug(title)]
+        places = places or [place for place, title in enumerate(titles) if slug(figure) in slug(title)]
+    else:
+        require_count(0, figure=figure)
+        places = [figure] if figure < len(blocks) else []
+    if len(places) != 1:
+        listed = "; ".join(f"{place}: {titles[place]}" for place in places or range(len(titles)))
+        raise RelrecallError(
+            f"Several figures match {figure!r}. Give the number of one: {listed}."
+            if places
+            else f"There is no figure {figure!r}. A {type(result).__name__} has {listed or 'none: export a table'}."
+        )
+    return blocks[places[0]]
+
+
+def _picture(block: Any, title: str | None, format_name: str, width: str | float | None) -> bytes:
     from relrecall.views.pictures.files import pictures  # slow to import
 
-    blocks = [block for block in result.page() if is_figure(block) or has_picture(block)]
-    require_count(0, figure=figure)
-    if figure >= len(blocks):
-        titles = "; ".join(
-            f"{number}: {getattr(block, 'title', 'the token view')}" for number, block in enumerate(blocks)
-        )
-        raise RelrecallError(
-            f"There is no figure {figure}. A {type(result).__name__} has {titles or 'none: export a table'}."
-        )
-    if not has_picture(blocks[figure]):
+    if not has_picture(block):
         raise RelrecallError(
             "This figure is plotly's own. Use its write_image, or build the page from relrecall.blocks."
         )
-    (content,), missing = pictures(blocks[figure], [format_name], width)
+    (content,), missing = pictures(
+        block if title is None else replace(block, title=title), [format_name], width
+    )
     if missing and format_name != "svg":
         warn(
             f"No installed font has {missing[:10]!r}, which will show as boxes. Export SVG, which leaves text to the "

@@ -18,7 +18,8 @@ from relrecall.results.archive import FILE_NAME, write_archive
 from relrecall.results.hybrids import hybrid_notes
 from relrecall.runs.files import replacing, require_no_overwrite
 from relrecall.views.blocks import Table
-from relrecall.views.markup import Downloads, Section, document
+from relrecall.views.markup import Downloads, document
+from relrecall.views.names import Section
 from relrecall.views.spreadsheets import write_csv
 
 PAGE_NAME = "report.html"
@@ -39,12 +40,20 @@ TITLES = {  # where a class's name in words would not do
 }
 
 
+class Introduced(dict[str, Any]):
+    """Results by title, with a title and an opening for their report."""
+
+    def __init__(self, results: Mapping[str, Any], title: str, opening: Iterable[Any]) -> None:
+        super().__init__(results)
+        self.title, self.opening = title, list(opening)
+
+
 def write_report(folder: Path, results: Mapping[str, Any], inputs: Iterable[str | Path] = ()) -> Path:
     """A key is a title, and after the first, a prefix."""
     folder = folder.expanduser()
     archives: dict[Path, Any] = {}
     tables: dict[Path, pd.DataFrame] = {}
-    blocks: list[Any] = []
+    blocks = list(results.opening) if isinstance(results, Introduced) else []
     for number, (title, result) in enumerate(results.items()):
         prefix = f"{identifier(title)}_" if number else ""
         archives[folder / f"{prefix}{FILE_NAME}"] = result
@@ -129,6 +138,7 @@ def _title(results: Mapping[str, Any]) -> str:
         if not title
         else list(results)
     )
+    names = [results.title] if isinstance(results, Introduced) else names
     model = str(main.settings.get("model", "")).rpartition("/")[2]
     return ", ".join(names[:2]) + (" and more" if len(names) > 2 else "") + (f": {model}" if model else "")
 

@@ -13,17 +13,16 @@ from plotly.graph_objects import Figure
 
 from relrecall.datasets.examples import Example
 from relrecall.datasets.facts import Fact, Facts, LeftOut
-from relrecall.errors import RelrecallError, require_choice, warn
+from relrecall.errors import RelrecallError, warn
 from relrecall.models.editing.edits import Edit, edits_from_settings
 from relrecall.results.archive import archive_path, register, write_archive
-from relrecall.results.exports import PAPER_SUFFIXES, export
+from relrecall.results.exports import PAPER_SUFFIXES, Rows, as_latex, export
 from relrecall.results.phrases import distinct_labels
-from relrecall.results.reports import inputs_of, whole_page, with_relation_names, write_report
+from relrecall.results.reports import inputs_of, whole_page, write_report
 from relrecall.runs.files import require_no_overwrite
 from relrecall.runs.progress import in_notebook
 from relrecall.views.blocks import Block, Heading, Headline, Table
 from relrecall.views.charts import is_figure
-from relrecall.views.latex import latex_table
 from relrecall.views.markup import fragment
 from relrecall.views.notebooks import NotebookFigure, show_in_notebook
 
@@ -110,35 +109,43 @@ class Result:
         """Every plotly figure of the page, in order."""
         return [NotebookFigure.of(block) for block in self.page() if is_figure(block)]
 
-    def to_latex(self, table: str | None = None) -> str:
-        """A table as a LaTeX `tabular`, for the booktabs package.
+    def to_latex(
+        self, table: str | None = None, *, rows: Rows = None, columns: Sequence[str] | None = None
+    ) -> str:
+        """A table as a LaTeX `tabular`, for the booktabs package. A space at a cell's start or end is made visible.
 
         Args:
             table: One of the names in `tables()`. By default the first.
+            rows: How many of its first rows; or a slice, or a list of places from 0. By default all.
+            columns: Which of its columns, in order. By default all.
         """
-        if table is not None:
-            require_choice("table", table, self.tables())
-        return latex_table(
-            with_relation_names(self.to_frame() if table is None else self.tables()[table], self)
-        )
+        return as_latex(self, None, table=table, rows=rows, columns=columns)
 
     def export(
         self,
         path: str | os.PathLike[str],
         *,
-        figure: int = 0,
+        figure: int | str = 0,
         table: str | None = None,
         width: str | float | None = None,
+        title: str | None = None,
+        rows: Rows = None,
+        columns: Sequence[str] | None = None,
     ) -> Path:
         """Write one figure or table for a paper, and return its path. No browser is needed.
 
         Args:
             path: Its ending chooses: .svg, .pdf or .png for a figure; .tex or .csv for a table.
-            figure: Which of the page's figures and token views, counted from 0.
+            figure: Which of the page's figures and token views: its number from 0, or some words of its title.
             table: One of the names in `tables()`. By default the first.
             width: "column" (3.3 inches), "page" (6.9), or a number of inches. By default a column.
+            title: A title in place of the figure's own, or "" for none. A LaTeX table gets it as its caption.
+            rows: How many of the table's first rows; or a slice, or a list of places from 0. By default all.
+            columns: Which of its columns, in order. By default all.
         """
-        return export(self, Path(path).expanduser(), figure, table, width)
+        return export(
+            self, Path(path).expanduser(), figure, width, title, table=table, rows=rows, columns=columns
+        )
 
     def report(self, folder: str | os.PathLike[str]) -> Path:
         """Write `report.html`, the tables as CSV and `result.zip`, and return the page's path.

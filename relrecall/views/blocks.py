@@ -253,6 +253,10 @@ class Contrasts:
         scores: [class, layer, token].
         chosen: The class to show first.
         rival: Its rival, if one is chosen.
+        head_scores: [class, layer, head].
+        heads: For each head, its layer, its number, and the cells that follow its score in a table.
+        head_map: The page's map of the heads' scores.
+        followers: How many blocks after the view stands each that follows the choice, by its role in following.js.
     """
 
     names: Sequence[str]
@@ -260,6 +264,10 @@ class Contrasts:
     scores: Any
     chosen: int
     rival: int | None
+    head_scores: Any
+    heads: pd.DataFrame
+    head_map: HeatMaps
+    followers: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -271,6 +279,7 @@ class TokenView:
         roles: Each token's role: "scaffold", "text", "subject", "object" or "generated".
         scores: By title, a [layer, token] tensor.
         next_text: The object, which follows the last token.
+        title: What a picture of it is called.
         labels: A word to show after each token, or none. Without labels, the last is marked as the one read.
         limit: The score that gets full colour. By default each panel's largest.
         notes: By title, how to read one panel.
@@ -283,6 +292,7 @@ class TokenView:
     scores: Mapping[str, Any]
     next_text: str = ""
     _: KW_ONLY
+    title: str = ""
     labels: Sequence[str] = ()
     limit: float | None = None
     notes: Mapping[str, str] = field(default_factory=dict)
@@ -292,7 +302,7 @@ class TokenView:
 
 @dataclass(frozen=True)
 class AttentionView:
-    """One head's attention on some prompts, of which a reader chooses one. A picture shows the first.
+    """One head's attention on some prompts, of which a reader chooses one. `export` draws the first.
 
     Attributes:
         patterns: Each prompt's [query, key] values, with its text as the title and its tokens as rows and columns.

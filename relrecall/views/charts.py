@@ -14,12 +14,14 @@ from relrecall.views.heat_maps import LABEL_CHARACTERS, draw_heat_maps
 from relrecall.views.layout import (
     COLOURS,
     Series,
+    Spacing,
     bar_series,
     bins_of,
     curve_series,
     lies_flat,
     longest,
     shortened,
+    spacing_of,
 )
 from relrecall.views.style import CHARACTER, LINE, UPLOAD_BUTTON, WIDE, finish, label, n_lines
 
@@ -52,7 +54,8 @@ def _error_bars(series: Series) -> dict[str, Any] | None:
 
 def _curves(block: Curves, width: int) -> go.Figure:
     figure, is_numeric = go.Figure(), pd.api.types.is_numeric_dtype(block.frame[block.x])
-    for number, series in enumerate(curve_series(block)):
+    lines = curve_series(block)
+    for number, series in enumerate(lines):
         figure.add_scatter(
             x=series.x if is_numeric else list(map(label, series.x)),
             y=series.y,
@@ -61,6 +64,8 @@ def _curves(block: Curves, width: int) -> go.Figure:
             mode="lines+markers",
             marker_symbol=MARKERS[number % len(MARKERS)],
         )
+    if (spacing := spacing_of(block, lines)).spread:
+        _set_apart(figure, spacing, is_log=block.log_x and is_numeric and block.frame[block.x].nunique() > 1)
     places, below = block.frame[block.x].unique(), 50.0
     axis: dict[str, Any] = {"tickvals": block.x_ticks}
     if not is_numeric:
@@ -87,6 +92,17 @@ def _curves(block: Curves, width: int) -> go.Figure:
     figure.update_xaxes(title=label(block.x_title or block.x), **axis)
     figure.update_yaxes(title=label(block.y_title or block.y, 42), **_vertical_scale(block))
     return finish(figure.update_layout(showlegend=bool(block.by)), block.title, width, below=below)
+
+
+def _set_apart(figure: go.Figure, spacing: Spacing, is_log: bool) -> None:
+    """Plotly can do it and leave the data alone, but not on a logarithmic axis."""
+    for number, (line, places) in enumerate(zip(figure.data, spacing.places, strict=True)):
+        if is_log:
+            line.update(customdata=line.x, x=places, hovertemplate="(%{customdata}, %{y})")
+        else:
+            line.update(offsetgroup=str(number))
+    if not is_log:
+        figure.update_layout(scattermode="group", scattergap=1 - spacing.spread)
 
 
 def _vertical_scale(block: Curves) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What a chart shows, whoever draws it: its scales, its bins and its labels."""
 
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,11 @@ class Series(NamedTuple):
     above: np.ndarray | None
 
 
+class Spacing(NamedTuple):
+    places: list[np.ndarray]  # where each line's points are drawn; names are numbered
+    spread: float  # the share of the narrowest gap between two places that their points fill
+
+
 class Scale(NamedTuple):
     low: float
     high: float
@@ -50,7 +56,9 @@ class Bins(NamedTuple):
 
 
 def one_line(value: object) -> str:
-    return str(value).replace("\n", "\N{DOWNWARDS ARROW WITH CORNER LEFTWARDS}")
+    """Other control characters are spelt out: no font draws them, and SVG forbids them."""
+    text = str(value).replace("\n", "\N{DOWNWARDS ARROW WITH CORNER LEFTWARDS}")
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], text)
 
 
 def wrapped(value: object, width: float, most_lines: int = 4) -> list[str]:
@@ -141,6 +149,25 @@ def curve_series(block: Curves) -> list[Series]:
     ]
 
 
+def spacing_of(block: Curves, series: Sequence[Series]) -> Spacing:
+    """Lines with error bars are set a little apart, as they would hide each other's."""
+    places, drawn = block.frame[block.x].dropna().unique(), [one.x for one in series]
+    is_numeric = pd.api.types.is_numeric_dtype(block.frame[block.x])
+    if not is_numeric:
+        places, drawn = np.arange(len(places)), [pd.Index(places).get_indexer(own) for own in drawn]
+    if sum(one.above is not None for one in series) < 2:
+        return Spacing(drawn, 0)
+    is_log = block.log_x and is_numeric
+    along = np.sort(np.log(places[places > 0]) if is_log else places)
+    gap = np.diff(along).min() if len(along) > 1 else 1
+    step = min(gap / 2 / len(series), np.ptp(along) / 70 if len(along) > 1 else 1)
+    shifts = step * (np.arange(len(series)) - (len(series) - 1) / 2)
+    shifted = [
+        own * np.exp(shift) if is_log else own + shift for own, shift in zip(drawn, shifts, strict=True)
+    ]
+    return Spacing(shifted, float(step * len(series) / gap))
+
+
 def bar_series(block: Bars) -> list[Series]:
     series = []
     for name, given in block.groups.items():
@@ -191,7 +218,7 @@ def bins_of(block: Histograms) -> Bins:
 
 def caption_of(block: Chart) -> str:
     """With a word on whatever is missing or cut off."""
-    missing: list[str] = []
+    caption, missing = block.caption, []
     if isinstance(block, Histograms):
         by_panel = bins_of(block).counts
         missing = [
@@ -203,14 +230,16 @@ def caption_of(block: Chart) -> str:
     elif isinstance(block, Curves | Bars):
         series = curve_series(block) if isinstance(block, Curves) else bar_series(block)
         missing = [one.name for one in series if np.isnan(one.y).all()]
+        if isinstance(block, Curves) and spacing_of(block, series).spread:
+            caption += " The lines are set a little apart sideways, so that each error bar shows."
     elif isinstance(block, HeatMaps):
         missing = [panel.title for panel in block.maps if np.isnan(values_of(panel)).all()]
         if (scale := colour_scale(block)).is_cut:
-            return f"{block.caption} Colour is full from {scale.high:.2g} on.".strip()
+            return f"{caption} Colour is full from {scale.high:.2g} on.".strip()
     if missing:
         names = "; ".join(name or "this figure" for name in missing)
-        return f"{block.caption} There are no values for: {names}.".strip()
-    return block.caption
+        return f"{caption} There are no values for: {names}.".strip()
+    return caption.strip()
 
 
 def _errors(values: Any, low: Any, high: Any) -> tuple[np.ndarray | None, np.ndarray | None]:

@@ -18,21 +18,15 @@ from relrecall.errors import RelrecallError
 from relrecall.views.blocks import AttentionView, Heading, Headline, Lead, Note, Table, TokenView
 from relrecall.views.charts import draw, is_figure
 from relrecall.views.layout import caption_of
+from relrecall.views.names import Section, contents, file_names, is_drawn
 from relrecall.views.spreadsheets import cell_text, csv_bytes
-from relrecall.views.style import CONFIG, NARROW, WIDE
+from relrecall.views.style import NARROW, WIDE, config_for
 from relrecall.views.terms import new_terms
-from relrecall.views.tokens import attention_view_data, token_view_data
+from relrecall.views.tokens import attention_view_data, changeable_texts, token_view_data
 
 PICTURE_TYPES = {"svg": "image/svg+xml", "pdf": "application/pdf"}
 CIRCUITSVIS_BUNDLE = "circuitsvis/dist/cdn/iife.js"  # no public name: a test guards it
 MOST_CELLS_IN_A_NOTEBOOK = 20_000  # to download from an output; a report holds any number
-
-
-@dataclass(frozen=True)
-class Section:
-    """Opens one result's part of a report."""
-
-    title: str
 
 
 @dataclass(frozen=True)
@@ -55,6 +49,8 @@ class _Item(NamedTuple):
     caption: str
     terms: dict[str, str]
     pictures: dict[str, str]  # by format, as data addresses
+    prefix: str
+    name: str  # of its file, after the prefix
 
 
 def fragment(blocks: Sequence[Any], explained: set[str] | None = None) -> str:
@@ -64,7 +60,15 @@ def fragment(blocks: Sequence[Any], explained: set[str] | None = None) -> str:
 
 def document(title: str, blocks: Sequence[Any], files: Mapping[str, str]) -> str:
     """`files` are the checksums of those that were written with it."""
-    return _render("report.html", blocks, set(), is_report=True, title=title, files=files)
+    more: dict[str, Any] = {"files": files, "contents": contents(blocks)}
+    more["contents_place"] = next(
+        (place for place, block in enumerate(blocks) if isinstance(block, Section)), 1
+    )
+    if texts := [text for block in blocks for text in changeable_texts(block)]:
+        from relrecall.views.pictures.outlines import LOOK, letters_of  # slow to import
+
+        more |= {"letters": letters_of(texts), "look": LOOK}
+    return _render("report.html", blocks, set(), is_report=True, title=title, **more)
 
 
 def preview(title: str, frame: pd.DataFrame) -> str:
@@ -72,13 +76,17 @@ def preview(title: str, frame: pd.DataFrame) -> str:
 
 
 def has_picture(block: Any) -> bool:
-    return isinstance(block, TokenView | AttentionView) or (
-        is_figure(block) and not isinstance(block, go.Figure)
-    )
+    return is_drawn(block) and not isinstance(block, go.Figure)
 
 
 def _render(
-    template: str, blocks: Sequence[Any], explained: set[str], *, is_report: bool, **more: Any
+    template: str,
+    blocks: Sequence[Any],
+    explained: set[str],
+    *,
+    is_report: bool,
+    title: str = "",
+    **more: Any,
 ) -> str:
     bundles = {}
     if any(isinstance(block, TokenView | AttentionView) for block in blocks):
@@ -87,14 +95,15 @@ def _render(
         bundles["Plotly"] = get_plotlyjs()
     return _TEMPLATES.get_template(template).render(
         bundles={name: code.replace("</script", "<\\/script") for name, code in bundles.items()},
-        items=list(_items(blocks, explained, is_report)),
+        items=list(_items(title, blocks, explained, is_report)),
+        title=title,
         most_cells=None if is_report else MOST_CELLS_IN_A_NOTEBOOK,
         **more,
     )
 
 
-def _items(blocks: Sequence[Any], explained: set[str], with_pictures: bool) -> Iterable[_Item]:
-    for given in blocks:
+def _items(title: str, blocks: Sequence[Any], explained: set[str], with_pictures: bool) -> Iterable[_Item]:
+    for given, (prefix, name) in zip(blocks, file_names(title, blocks), strict=True):
         block = given.chart if isinstance(given, Caption) else given
         if not is_figure(block) and type(block) not in (
             Section,
@@ -117,6 +126,8 @@ def _items(blocks: Sequence[Any], explained: set[str], with_pictures: bool) -> I
             caption=caption_of(block) if is_chart else "",
             terms={} if isinstance(block, Section | Heading | go.Figure) else new_terms(block, explained),
             pictures=_pictures(block) if with_pictures and has_picture(block) else {},
+            prefix=prefix,
+            name=name,
         )
 
 
@@ -155,5 +166,6 @@ _TEMPLATES.globals.update(
     token_view_data=token_view_data,
     attention_view_data=attention_view_data,
     new_id=lambda: f"rr-{uuid.uuid4().hex}",
-    config=CONFIG,
+    config=config_for,
+    picture_types=PICTURE_TYPES,
 )

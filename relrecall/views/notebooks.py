@@ -12,7 +12,8 @@ import plotly.graph_objects as go
 from relrecall.runs.progress import in_notebook
 from relrecall.views.charts import draw, is_figure
 from relrecall.views.markup import Caption, fragment, has_picture
-from relrecall.views.style import CONFIG
+from relrecall.views.names import slug, title_of
+from relrecall.views.style import config_for
 
 
 class NotebookFigure(go.Figure):
@@ -28,7 +29,7 @@ class NotebookFigure(go.Figure):
         return figure
 
     def _repr_mimebundle_(self, *args: Any, **options: Any) -> dict[str, Any]:
-        bundle = dict(super()._repr_mimebundle_(config=CONFIG))
+        bundle = dict(super()._repr_mimebundle_(config=config_for(slug(title_of(self._block or self)))))
         if "text/html" in bundle:
             return bundle
         if has_picture(self._block) and self.to_json() == self._as_drawn:

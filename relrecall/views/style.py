@@ -13,12 +13,15 @@ WIDE, NARROW = 900, 600  # a figure is laid out for one of these widths, and str
 LINE, CHARACTER, TITLE_CHARACTER = 16, 7.0, 8.4
 UPLOAD_BUTTON = "sendChartToCloud"
 _OTHER_PLOTS = ("polar", "ternary", "scene", "geo", "map", "mapbox")
-CONFIG: dict[str, Any] = {
-    "displaylogo": False,
-    "responsive": True,
-    "showSendToCloud": False,
-    "toImageButtonOptions": {"format": "svg"},
-}
+
+
+def config_for(file_name: str) -> dict[str, Any]:
+    return {
+        "displaylogo": False,
+        "responsive": True,
+        "showSendToCloud": False,
+        "toImageButtonOptions": {"format": "svg", "filename": file_name},
+    }
 
 
 def label(value: object, width: float = 0) -> str:

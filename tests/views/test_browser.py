@@ -2,13 +2,18 @@
 
 import io
 import os
+import re
 import shutil
+from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 from every_result import HOSTILE, LABEL, SUBJECT
 
 import relrecall as rr
+from relrecall.results.reports import Introduced, write_report
+from relrecall.views.blocks import Lead
 
 sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
@@ -58,7 +63,7 @@ def browser():
 
 
 @pytest.fixture
-def show(browser, results, tmp_path):
+def show(browser, results, tmp_path, monkeypatch):
     page, problems = browser.new_page(offline=True, viewport={"width": 1280, "height": 900}), []
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     for event in ("pageerror", "dialog"):
@@ -68,13 +73,46 @@ def show(browser, results, tmp_path):
         lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request.url),
     )
 
-    def opened(kind):
+    def opened(kind, with_pictures=False):
+        if not with_pictures:  # they are slow, and test_saving.py draws them all
+            monkeypatch.setattr("relrecall.views.markup._pictures", lambda block: {"svg": "", "pdf": ""})
         page.goto(results[kind].report(tmp_path / kind).as_uri())
         return page
 
     yield opened
     page.close()
     assert not problems
+
+
+def downloaded(link):
+    with link.page.expect_download() as download:
+        link.click()
+    return download.value.suggested_filename, download.value.path().read_bytes()
+
+
+def downloaded_picture(item):
+    """Its name, its words, and each box's blue less its red. The PDF must have the SVG's boxes."""
+    (name, svg), (_, pdf) = (downloaded(item.get_by_text(kind, exact=True)) for kind in ("SVG", "PDF"))
+    parts = list(ElementTree.fromstring(svg))
+    fills = [
+        part.get("fill") for part in parts if part.get("shape-rendering") and part.get("height") != "1.2"
+    ]
+    colours = np.array([re.findall(r"\d+", fill) for fill in fills], dtype=float)
+    in_pdf = re.findall(rb"^(\S+) (\S+) (\S+) rg \S+ \S+ \S+ (?!1.2 )\S+ re f", pdf, re.MULTILINE)
+    assert 255 * np.array(in_pdf, dtype=float) == pytest.approx(colours, abs=0.5)
+    return name, " ".join(part.text or "" for part in parts), colours[:, 2] - colours[:, 0]
+
+
+def assert_coloured_by(blueness, values, limit):
+    shares = np.clip(np.ravel(values) / float(limit), -1, 1)
+    assert blueness[: len(shares)] == pytest.approx(
+        shares * np.where(shares > 0, 0xAC - 0x21, 0xB2 - 0x2B), abs=2
+    )
+
+
+def choose(page, **labels):
+    for name, label in labels.items():
+        page.get_by_label(name, exact=True).select_option(label=label)
 
 
 def test_every_report_draws_its_figures_with_nothing_overprinted_cut_or_uploaded(show, results):
@@ -101,30 +139,94 @@ def test_a_bare_plotly_figure_has_no_upload_button_either(show, results, tmp_pat
 
 
 def test_downloads_have_their_formats_and_whole_tables(show, results):
-    page = show("RelationScores")
-
-    def downloaded(selector):
-        with page.expect_download() as download:
-            page.locator(selector).first.click()
-        return download.value.suggested_filename.rpartition(".")[2], download.value.path().read_bytes()
-
+    page = show("RelationScores", with_pictures=True)
     page.locator(".js-plotly-plot").first.hover()
     for selector, ending, opening in (
         ("a.rr-download:text('PDF')", "pdf", b"%PDF"),
         ("a.rr-download:text('SVG')", "svg", b"<?xml"),
         (".modebar-btn[data-title^=Download]", "svg", b"<svg"),
     ):
-        found, content = downloaded(selector)
-        assert found == ending and content.startswith(opening)
-    table = pd.read_csv(io.BytesIO(downloaded("button:text('queries.csv')")[1]))
+        name, content = downloaded(page.locator(selector).first)
+        assert name == f"relation_scores_llamaforcausallm-confusion.{ending}" and content.startswith(opening)
+    names = page.eval_on_selector_all(
+        ".rr-download", "all => all.map(each => each.download ?? each.dataset.name)"
+    )
+    assert len(set(names)) == len(names)
+    table = pd.read_csv(io.BytesIO(downloaded(page.locator("button:text('queries.csv')"))[1]))
     assert list(table["margin"]) == pytest.approx(list(results["RelationScores"].queries["margin"]))
+
+
+def test_a_token_views_downloads_are_what_is_on_screen(show, results):
+    page, why = show("Explanation"), results["Explanation"]
+    choose(page, Layer="layer 1", Class="mother", Rival=LABEL)
+    page.check("input")
+    chosen = why.contrasting("mother", LABEL)
+    name, words, blueness = downloaded_picture(page.locator(".rr-item:has(.rr-tokens)"))
+    assert name.endswith("-tokenscore_mother_against_b_amp_script_layer_1.svg")
+    assert f"'mother' against {LABEL!r} TokenScore, layer 1 (full" in words and "helpful" in words
+    firsts = [place for place, token in enumerate(why.tokens) if token]
+    scores = np.add.reduceat(chosen.token_scores[1].numpy(), firsts)
+    assert_coloured_by(blueness, scores, abs(scores[1:]).max())
+    name, words, blueness = downloaded_picture(page.locator(".rr-item:has(.rr-figure)"))
+    assert "headscore_mother_against" in name and f"HeadScore: 'mother' against {LABEL!r}" in words
+    assert_coloured_by(blueness, chosen.head_scores.T, chosen.head_scores.abs().max())
+
+
+def test_an_explanations_text_tables_and_head_map_follow_the_class(show, results, monkeypatch):
+
+    def shown(page):
+        page.wait_for_function(ARE_DRAWN, arg=1)
+        texts = page.locator(
+            ".rr-item > .rr-note:first-child, .rr-scroll + p, td, .gtitle"
+        ).all_text_contents()
+        words = re.split(r"\s+", re.sub(r"(?<=\d)\.(?=\s)", "", " ".join(texts)))
+        heads = page.evaluate(
+            "document.querySelector('.js-plotly-plot').calcdata[0][0].z.flatMap(row => [...row])"
+        )
+        return [float(word) if re.fullmatch(r"-?\d\.\d+(e-\d+)?", word) else word for word in words] + heads
+
+    page, why = show("Explanation"), results["Explanation"]
+    before, other = shown(page), next(name for name in why.probabilities if name != why.prediction)
+    choose(page, Rival=other, Class=other)  # no class is its own rival
+    page.set_viewport_size({"width": 800, "height": 900})  # which draws the map anew
+    after = shown(page)
+    assert "whole tables are still of" in page.locator(".rr-tokens .rr-warning").inner_text()
+    monkeypatch.setitem(results, "Explanation", why.contrasting(other))
+    assert before != after == pytest.approx(shown(show("Explanation")), abs=1.1e-3)
+
+
+def test_printing_keeps_the_tokens_colours(show):
+    page = show("Scan")
+    page.emulate_media(media="print")
+    assert page.locator(TOKENS).first.evaluate("token => getComputedStyle(token).printColorAdjust") == "exact"
+
+
+@pytest.mark.parametrize("kind", ["Ablation", "Faithfulness"])
+def test_no_error_bar_hides_another(show, kind):
+    page = show(kind)
+    page.wait_for_function(ARE_DRAWN, arg=1)
+    places = page.eval_on_selector_all(".yerror", "all => all.map(bar => bar.getBoundingClientRect().x)")
+    assert len(places) > 4 and np.diff(sorted(places)).min() > 3
+
+
+def test_a_long_page_opens_on_its_findings_and_has_working_contents(show, results, tmp_path):
+    page = show("Check")
+    assert page.locator("nav").count() == 0
+    parts = Introduced({kind: results[kind] for kind in ("Explanation", "Scan")}, "Tour", [Lead("Found.")])
+    page.goto(write_report(tmp_path / "long", parts).as_uri())
+    text = page.locator(".rr").inner_text()
+    assert text.split()[2:4] == ["Found.", "Contents"] and text[text.index("[_]") :].startswith(
+        "[_] is a blank"
+    )
+    assert page.locator("nav a").all_text_contents() == page.locator("h2, h3").all_text_contents()
+    page.locator("nav").get_by_text("Scan").click()
+    assert 0 <= page.locator("h2").last.bounding_box()["y"] < 100
 
 
 def test_after_back_the_numbers_are_those_of_the_controls(show, results):
     page, why = show("Explanation"), results["Explanation"]
     first, second = list(why.probabilities)[1:]
-    for name, label in (("Layer", "layer 1"), ("Class", first), ("Rival", second)):
-        page.get_by_label(name, exact=True).select_option(label=label)
+    choose(page, Layer="layer 1", Class=first, Rival=second)
     page.goto("about:blank")
     page.go_back()
     page.wait_for_function("document.querySelector('select').selectedIndex === 2")
@@ -170,9 +272,11 @@ def test_plotly_shows_text_as_typed(show, kind, typed):
 def test_circuitsvis_draws_the_chosen_prompts_attention(show, results, model, monkeypatch):
     prompts = [f"{SUBJECT} </script> is", "Oslo is in"]
     monkeypatch.setitem(results, "Head", rr.head(model, prompts, (1, 1)))
-    monkeypatch.setattr("relrecall.views.markup._pictures", lambda block: {})  # test_saving.py draws those
     page, pictures = show("Head"), []
     for prompt in results["Head"].facts["prompt"]:
         page.get_by_label("Prompt").select_option(label=prompt)
         pictures.append(page.wait_for_function(BLUE_CANVAS).json_value())
     assert pictures[0] != pictures[1]
+    name, words, blueness = downloaded_picture(page.locator(".rr-item:has(.rr-pattern)"))
+    assert name.endswith("oslo_is_in.svg") and "Oslo is in" in words
+    assert_coloured_by(blueness, results["Head"].patterns[1], 1)

@@ -6,6 +6,7 @@ import zlib
 from importlib.metadata import distribution
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 import plotly.io
 import pytest
@@ -16,7 +17,7 @@ from numpy.testing import assert_allclose
 from plotly.offline import get_plotlyjs
 
 import relrecall as rr
-from relrecall.views.blocks import HeatMaps, Map
+from relrecall.views.blocks import Curves, HeatMaps, Map
 from relrecall.views.charts import draw
 from relrecall.views.markup import CIRCUITSVIS_BUNDLE
 from relrecall.views.pictures import files
@@ -80,11 +81,27 @@ def test_curves_are_means_over_examples_with_their_intervals(results, kind, by, 
     assert {line.name for line in result.figure().data} == set(result.examples[by])
     for line in result.figure().data:
         means = result.examples[result.examples[by] == line.name].groupby(x)[y].mean()
-        assert list(line.x) == list(means.index)
+        assert list(line.x if line.customdata is None else line.customdata) == list(means.index)
+        assert_allclose(line.x, means.index, rtol=0.03)
         assert_allclose(line.y, means, rtol=1e-5)
         assert_allclose(
             line.y - line.error_y.array, result.curves[result.curves[by] == line.name]["low"], rtol=1e-4
         )
+
+
+@pytest.mark.parametrize(
+    ("places", "log_x"), [([1, 8, 64], True), ([0, 1, 2], False), (["a", "b", "c"], False)]
+)
+def test_a_picture_sets_error_bars_apart_and_leaves_plain_lines_alone(places, log_x):
+    frame = pd.DataFrame({"x": 2 * places, "y": 1.0, "high": 2.0, "line": np.repeat(["u", "v"], 3)})
+
+    def drawn(table):
+        (axes,) = files.DRAWERS[Curves](Curves(table, x="x", y="y", by="line", title="", log_x=log_x), 3).axes
+        return np.array([bars.lines[0].get_xdata() for bars in axes.containers], dtype=float)
+
+    true, (left, right) = drawn(frame.drop(columns="high")), drawn(frame)
+    assert true.tolist() == 2 * [places if log_x else [0, 1, 2]]
+    assert (left < true[0]).all() and (true[0] < right).all() and (right[:-1] < left[1:]).all()
 
 
 def test_a_grids_bars_are_its_cells(recall):

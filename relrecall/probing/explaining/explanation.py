@@ -12,12 +12,13 @@ from torch import Tensor
 from relrecall.datasets.examples import Example
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
-from relrecall.probing.activations.prompts import Wording
+from relrecall.probing.activations.prompts import BLANK, FILL_IN, Wording
 from relrecall.probing.explaining.attribution import contrast_mix
 from relrecall.results.archive import register
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Contrasts, Heading, HeatMaps, Lead, Map, Note, Table, TokenView
+from relrecall.views.tokens import contrast_name
 
 METHOD_TITLES = {"token_score": "TokenScore", "gxa": "GxA", "attention": "Attention"}
 METHOD_NOTES = {
@@ -25,6 +26,8 @@ METHOD_NOTES = {
     "GxA": "Darker matters more to the model's next word.",
     "Attention": "Darker gets more attention, whether for or against.",
 }
+# Where `page` puts what follows a reader's choice of class, counted in blocks from the token view.
+FOLLOWERS = {"contrast": -1, "tokens": 1, "head_map": 2, "heads": 4, "layers": 5}
 
 
 @dataclass(frozen=True)
@@ -180,38 +183,33 @@ class Explanation(Result):
             f"{example.subject!r} and {example.object!r} in {example.text!r}. It answers {best}, ahead of {second}."
             f"{truth} That is the probe's reading of the model's states, not a word that the model wrote."
         )
+        yield from on_blanks(self)
         yield Note(
-            f"The scores below split the contrast of {self._contrasted}, which is {self.contrast:.2f}."
+            f"The scores below split the contrast of {_contrasted(self)}, which is {self.contrast:.2f}."
         )
         yield token_view(self)
         yield Table(
             self.top_tokens_overall(),
-            caption=f"The tokens that matter most to {self._contrasted}, over all layers.",
+            caption=f"The tokens that matter most to {_contrasted(self)}, over all layers.",
         )
-        yield HeatMaps(
-            [Map(self.head_scores.T)],
-            title=f"HeadScore: {self._contrasted}",
-            x_title="layer",
-            y_title="head",
-            unit="HeadScore (logits)",
-            caption="Blue heads speak for the first relation, red ones against it.",
-        )
+        yield _head_map(self)
         yield Heading("Top heads")
         yield Table(
             self.top_heads(8),
-            caption="Percentages are of a head's attention; on_first_token is what rests there.",
+            caption=f"The heads that matter most to {_contrasted(self)}. "
+            "Percentages are of a head's attention; on_first_token is what rests there.",
         )
-        yield Table(self.top_tokens(), rows=len(self.token_scores), folded_under="Top token in each layer")
+        yield Table(
+            self.top_tokens(),
+            rows=len(self.token_scores),
+            folded_under="Top token in each layer",
+            caption=f"token_score is for {_contrasted(self)}.",
+        )
 
     def __repr__(self) -> str:
         name, probability = self._name(self.prediction), self.probabilities[self.prediction]
-        which = self._contrasted if self.explained else "it"
+        which = _contrasted(self) if self.explained else "it"
         return f"Explanation({self.example.text[:70]!r}: {name}, p = {probability:.2f}; for {which}: {evidence(self)})"
-
-    @property
-    def _contrasted(self) -> str:
-        rival = repr(self._name(self.rival)) if self.rival else "the others"
-        return f"{self._name(self.explained or self.prediction)!r} against {rival}"
 
     def _name(self, relation: str) -> str:
         return name_of(relation, self.relation_names)
@@ -232,9 +230,34 @@ def token_view(why: Explanation) -> TokenView:
             _place(why, why.explained or why.prediction),
             _place(why, why.rival) if why.rival else None,
         )
-        contrasts = Contrasts(names, why.by_class.logits.tolist(), why.by_class.token_scores, chosen, rival)
+        contrasts = Contrasts(
+            names,
+            why.by_class.logits.tolist(),
+            why.by_class.token_scores,
+            chosen,
+            rival,
+            why.by_class.head_scores,
+            why.top_heads(why.head_scores.numel()).drop(columns="head_score"),
+            _head_map(why),
+            FOLLOWERS,
+        )
     next_text = why.example.object if is_before_object else ""
-    return TokenView(why.tokens, why.roles, scores, next_text, notes=METHOD_NOTES, contrasts=contrasts)
+    title = f"TokenScore: {_contrasted(why)}"
+    return TokenView(
+        why.tokens, why.roles, scores, next_text, title=title, notes=METHOD_NOTES, contrasts=contrasts
+    )
+
+
+def on_blanks(why: Explanation) -> Page:
+    layout = Wording.of(why.settings).layout
+    blank = f"{BLANK} is a blank in place of the object, or of a subject that comes before it."
+    if layout == FILL_IN:
+        yield Note(
+            f"{blank} The model is shown the sentence with its blanks, and asked to fill them in. The sentence is "
+            "then written out as its answer, up to the outlined token, where the probe reads."
+        )
+    elif "{masked}" in layout:
+        yield Note(blank)
 
 
 def evidence(why: Explanation) -> str:
@@ -243,6 +266,22 @@ def evidence(why: Explanation) -> str:
     return ", ".join(
         f"{why.tokens[token]!r} {totals[token]:+.2f}"
         for token in totals.argsort(descending=True)[:4].tolist()
+    )
+
+
+def _contrasted(why: Explanation) -> str:
+    rival = why.rival and name_of(why.rival, why.relation_names)
+    return contrast_name(name_of(why.explained or why.prediction, why.relation_names), rival)
+
+
+def _head_map(why: Explanation) -> HeatMaps:
+    return HeatMaps(
+        [Map(why.head_scores.T)],
+        title=f"HeadScore: {_contrasted(why)}",
+        x_title="layer",
+        y_title="head",
+        unit="HeadScore (logits)",
+        caption="Blue heads speak for the first relation, red ones against it.",
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from relrecall.datasets.relation_names import name_of
-from relrecall.probing.explaining.explanation import Explanation, token_view
+from relrecall.probing.explaining.explanation import Explanation, on_blanks, token_view
 from relrecall.results.phrases import counted, describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Table
@@ -79,13 +79,16 @@ class Predictions(Result):
             y_title="sentences",
             caption="How many sentences got each answer, rightly or not.",
         )
+        if self.explanations:
+            yield from on_blanks(self.explanations[0])
         for why in self.explanations[:SHOWN_EXPLANATIONS]:
             yield Heading(f"{name_of(why.prediction, why.relation_names)}: {why.example.text}")
             yield token_view(why)
 
     def __repr__(self) -> str:
         accuracy = "" if math.isnan(self.accuracy) else f", accuracy {self.accuracy:.1%}"
-        return f"Predictions({len(self.predictions)} sentences, {self._abstentions} abstentions{accuracy})"
+        sentences = counted(len(self.predictions), "sentence")
+        return f"Predictions({sentences}, {counted(self._abstentions, 'abstention')}{accuracy})"
 
     @property
     def _abstentions(self) -> int:

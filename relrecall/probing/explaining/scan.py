@@ -80,6 +80,7 @@ class Scan(Result):
             list(readings["token"]),
             np.where(readings["generated"], "generated", "text").tolist(),
             {P_OBJECT: torch.tensor(readings["p_here"].to_numpy())[None]},
+            title=f"A probe's [relation], after each token where {P_OBJECT} reaches {self.settings['threshold']:.3g}",
             labels=[
                 self._name(name) if is_found else ""
                 for name, is_found in zip(readings["relation"], found, strict=True)

@@ -1,7 +1,7 @@
-(function (id, patterns) {
+(function (id, { patterns, axes }) {
   const root = document.getElementById(id);
   const prompt = root.querySelector("select");
-  let drawn = 0;
+  let [drawn, chosen] = [0, 0];
 
   function draw() {
     const { tokens, attention } = patterns[prompt.selectedIndex];
@@ -12,8 +12,15 @@
     CircuitsVis.render(holder.id, CircuitsVis.AttentionPattern, { tokens, attention, positiveColor: "#2166ac" });
   }
 
-  root.addEventListener("change", draw);
+  function update() {
+    if (chosen === prompt.selectedIndex) return;
+    draw();
+    const { title, tokens: names, attention: values } = patterns[(chosen = prompt.selectedIndex)];
+    window.RelrecallPictures?.heatMap(root.closest(".rr-item"), { ...axes, title, names, values, low: 0, high: 1 });
+  }
+
+  root.addEventListener("change", update);
   // After Back, a browser restores the choice later than this script runs, and fires no change.
-  addEventListener("pageshow", () => setTimeout(draw));
+  addEventListener("pageshow", () => setTimeout(update));
   draw();
 })

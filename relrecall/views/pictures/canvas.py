@@ -18,8 +18,9 @@ def text(value: object, inches: float) -> str:
 def canvas(title: str, width: float, height: float) -> Figure:
     """`height` is without the title."""
     heading = text(title, width * 0.88)
-    figure = Figure((width, height + 1.2 * LINE * (heading.count("\n") + 1)), layout="constrained")
-    figure.suptitle(heading, fontsize=POINTS + 1)
+    figure = Figure((width, height + 1.2 * LINE * len(heading.splitlines())), layout="constrained")
+    if heading:
+        figure.suptitle(heading, fontsize=POINTS + 1)
     return figure
 
 

@@ -49,8 +49,8 @@ def _curves(block: Curves, width: float) -> Figure:
     figure, (axes,) = grid(block.title, 1, 1, width, 2)
     places, handles = list(block.frame[block.x].unique()), {}
     is_numeric = pd.api.types.is_numeric_dtype(block.frame[block.x])
-    for number, series in enumerate(layout.curve_series(block)):
-        x = series.x if is_numeric else [places.index(place) for place in series.x]
+    lines = layout.curve_series(block)
+    for number, (series, x) in enumerate(zip(lines, layout.spacing_of(block, lines).places, strict=True)):
         style = {
             "color": _colour(number),
             "marker": MARKERS[number % len(MARKERS)],
@@ -71,8 +71,9 @@ def _curves(block: Curves, width: float) -> Figure:
             rotation=30 if is_crowded else 0,
             ha="right" if is_crowded else "center",
         )
-    elif block.x_ticks is not None:
-        axes.set_xticks(block.x_ticks, [f"{tick:g}" for tick in block.x_ticks])
+    elif block.x_ticks is not None or len(places) == 1:
+        ticks = places if block.x_ticks is None else block.x_ticks
+        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     elif pd.api.types.is_integer_dtype(block.frame[block.x]):
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     _legend(figure, handles)

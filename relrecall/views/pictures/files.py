@@ -1,10 +1,11 @@
 """A block as the bytes of a picture's file."""
 
+import contextlib
 import io
 import re
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -17,6 +18,7 @@ from relrecall.views.pictures.canvas import POINTS
 from relrecall.views.pictures.charts import DRAWERS
 from relrecall.views.pictures.fonts import use_small_fonts
 from relrecall.views.pictures.tokens import draw_tokens
+from relrecall.views.tokens import ATTENTION_AXES
 
 WIDTHS = {"column": 3.3, "page": 6.9}  # in inches
 DPI = 300
@@ -34,11 +36,9 @@ _drawing = threading.Lock()  # matplotlib's settings are global
 def pictures(block: Any, formats: Sequence[str], width: str | float | None = None) -> tuple[list[bytes], str]:
     """One file for each format, and the letters that no font has."""
     if isinstance(block, AttentionView):
-        axes: dict[str, Any] = {"x_title": "source token", "y_title": "attending token", "unit": "attention"}
-        block = HeatMaps([block.patterns[0]], title=block.title, signed=False, limit=1, **axes)
+        block = HeatMaps([block.patterns[0]], title=block.title, signed=False, limit=1, **ATTENTION_AXES)
     inches = _inches(block, width)
-    with _drawing, matplotlib.rc_context(_settings()), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with drawing() as caught:
         figure = {**DRAWERS, TokenView: draw_tokens}[type(block)](block, inches)  # type: ignore[operator]
         _lay_out(figure, formats[0])
         files: list[bytes] = []
@@ -48,6 +48,19 @@ def pictures(block: Any, formats: Sequence[str], width: str | float | None = Non
             files.append(_saved(figure, name))
     codes = [int(found[1]) for warning in caught if (found := re.match(r"Glyph (\d+)", str(warning.message)))]
     return files, "".join(map(chr, dict.fromkeys(codes)))
+
+
+@contextlib.contextmanager
+def drawing() -> Iterator[list[warnings.WarningMessage]]:
+    """Our settings, for one thread at a time. It gathers matplotlib's warnings."""
+    with _drawing, matplotlib.rc_context(_settings()), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
+
+
+def further_fonts() -> list[str]:
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    return [name for name in FURTHER_FONTS if name in installed]
 
 
 def _lay_out(figure: Figure, format_name: str) -> None:
@@ -77,10 +90,9 @@ def _inches(block: Any, width: str | float | None) -> float:
 
 def _settings() -> dict[Any, Any]:
     """Matplotlib's defaults, whatever the user has set. Text stays text, and is never read as TeX."""
-    installed = {font.name for font in font_manager.fontManager.ttflist}
     defaults = {name: value for name, value in matplotlib.rcParamsDefault.items() if name != "backend"}
     return defaults | {
-        "font.family": ["sans-serif", *(name for name in FURTHER_FONTS if name in installed)],
+        "font.family": ["sans-serif", *further_fonts()],
         "font.size": POINTS,
         "axes.titlesize": POINTS,
         "axes.linewidth": 0.5,

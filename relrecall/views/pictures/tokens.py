@@ -1,32 +1,21 @@
 """A token view as a matplotlib figure: each panel's tokens in lines, summed over layers."""
 
-import unicodedata
-from typing import NamedTuple
-
+from matplotlib import rcParams
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from relrecall.views.blocks import TokenView
-from relrecall.views.layout import one_line
 from relrecall.views.pictures.canvas import CHARACTER, LINE, text
 from relrecall.views.pictures.charts import SIGNED
-from relrecall.views.tokens import Mark, shown_marks
+from relrecall.views.tokens import boxes_of, shown_marks
 
 ROW, MARGIN = 1.35 * LINE, 0.05
 UNDERLINES = {"subject": "#009e73", "object": "#e69f00", "generated": "#999999"}
 
 
-class _Box(NamedTuple):
-    mark: Mark | None  # None for a label
-    words: str
-    x: float
-    row: int
-    width: float
-
-
 def draw_tokens(view: TokenView, width: float) -> Figure:
     marks = shown_marks(view)
-    boxes = _boxes(marks, width - 2 * MARGIN)
+    boxes = boxes_of(marks, (width - 2 * MARGIN) / CHARACTER)
     roles = [role for role in UNDERLINES if role in view.roles]
     headings = {}
     for title, scores in view.scores.items():
@@ -37,8 +26,15 @@ def draw_tokens(view: TokenView, width: float) -> Figure:
         ]
         limit = view.limit or max([1e-12, *sizes])
         signs = "; blue for, red against" if min(totals) < 0 else ""
-        headings[title] = text(f"{title} (full colour at {limit:.2g}{signs})", width), totals, limit
-    height = sum(
+        layers = ", all layers" if len(scores) > 1 else ""
+        headings[title] = (
+            text(f"{title}{layers} (full colour at {float(f'{limit:.2g}'):g}{signs})", width),
+            totals,
+            limit,
+        )
+    title = text(view.title, width)
+    top = LINE * (len(title.splitlines()) + 0.5) if title else 0
+    height = top + sum(
         LINE * len(heading.splitlines()) + ROW * (boxes[-1].row + 1.6) for heading, _, _ in headings.values()
     )
     height += ROW if roles else 0
@@ -46,13 +42,15 @@ def draw_tokens(view: TokenView, width: float) -> Figure:
     figure = Figure((width, height + MARGIN))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(-MARGIN, width - MARGIN), ylim=(height, -MARGIN))
     axes.set_axis_off()
-    top = 0.0
+    axes.text(0, 0, title, va="top")
     for heading, totals, limit in headings.values():
         axes.text(0, top, heading, va="top")
         top += LINE * len(heading.splitlines())
-        shares = {id(mark): max(-1, min(1, total / limit)) for mark, total in zip(marks, totals, strict=True)}
-        for mark, words, x, row, length in boxes:
-            y, share = top + ROW * row, shares.get(id(mark), 0)
+        for place, words, column, row, n_cells in boxes:
+            x, y, length = CHARACTER * column, top + ROW * row, CHARACTER * n_cells
+            mark, share = (
+                (None, 0.0) if place is None else (marks[place], max(-1, min(1, totals[place] / limit)))
+            )
             is_outlined = mark is None or "rr-recall" in mark["marks"]
             colours = {
                 "facecolor": "white" if mark is None else SIGNED(0.5 + share / 2),
@@ -65,7 +63,7 @@ def draw_tokens(view: TokenView, width: float) -> Figure:
                 words.strip(),
                 ha="right",
                 va="center_baseline",
-                family="monospace",
+                family=["monospace", *rcParams["font.family"]],
                 color="white" if abs(share) > 0.65 else "black",
             )
             for role in roles:
@@ -84,21 +82,3 @@ def draw_tokens(view: TokenView, width: float) -> Figure:
         )
         axes.text(0.8 * number + 0.2, top + LINE / 2, role, va="center_baseline")
     return figure
-
-
-def _boxes(marks: list[Mark], width: float) -> list[_Box]:
-    boxes: list[_Box] = []
-    x, row = 0.0, 0
-    for mark in marks:
-        parts: list[tuple[Mark | None, str]] = [
-            (mark, " ... " if mark.get("fold") else one_line(mark["text"]))
-        ]
-        for owner, words in [*parts, *([(None, mark["label"])] if "label" in mark else [])]:
-            length = CHARACTER * sum(
-                2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in words
-            )
-            if x and x + length > width:
-                x, row = 0.0, row + 1
-            boxes.append(_Box(owner, words, x, row, length))
-            x += length
-    return boxes
