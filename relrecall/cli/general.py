@@ -18,22 +18,67 @@ class Demo(Analysis, name="demo"):
         self.out = self.out or "out/demo"
 
     def run(self) -> Results:
+        from relrecall.results.reports import Introduced
+
         model = self.load_model(bos=True)
         recall = rr.extract(model, rr.load_examples("sample"), features=["att_h"])
         probe = rr.fit_probe(recall, probe="ridge")
         sentence = "The Margaret Bridge carries trams over the Danube."
-        return {
+        results: Results = {
             "Explanation": probe.explain(sentence, subject="Margaret Bridge", object="Danube"),
             "Causal trace": rr.trace(model, "Nairobi is the capital of", subject="Nairobi", target="Kenya"),
             "Dissection": rr.dissect(
                 model, "The capital of Kenya is the city of", subject="Kenya", target="Nairobi", samples=3
             ),
             "Adam probe": rr.few_shot(recall, probe="adam-scaled", episodes=20),
-            "Ridge probe": rr.few_shot(recall, probe="ridge", episodes=20),
+            "Ridge probe": rr.few_shot(recall, probe="ridge", episodes=20, controls=True),
         }
+        return Introduced(results, "A tour of relrecall", _opening(*results.values()))
 
     def printed_table(self, result: "rr.Explanation") -> object:
         return result.top_heads(5)
+
+
+def _opening(
+    why: "rr.Explanation",
+    trace: "rr.Trace",
+    dissection: "rr.Dissection",
+    adam: "rr.FewShot",
+    ridge: "rr.FewShot",
+) -> list[Any]:
+    """What the demo asked, and what it found."""
+    import pandas as pd
+
+    from relrecall.flow.story import EMERGES
+    from relrecall.probing.explaining.explanation import evidence
+    from relrecall.results.phrases import describe_model
+
+    findings = {
+        f"Which relation does a probe read in {why.example.text!r}, and from which tokens?": (
+            f"{why.prediction!r}, with probability {why.probabilities[why.prediction]:.2f}. "
+            f"The tokens that speak most for it, in logits: {evidence(why)}."
+        ),
+        f"After {trace.prompt!r}, what does noise on {trace.subject!r} cost the answer?": (
+            f"The probability of {trace.target!r} goes from {trace.p_clean:.3f} to {trace.p_corrupted:.3f}. "
+            "The causal trace shows which states bring it back."
+        ),
+        f"After {dissection.lens.facts['prompt'].iloc[0]!r}, when does the answer appear?": (
+            dissection.story[EMERGES]
+        ),
+        "Can a probe tell {n_way} relations apart from {k_shot} examples of each?".format_map(
+            ridge.settings
+        ): (
+            f"The Adam probe is right for {adam.accuracy:.1%} of other sentences, and the ridge probe for "
+            f"{ridge.accuracy:.1%}. Shuffled labels give {ridge.shuffled_accuracy:.1%}, "
+            f"and the words alone, without the model, {ridge.tfidf_accuracy:.1%}."
+        ),
+    }
+    lead = (
+        f"This demo asks how {describe_model(why.settings)} recalls facts and relations. The probes learn from "
+        f"{why.settings['examples']} model-written sentences, so their numbers show the tool at work, and are not "
+        "for publishing."
+    )
+    return [rr.blocks.Lead(lead), rr.blocks.Table(pd.DataFrame(findings.items(), columns=["Asked", "Found"]))]
 
 
 @dataclass(kw_only=True)
@@ -48,6 +93,10 @@ def name_or_inches(text: str) -> str | float:
     return text if text.isalpha() else float(text)
 
 
+def number_or_name(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 @dataclass(kw_only=True)
 class Export(Command, name="export"):
     """Write a saved result's figure as SVG, PDF or PNG, or its table as LaTeX or CSV."""
@@ -56,12 +105,24 @@ class Export(Command, name="export"):
     to: str = option(
         REQUIRED, "The file to write. Its ending chooses the format.", metavar="FILE", heading="Output"
     )
-    figure: int = option(0, "Which figure of the page, from 0.")
+    figure: Any = option(
+        0, "Which figure of the page: its number from 0, or some words of its title.", type=number_or_name
+    )
     table: str | None = option(None, "Which table, by name. By default the first.", metavar="NAME")
+    rows: int | None = option(None, "Only so many of the table's first rows.")
+    columns: Any = option(
+        None, "Only these of its columns, in this order.", nargs="+", type=str, metavar="NAME"
+    )
+    title: str | None = option(
+        None,
+        "A title in place of the figure's own, or '' for none; a LaTeX table's caption.",
+        heading="Output",
+    )
     width: Any = option(None, "column (the default), page, or inches.", type=name_or_inches, heading="Output")
 
     def execute(self) -> tuple[str, int]:
-        path = rr.load(self.load).export(self.to, figure=self.figure, table=self.table, width=self.width)
+        names = ("figure", "table", "rows", "columns", "title", "width")
+        path = rr.load(self.load).export(self.to, **{name: getattr(self, name) for name in names})
         return json.dumps({"written": str(path)}) if self.json else f"Wrote {path}", 0
 
 
