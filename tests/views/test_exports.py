@@ -14,6 +14,7 @@ import relrecall as rr
 from relrecall.blocks import Heading, Table
 from relrecall.cli import main
 from relrecall.views.markup import document
+from relrecall.views.tokens import token_view_data
 
 SAVED = ROOT / "tests/formats/1"
 TOKENS = [" Paris", "Paris", "Paris ", "a\x00\t\x1b\u200b\n", "--", "λόγος", "東京", "\ufffd", "Łódź ą"]
@@ -53,10 +54,16 @@ def test_a_scans_files_keep_tokens_and_labels_apart(tmp_path):
         list(table["token"].str.removeprefix("'")) == list(scan.readings["token"]) and len(table.columns) == 5
     )
     assert table.iloc[:, 2:].to_numpy() == pytest.approx(scan.probabilities.to_numpy())
-    texts = texts_in(scan.export(tmp_path / "a.svg"))
+    texts, ends = (
+        texts_in(scan.export(tmp_path / "a.svg")),
+        scan.readings[scan.readings["token"].shift(-1) != ""],
+    )
     assert [text for text in texts if text and text[1:-1] in scan.probabilities] == [
-        f"[{relation}]" for relation in scan.readings["reading"].dropna()
+        f"[{relation}]" for relation in ends["reading"]
     ]
+    view = token_view_data(next(block for block in scan.page() if hasattr(block, "roles")))
+    shown = [sum(view["values"][0][0][part] for part in letter["parts"]) for letter in view["full"]]
+    assert len(shown) < len(scan.readings) and shown == pytest.approx(list(ends["p_here"]), rel=1e-4)
 
 
 def test_each_table_of_a_page_downloads_under_a_name_of_its_own():

@@ -76,14 +76,16 @@ class Scan(Result):
             f"threshold of {self.settings['threshold']:.3g}. Each such token gets a reading: the likeliest relation."
         )
         yield Note(self._on_the_threshold())
+        # The view adds up the tokens that share a letter, but an object can follow only the last of them.
+        ends_letter = readings["token"].shift(-1) != ""
         yield TokenView(
             list(readings["token"]),
             np.where(readings["generated"], "generated", "text").tolist(),
-            {P_OBJECT: torch.tensor(readings["p_here"].to_numpy())[None]},
+            {P_OBJECT: torch.tensor(readings["p_here"].where(ends_letter, 0).to_numpy())[None]},
             title=f"A probe's [relation], after each token where {P_OBJECT} reaches {self.settings['threshold']:.3g}",
             labels=[
                 self._name(name) if is_found else ""
-                for name, is_found in zip(readings["relation"], found, strict=True)
+                for name, is_found in zip(readings["relation"], found & ends_letter, strict=True)
             ],
             limit=1,
             caption="The darker a token, the likelier that an object follows it. A label names the relation.",
