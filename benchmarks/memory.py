@@ -89,7 +89,7 @@ def linear_map(folder: Path) -> None:
     seconds, peak, _ = peak_growth(
         lambda: rr.fit_lre(model, facts, layer=0, template="[X] is", memory_budget=budget)
     )
-    work = f"A linear map of width {model.d_model}, through {model.n_layers - 1} block(s)"
+    work = f"A linear map of width {model.d_model}, through blocks 1 to {model.n_layers - 1}"
     print(f"{work}: {seconds:.0f} s, {peak:.0f} MB with a {budget / 1e6:.0f} MB budget")
 
 

@@ -28,7 +28,12 @@ class Demo(Analysis, name="demo"):
             "Explanation": probe.explain(sentence, subject="Margaret Bridge", object="Danube"),
             "Causal trace": rr.trace(model, "Nairobi is the capital of", subject="Nairobi", target="Kenya"),
             "Dissection": rr.dissect(
-                model, "The capital of Kenya is the city of", subject="Kenya", target="Nairobi", samples=3
+                model,
+                "The capital of Kenya is the city of",
+                subject="Kenya",
+                target="Nairobi",
+                samples=3,
+                swap=["Peru", "Norway", "Japan"],
             ),
             "Adam probe": rr.few_shot(recall, probe="adam-scaled", episodes=20),
             "Ridge probe": rr.few_shot(recall, probe="ridge", episodes=20, controls=True),

@@ -197,5 +197,6 @@ def direct_effect_blocks(result: DirectEffects) -> Page:
             result.tokens,
             ["text"] * len(result.tokens),
             {"Direct effect of all heads, by source token": result.token_effects.sum(1)},
+            title=f"Where the heads take the {read} from",
             caption=f"Blue tokens are read in favour of the {noun}, red ones against it.",
         )

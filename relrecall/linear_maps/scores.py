@@ -153,7 +153,7 @@ class LREScores(Result):
         text = f"{len(scored)} of {counted(len(self.relations), 'relation')} could be scored"
         means = scored.filter(["faithfulness", "causality"]).mean().dropna()
         figures = " and ".join(f"{name} {value:.2f}" for name, value in means.items())
-        return f"{text}, with mean {figures}." if figures else f"{text}."
+        return f"{text}, with {'mean ' if len(scored) > 1 else ''}{figures}." if figures else f"{text}."
 
 
 def _share(outcomes: pd.DataFrame, metric: str) -> tuple[float, float, float]:

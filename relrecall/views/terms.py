@@ -16,7 +16,7 @@ def glossary() -> dict[str, tuple[re.Pattern[str], str]]:
     for names, meaning in re.findall(r"^\| (.+?) \| (.+) \|$", first_table, re.MULTILINE)[1:]:
         pattern = "|".join(map(_pattern, names.split(", ")))
         terms[names.replace("`", "")] = (
-            re.compile(rf"(?<![\w-])(?:{pattern})(?![\w-])"),
+            re.compile(rf"(?<![\w-])(?:{pattern})(?![\w-]| paper)"),  # "the consistency paper" is a name
             meaning.replace("`", ""),
         )
     return terms

@@ -230,10 +230,5 @@ def test_a_heads_name_is_explained_once(kind):
     assert words(planted.saved(kind)).count(HEAD_NAMES.text) == 1
 
 
-@pytest.mark.parametrize(
-    "folder", ["datasets", "models", "questions", "flow", "knowledge_scores", "comparing"]
-)
-def test_no_message_leaves_its_plural_open(folder):
-    assert not [
-        path for path in (ROOT / "relrecall" / folder).rglob("*.py") if "(s)" in path.read_text("utf-8")
-    ]
+def test_no_message_leaves_its_plural_open():
+    assert not [path for path in (ROOT / "relrecall").rglob("*.py") if "(s)" in path.read_text("utf-8")]
