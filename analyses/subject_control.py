@@ -35,9 +35,9 @@ print(
     flush=True,
 )
 chosen = passing[passing["subject"].isin(subjects[: flags.subjects])].sample(frac=1, random_state=0)
-study = rr.consistency(
-    model, facts.take(sorted(chosen.groupby("subject").head(2).index)), threshold=flags.threshold
-)
+wanted = set(chosen.groupby("subject").head(2)[["relation", "subject"]].itertuples(index=False, name=None))
+facts = facts.take(row for row, fact in enumerate(facts) if (fact.relation, fact.subject) in wanted)
+study = rr.consistency(model, facts, threshold=flags.threshold)
 study.report(folder(flags, name))
 
 show(flags, name, "Comparisons: cosine, with 95% intervals over subjects", study.tables()["control_overview"])
