@@ -22,6 +22,7 @@ from relrecall.datasets.facts import (
     Facts,
     bare,
     base_prompt,
+    commonest_objects,
     require_spans,
     with_omissions,
     without_repeats,
@@ -132,6 +133,7 @@ def load_facts(
         objects=_objects(facts, wanted, source.objects if isinstance(source, Facts) else {}),
         settings=settings | {"relations": wanted, "skipped_rows": len(whole.skipped)},
         skipped=whole.skipped,
+        commonest=commonest_objects(facts) | (source.commonest if isinstance(source, Facts) else {}),
     )
     return _with_sound_spans(with_omissions(loaded, omissions))
 

@@ -1,11 +1,10 @@
 """Which facts a model knows, and how consistently: Elazar et al.'s three metrics."""
 
-from collections import Counter
 
 import pandas as pd
 
 from relrecall.datasets.fact_sources import FactsLike
-from relrecall.datasets.facts import Facts, right_objects
+from relrecall.datasets.facts import Facts, commonest_objects, right_objects
 from relrecall.errors import RelrecallError, require_text
 from relrecall.knowledge_scores.asking import ask_all
 from relrecall.knowledge_scores.result import METRICS, Knowledge, metrics_by_fact
@@ -86,7 +85,6 @@ def knowledge_of(
 
 def _is_commonest(facts: Facts) -> list[bool]:
     """For each fact, whether the object that is right most often in its relation is right for it."""
-    objects = right_objects(facts)
-    counts = Counter((fact.relation, name) for fact, own in zip(facts, objects, strict=True) for name in own)
-    commonest = {relation: name for (relation, name), _ in reversed(counts.most_common())}
-    return [commonest[fact.relation] in own for fact, own in zip(facts, objects, strict=True)]
+    # Chosen among a few drawn facts, it would be fitted to them: of ten, it is right for one at least.
+    commonest = commonest_objects(facts) | facts.commonest
+    return [commonest[fact.relation] in own for fact, own in zip(facts, right_objects(facts), strict=True)]

@@ -60,3 +60,10 @@ def test_a_word_that_goes_on_is_not_said_and_an_alias_is(gpt2):
     table = rr.knowledge(gpt2, facts).prompts
     assert list(table["is_top"]) == [False, True, False] and table["rank"][2] == 1
     assert list(table["candidate"][:2]) == ["Nigeria", "Peru"]
+
+
+def test_the_commonest_object_is_the_whole_relations_and_not_the_drawn_facts(model):
+    rows = [{"subject": f"Oslo {n}", "object": name, "relation": "r"} for n, name in enumerate("AAABBC")]
+    facts = rr.load_facts(rows, templates=["[X] is in"])
+    assert list(rr.knowledge(model, facts[2:]).relations["commonest"]) == [1 / 4]
+    assert list(rr.knowledge(model, facts[3:4] + facts[4:]).relations["commonest"]) == [2 / 3]  # a new set
