@@ -143,9 +143,10 @@ class LREScores(Result):
     @property
     def _guessed(self) -> list[str]:
         """The relations for which a constant guess is nearly always right."""
-        if "most_common" not in self.relations:
+        if "most_common" not in self.facts:
             return []
-        return list(self.relations.loc[self.relations["most_common"] >= GUESSED, "relation"])
+        shares = self.facts.groupby("relation", sort=False)["most_common"].mean()
+        return list(shares.index[shares >= GUESSED])
 
     @property
     def _finding(self) -> str:

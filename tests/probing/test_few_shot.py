@@ -132,7 +132,7 @@ def test_each_grid_cell_equals_few_shot(recall):
 
 def test_duplicates_are_drawn_once_and_short_relations_are_named(model, recall):
     doubled = rr.extract(model, [*recall.examples, *recall.examples])
-    with pytest.warns(UserWarning, match="200 example"):
+    with pytest.warns(UserWarning, match="not drawn: 200 here"):
         assert rr.few_shot(doubled, **SMALL).queries["example"].max() < 200
     with pytest.raises(rr.RelrecallError, match=r"fewer: crosses \(15\)"):
         rr.few_shot(recall[10:], **SMALL)
