@@ -32,7 +32,9 @@ def ten_relations(tmp_path_factory):
 def two_facts_each(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "facts.csv"
     templates = {"city": ["[X] is in", "[X] lives in"], "job": ["[X] works as", "[X] is a"]}
-    rows = [f"Ann {n + 5},{name} {n},{name},{forms[n]}" for name, forms in templates.items() for n in range(2)]
+    rows = [
+        f"Ann {n + 5},{name} {n},{name},{forms[n]}" for name, forms in templates.items() for n in range(2)
+    ]
     path.write_text("\n".join(["subject,object,relation,template", *rows]))
     return str(path)
 

@@ -1,6 +1,5 @@
 """Which facts a model knows, and how consistently: Elazar et al.'s three metrics."""
 
-
 import pandas as pd
 
 from relrecall.datasets.fact_sources import FactsLike
