@@ -152,10 +152,11 @@ def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subje
     )
     if pairs["traced"].any():
         yield from _similarities(tables, metric_title(settings["metric"]), subjects)
-        yield from _controls(tables, settings["metric"])
     else:
         yield Note("No pair passed the total-effect threshold, so nothing was traced.", warning=True)
     yield Table(tables["surviving_targets"], rows=12, folded_under="The commonest targets that were traced")
+    if pairs["traced"].any():
+        yield from _controls(tables, settings["metric"])
     yield Heading("Two objects traced on one prompt")
     yield Table(tables["two_objects"], rows=8)
 

@@ -1,8 +1,8 @@
 """Does a map belong to its fact, or only to its subject?
 
 Paraphrases share their subject's states and its noise, so their maps may be alike whatever is asked. A subject that
-passes the gate in two facts can show that. One of its traces is set against four others, from the most alike that
-two traces can be to the least.
+passes the gate in two facts can show that. One of its traces is set against four others, each of which changes one
+thing: the noise, the wording, the fact or the subject.
 """
 
 from collections.abc import Callable, Sequence
