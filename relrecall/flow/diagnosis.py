@@ -170,8 +170,10 @@ def _lens_ranks(run: Run, askings: Sequence[Asking]) -> list[np.ndarray]:
 
 def _for_nobody(runner: Runner, framing: Framing, question: Question) -> Question:
     """The same prompt, with the made-up subject wherever it names its own."""
-    prompt = question.prompt
-    for start, end in reversed(whole_word_spans(prompt, question.subject)):
+    prompt, opening = question.prompt, question.turns[-1][0] if question.turns else 0
+    # A template may join the subject to a word, as "[X]s" does.
+    asked = [(start - opening, end - opening) for start, end in question.mentions if start >= opening]
+    for start, end in sorted({*asked, *whole_word_spans(prompt, question.subject)}, reverse=True):
         prompt = prompt[:start] + NOBODY + prompt[end:]
     start = prompt.index(NOBODY)
     return replace(framing.located(runner, prompt, (start, start + len(NOBODY))), template=question.template)

@@ -43,3 +43,10 @@ def test_the_page_explains_each_cause_and_quotes_whole_lines(gpt2):
     assert 'After 3 solved examples and "Japan:" it has rank' in result.facts["evidence"][0]
     page = result._repr_html_()
     assert "What each cause means" in page and "\\n" not in result.facts["evidence"][0]
+
+
+def test_the_made_up_subject_replaces_one_that_the_template_joins_to_a_word(gpt2):
+    paris, peru = (gpt2.lens.W_U[:, gpt2.tokenizer.encode(word).ids[0]] for word in (" Paris", " Peru"))
+    last = rr.Span("last")
+    edited = gpt2.with_edits(rr.Steer(9, 100 * paris, token=last), rr.Steer(11, 400 * peru, token=last))
+    assert rr.diagnose(edited, capitals("[X]s capital is")[:1]).facts["lens_guessable"][0]
