@@ -128,8 +128,17 @@ def mlp_ablation(model, bare):
 
 
 def knockout(model, bare):
-    found, clean = rr.knockout(model, **PROMPT, groups=["subject"], window=1).change["subject"], chance(bare)
-    expected = [chance(bare, bare.hiding(layer, SUBJECT)) / clean - 1 for layer in bare.attention_layers]
+    """On the token that changes most, as a change of 1e-4 would be lost in float32's rounding."""
+    clean = bare.logits(IDS).detach().softmax(0)
+    blocked = [
+        bare.logits(IDS, bare.hiding(layer, SUBJECT)).detach().softmax(0) for layer in bare.attention_layers
+    ]
+    changes = torch.stack(blocked) / clean - 1
+    target = int(changes.norm(dim=0).argmax())
+    found = rr.knockout(model, **PROMPT | {"target": [target]}, groups=["subject"], window=1).change[
+        "subject"
+    ]
+    expected = changes[:, target]
     assert_near(found[bare.attention_layers], expected, 1e-3)
     assert found.isnan().sum() == len(bare.layers) - len(expected)
 
