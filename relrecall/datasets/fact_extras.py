@@ -10,14 +10,12 @@ from typing import Any
 
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.readers.fact_layouts import SPAN_COLUMN
-from relrecall.datasets.readers.rows import Row, is_blank
+from relrecall.datasets.readers.rows import LABEL_KEYS, Row, is_blank
 from relrecall.errors import RelrecallError
 
 
 def with_extras(fact: Fact, row: Row) -> Fact:
-    """The fact, with those of the row's cells that can be read."""
-    foreign = foreign_fields(row)
-    row = replace(row, cells={name: cell for name, cell in row.cells.items() if name not in foreign})
+    """The fact, with those of the row's cells. None of them may be foreign."""
     spans = Row(row.where, _span_cells(row))
     return replace(
         fact,
@@ -29,14 +27,29 @@ def with_extras(fact: Fact, row: Row) -> Fact:
     )
 
 
+def without_foreign_fields(row: Row) -> Row:
+    foreign = foreign_fields(row)
+    return replace(row, cells={name: cell for name, cell in row.cells.items() if name not in foreign})
+
+
 def foreign_fields(row: Row) -> list[str]:
     """The fields whose cells hold something else than a fact's would."""
+    is_own = {
+        "aliases": _is_name,
+        "candidates": _is_name,
+        "spans": _names_words,
+        **dict.fromkeys(("context", "paraphrases", "neighbours"), lambda value: isinstance(value, str)),
+    }
     fields = [
-        name
-        for name in ("context", "paraphrases", "neighbours")
-        if not all(isinstance(value, str) for value in row.values(name))
+        name for name, check in is_own.items() if name in row.cells and not all(map(check, row.values(name)))
     ]
-    return fields if all(map(_names_words, row.values("spans"))) else [*fields, "spans"]
+    if str(row.cells.get("candidates")).isdecimal():  # how many there were
+        fields.append("candidates")
+    return fields + [name for name in (f"{SPAN_COLUMN}start", f"{SPAN_COLUMN}end") if name in row.cells]
+
+
+def _is_name(value: Any) -> bool:
+    return not isinstance(value, Mapping) or any(not is_blank(value.get(key)) for key in LABEL_KEYS)
 
 
 def _names_words(value: Any) -> bool:

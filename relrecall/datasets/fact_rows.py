@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from relrecall.datasets.fact_extras import with_extras
+from relrecall.datasets.fact_extras import with_extras, without_foreign_fields
 from relrecall.datasets.facts import OBJECT_SEPARATOR, REPEAT, Fact, Omissions, bare, require_spans
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
@@ -19,7 +19,8 @@ from relrecall.datasets.templates import (
     split_template,
     templates_in,
 )
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, warn
+from relrecall.plurals import counted
 
 _PLACEHOLDER = re.compile(r"\[X\]|\{\}")
 
@@ -49,7 +50,9 @@ def merged(facts: Iterable[Fact]) -> Gathered:
     A fact that comes with several contexts or rivals is then listed once for each.
     """
     by_question: dict[object, Fact] = {}
-    variants: dict[object, dict[object, list[Fact]]] = defaultdict(lambda: defaultdict(list))
+    variants: dict[object, dict[tuple[str | None, str | None], list[Fact]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     omissions: Omissions = Counter()
     for fact in facts:
         own = bare(fact)
@@ -67,13 +70,23 @@ def merged(facts: Iterable[Fact]) -> Gathered:
         for question, fact in by_question.items()
         for alike in variants[question].values()
     ]
+    if lost := [
+        (fact.subject, rival)
+        for question, fact in by_question.items()
+        for _, rival in variants[question]
+        if rival in (*fact.objects, *fact.aliases)
+    ]:
+        warn(
+            f"{counted(len(lost), 'rival is', 'rivals are')} dropped, as another row gives that answer as right, such "
+            f"as {lost[0][1]!r} for {lost[0][0]!r}. To keep such rows apart, give each a relation or a prompt."
+        )
     return Gathered(list(dict.fromkeys(listed)), {}, omissions=omissions)
 
 
 def _variant(fact: Fact, alike: Sequence[Fact]) -> Fact:
     """The fact, with what some of its rows of one context and one rival add to it."""
     rival = alike[0].rival
-    is_right = rival in (*fact.objects, *fact.aliases)  # another row may have made it so
+    is_right = rival in (*fact.objects, *fact.aliases)
     return replace(
         fact,
         context=alike[0].context,
@@ -132,8 +145,9 @@ def _with_names(
 
 
 def _read(row: Row) -> tuple[Fact, list[str]]:
+    row = without_foreign_fields(row)
     subject = row.text("subject")
-    objects = [*(row.texts("object") or [_missing_object(row)]), *_names(row, "other_objects")]
+    objects = [*(_names(row, "object") or [_missing_object(row)]), *_names(row, "other_objects")]
     has_prompt = bool(row.text("prompt", required=False))
     fact = _with_names(
         Fact(subject, objects[0], row.text("relation", required=not has_prompt)),

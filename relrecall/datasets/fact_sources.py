@@ -161,7 +161,9 @@ def _read(
     if isinstance(source, Facts):
         templates = {relation: list(forms) for relation, forms in source.templates.items()}
         omissions = Counter(
-            {(entry.relation, entry.what, entry.reason): entry.count for entry in source.left_out}
+            (entry.relation, entry.what, entry.reason)
+            for entry in source.left_out
+            for _ in range(entry.count)
         )
         return Gathered(list(source), templates, source.skipped, omissions)
     if isinstance(source, str) and source == "sample":

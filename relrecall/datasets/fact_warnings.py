@@ -38,7 +38,11 @@ def _warn_of_unread_fields(rows: Sequence[Row], schema: Schema) -> None:
     if unread := unread_edit_fields(rows, schema):
         warn(f"Not read: {', '.join(unread)}. A fact's neighbours must have its own object as their answer.")
     for name, count in Counter(name for row in rows for name in foreign_fields(row)).items():
-        form = "words by name, as in 'bridge=France | year=1889'" if name == "spans" else "text"
+        form = (
+            "words by name, as in 'bridge=France | year=1889'"
+            if name.startswith("spans")
+            else "names or texts"
+        )
         warn(f"The column {name} is not read in {counted(count, 'row')}, as it does not hold {form}.")
 
 

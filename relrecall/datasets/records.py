@@ -73,10 +73,11 @@ class Records(Sequence[Item]):
         raise NotImplementedError
 
     def _with_source_of(self, other: Self) -> Self:
-        """This set, whose settings and skipped rows also cover the `other` if that has another source."""
-        sources = dict.fromkeys(str(each.settings.get("data")) for each in (self, other))
-        if len(sources) == 1:
+        """This set, whose settings and skipped rows also cover the `other` unless both are parts of one loaded set."""
+        own, others = (({"subset_of": len(each)} | each.settings, each.skipped) for each in (self, other))
+        if own == others:
             return self
+        sources = dict.fromkeys(str(each.settings.get("data")) for each in (self, other))
         skipped = self.skipped + other.skipped
         shared = {name: value for name, value in self.settings.items() if other.settings.get(name) == value}
         whole = sum(each.settings.get("subset_of", len(each)) for each in (self, other))

@@ -68,6 +68,10 @@ def test_editing_sets_give_their_new_object_paraphrases_and_neighbours():
     [
         {"context": {"title": ["Oban"]}},
         {"context": True},
+        {"aliases": {"en": ["Alba"]}},
+        {"candidates": [{"id": "Q22"}]},
+        {"candidates": 5},
+        {"spans.start": 0},
         *({"spans": spans} for spans in ([[0, 4]], "0-4", "[[0, 4]]", {"start": 0}, {"subject": [0, 4]})),
         {"neighborhood_prompts": [{"prompt": "Perth is in"}]},
     ],
@@ -100,6 +104,30 @@ def test_columns_that_an_analysis_does_not_use_change_nothing_in_it(model):
         "Perth is in",
         "Ayr is in",
     )
+
+
+def test_a_fact_with_several_contexts_does_not_make_its_object_the_commonest():
+    triples = [("Oban", "Scotland", f"Row {n}.") for n in range(3)] + [
+        ("Graz", "Austria", ""),
+        ("Linz", "Austria", ""),
+    ]
+    rows = [
+        dict(subject=subject, object=name, relation="in", context=text) for subject, name, text in triples
+    ]
+    assert rr.load_facts(rows, templates="[X] is in").commonest == {"in": "Austria"}
+
+
+def test_a_rival_that_another_row_makes_right_is_not_dropped_in_silence():
+    rows = [
+        dict(subject="Oban", object=own, rival=other, relation="in")
+        for own, other in (("A", "B"), ("B", "A"))
+    ]
+    with pytest.warns(UserWarning, match="2 rivals are dropped"):
+        rr.load_facts(rows, templates="[X] is in")
+
+
+def test_an_objects_cell_may_list_several():
+    assert rr.load_facts([ROW | {"object": "Scotland | Argyll"}])[0].objects == ("Scotland", "Argyll")
 
 
 @pytest.mark.parametrize(

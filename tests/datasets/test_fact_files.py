@@ -27,6 +27,11 @@ def edit(subject, prompt, true, new):
         (["de/born", "de/died", "en/born", "en/died"], ["de/born", "de/died", "en/born", "en/died"]),
         (["test/born", "test/died", "train/born"], ["born", "died", "born"]),
         (["a/born", "b/died"], ["born", "died"]),
+        (["born/dev", "born/train"], ["born", "born"]),
+        (
+            ["de/dev/wed", "de/test/born", "en/dev/wed", "en/test/born"],
+            ["de/wed", "de/born", "en/wed", "en/born"],
+        ),
         (["a/born", "a/wed", "b/born", "b/died"], ["a/born", "wed", "b/born", "died"]),
     ],
 )

@@ -52,6 +52,15 @@ def test_a_sum_names_both_sources():
     assert (ENGLISH[:1] + ENGLISH[1:]).settings["data"] == "list"
 
 
+def test_a_sum_keeps_the_counts_of_two_sources_with_one_name():
+    rows = [dict(subject="Cork", object=name, relation="in") for name in ("Ireland", "Ireland", "")]
+    faulty = rr.load_facts(rows, templates="[X] lies in [Y].", skip_bad_rows=True)
+    joined = ENGLISH + faulty
+    assert (joined.skipped, joined.left_out) == (faulty.skipped, faulty.left_out)
+    assert joined.settings["skipped_rows"] == 1 and joined.settings["subset_of"] == 3
+    assert [entry.count for entry in rr.load_facts(joined + faulty).left_out] == [2]
+
+
 @pytest.mark.parametrize("twice", [ENGLISH + ENGLISH, ENGLISH * 2, ENGLISH.take([0, 1, 0, 1])])
 def test_a_repeated_fact_is_analysed_once(twice):
     assert len(twice) == 4
