@@ -93,15 +93,24 @@ def in_percent(table: pd.DataFrame, value: str) -> pd.Series:
     )
 
 
-def resampled(table: pd.DataFrame, unit: str, statistic: Callable[[pd.DataFrame], float]) -> dict[str, float]:
-    """A statistic with its 95% bootstrap interval. Rows of one `unit` are drawn together."""
-    groups, generator = list(table.groupby(unit).indices.values()), np.random.default_rng(0)
-    if not groups:
+def resampled(
+    table: pd.DataFrame, unit: str, statistic: Callable[[pd.DataFrame], float], second_unit: str | None = None
+) -> dict[str, float]:
+    """A statistic with its 95% bootstrap interval. Rows of one `unit` are drawn together.
+
+    A row that also rests on a `second_unit` is taken once for each way of pairing the two's draws.
+    """
+    if table.empty:
         return {}
-    draws = generator.integers(len(groups), size=(BOOTSTRAPS, len(groups)))
-    values = [statistic(table.iloc[np.concatenate([groups[place] for place in drawn])]) for drawn in draws]
+    codes, units = pd.factorize(pd.concat([table[unit], table[second_unit or unit]]), sort=True)
+    first, second = codes.reshape(2, -1)
+    values = []
+    for drawn in np.random.default_rng(0).integers(len(units), size=(BOOTSTRAPS, len(units))):
+        times = np.bincount(drawn, minlength=len(units))
+        repeats = times[first] * np.where(first == second, 1, times[second])
+        values.append(statistic(table.iloc[np.repeat(np.arange(len(table)), repeats)]))
     low, high = pd.Series(values).quantile([0.025, 0.975])
-    return {"value": statistic(table), "low": low, "high": high, "rows": len(table), "units": len(groups)}
+    return {"value": statistic(table), "low": low, "high": high, "rows": len(table), "units": len(units)}
 
 
 def all_facts(flags: argparse.Namespace, **options: Any) -> rr.Facts:

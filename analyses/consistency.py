@@ -39,6 +39,7 @@ show(flags, name, "Figure 2: share of consistent pairs, by the paraphrase's tota
 base = (
     tables["base_prompts"]
     .query("factual")
+    .dropna(subset="correct")
     .assign(passes=lambda rows: rows["base_total_effect"] >= flags.threshold)
 )
 by_accuracy = base.groupby(["target_type", "correct"]).agg(
@@ -63,7 +64,10 @@ def mean(column: str) -> Any:
 
 
 subjects = [trace.subject for trace in study.traces]
-compared = study.fact_similarity.assign(subject=lambda rows: [subjects[place] for place in rows["first"]])
+compared = study.fact_similarity.assign(
+    subject=lambda rows: [subjects[place] for place in rows["first"]],
+    second_subject=lambda rows: [subjects[place] for place in rows["second"]],
+)
 # A pair has a row for each type of target, so these claims take top predictions alone, as the paper's figures do.
 factual = factual[factual["target_type"] == "top"]
 traced = factual[factual["traced"]].assign(inconsistent=lambda rows: ~rows["consistent"])
@@ -93,5 +97,10 @@ claims = {
     "candidates, not top, that pass": (base.query("target_type == 'candidate'"), mean("passes")),
     "peak before the last subject token": (long_subjects, mean("peaks_earlier")),
 }
-findings = pd.DataFrame({claim: resampled(rows, "subject", of) for claim, (rows, of) in claims.items()}).T
+findings = pd.DataFrame(
+    {
+        claim: resampled(rows, "subject", of, "second_subject" if "second_subject" in rows else None)
+        for claim, (rows, of) in claims.items()
+    }
+).T
 show(flags, name, "Findings: with 95% intervals over subjects", findings)

@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import threading
@@ -23,6 +24,10 @@ ROOT = Path(__file__).parent.parent
 DATA = os.environ.get("RELRECALL_DATA_DIR") and Path(os.environ["RELRECALL_DATA_DIR"]).resolve()
 HOOKED = version("transformer-lens").startswith("3.")
 needs_data = pytest.mark.skipif(not DATA, reason="RELRECALL_DATA_DIR is not set")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all that torch and transformers imported
 
 
 @pytest.fixture(scope="session", autouse=True)

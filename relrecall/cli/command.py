@@ -64,6 +64,9 @@ class Command:
 class Reporting(Command):
     """A command that gives results, and can write their report."""
 
+    title: ClassVar[str] = ""  # of the report; by default it names the results
+    prints: ClassVar[str] = ""  # the main result's table that is printed below it
+
     out: str | None = option(
         None, "Write report.html, result.zip and the tables as CSV here.", metavar="DIR", heading="Output"
     )
@@ -73,7 +76,11 @@ class Reporting(Command):
 
     def printed_table(self, result: Any) -> Any:
         """A table of the main result, to print below it."""
-        return None
+        return getattr(result, self.prints, None)
+
+    def opening(self, results: Results) -> list[Any]:
+        """The blocks that stand before the results in their report."""
+        return []
 
     def execute(self) -> tuple[str, int]:
         from relrecall.results.reports import write_report
@@ -84,7 +91,9 @@ class Reporting(Command):
             results = self.run()
         main = next(iter(results.values()))
         if self.out:
-            tell(f"Wrote {write_report(Path(self.out), results, self.inputs())}")
+            opening = self.opening(results)
+            page = write_report(Path(self.out), results, self.inputs(), title=self.title, opening=opening)
+            tell(f"Wrote {page}")
         text = as_json(results) if self.json else as_text(results, self.printed_table(main))
         return text, 0 if getattr(main, "passed", True) else 1
 

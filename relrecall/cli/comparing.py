@@ -19,14 +19,12 @@ class Conflict(DataAnalysis, name="conflict"):
     """Whether the model follows a contradicting passage or its memory."""
 
     takes = (ConflictOptions, MentionOptions)
+    prints = "shares"
     default_model = TRACING_MODEL
 
     def run(self) -> Results:
         facts, options = self.load_facts(), self.given(*self.takes) | self.running_options()
         return {"Conflict": rr.conflict(self.load_model(), facts, **options)}
-
-    def printed_table(self, result: "rr.Conflict") -> object:
-        return result.shares
 
 
 @dataclass(kw_only=True)
@@ -34,6 +32,7 @@ class ScoreEdit(DataAnalysis, name="score-edit"):
     """Efficacy, paraphrase and neighbourhood scores of an edit to --model."""
 
     takes = (FramingOptions,)
+    prints = "intervals"
     default_model = TRACING_MODEL
 
     after: str = option(REQUIRED, "The edited model: a hub name or a folder.", metavar="MODEL")
@@ -47,15 +46,13 @@ class ScoreEdit(DataAnalysis, name="score-edit"):
             )
         }
 
-    def printed_table(self, result: "rr.EditScores") -> object:
-        return result.intervals
-
 
 @dataclass(kw_only=True)
 class Compare(Reporting, name="compare"):
     """Pair saved results of one kind, each against the first."""
 
     takes = (PairingOptions, SimilarityOptions)
+    prints = "differences"
 
     files: Sequence[str] = option(
         REQUIRED, "Saved results, or reports' folders.", positional=True, metavar="FILE"
@@ -69,6 +66,3 @@ class Compare(Reporting, name="compare"):
             raise RelrecallError("Give each file once, and with --names, a name of its own for each.")
         results = dict(zip(names, map(rr.load, self.files), strict=True))
         return {"Comparison": rr.compare(results, **self.given(*self.takes))}
-
-    def printed_table(self, result: Any) -> object:
-        return getattr(result, "differences", None)

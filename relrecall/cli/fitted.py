@@ -72,15 +72,18 @@ class Applying(Fitting):
         return probe.with_model(model), model
 
     def fit_on_half(self, features: list[str]) -> "tuple[rr.Probe, rr.Recall]":
-        """A probe fitted on half of each relation, and the other half."""
-        from relrecall.probing.activations.recall import distinct_rows
+        """A probe fitted on half of each relation's facts, and the sentences of the other half."""
+        from relrecall.probing.activations.recall import distinct_rows, fact_numbers
 
-        recall, by_relation = self.extract(features), defaultdict(list)
+        recall, by_relation = self.extract(features), defaultdict[str, dict[int, list[int]]](dict)
+        facts = fact_numbers(recall.examples)
         for row in distinct_rows(recall):  # a repeated prompt must not land in both halves
-            by_relation[recall.examples[row].relation].append(row)
-        even_rows = [row for rows in by_relation.values() for row in rows[0::2]]
-        odd_rows = [row for rows in by_relation.values() for row in rows[1::2]]
-        return self.fit(recall[even_rows]), recall[odd_rows]
+            by_relation[recall.examples[row].relation].setdefault(facts[row], []).append(row)
+        fitting, unseen = (
+            [row for own in by_relation.values() for rows in list(own.values())[first::2] for row in rows]
+            for first in (0, 1)
+        )
+        return self.fit(recall[fitting]), recall[unseen]
 
 
 @dataclass(kw_only=True)
@@ -189,7 +192,7 @@ class Testing(Applying):
                 )
             probe, model = self.saved_probe(self.load)
             wording = vars(Wording.of(probe.settings))
-            return probe, self.extract([probe.settings["feature"], "att_h"], model, **wording)
+            return probe, self.extract([probe.feature, "att_h"], model, **wording)
         return self.fit_on_half([self.feature, "att_h"])
 
 
@@ -198,6 +201,7 @@ class Ablate(Testing, name="ablate"):
     """Mean-ablate the probe's top heads, or your own, and watch the object."""
 
     takes = (AblationOptions,)
+    prints = "curves"
 
     def run(self) -> Results:
         return {
@@ -206,21 +210,16 @@ class Ablate(Testing, name="ablate"):
             )
         }
 
-    def printed_table(self, result: "rr.Ablation") -> object:
-        return result.curves
-
 
 @dataclass(kw_only=True)
 class Faithfulness(Testing, name="faithfulness"):
     """Block each attribution's top tokens, and watch the probe."""
 
     takes = (BlockingOptions,)
+    prints = "lead"
 
     def run(self) -> Results:
         return {"Faithfulness": rr.faithfulness(*self.probe_and_unseen(), **self.given(*self.takes))}
-
-    def printed_table(self, result: "rr.Faithfulness") -> object:
-        return result.lead
 
 
 @dataclass(kw_only=True)
@@ -228,10 +227,8 @@ class ProbeAgainstModel(Testing, name="probe-against-model"):
     """HeadScore beside each head's direct effect and restoration effect."""
 
     takes = (HeadComparisonOptions,)
+    prints = "correlations"
 
     def run(self) -> Results:
         options = self.given(*self.takes) | self.running_options()
         return {"Probe against model": rr.probe_against_model(*self.probe_and_unseen(), **options)}
-
-    def printed_table(self, result: "rr.HeadComparison") -> object:
-        return result.correlations

@@ -69,14 +69,12 @@ class LensMap(Following, name="lens-map"):
     """The logit lens at every token, for several targets."""
 
     takes = (LensMapOptions,)
+    prints = "peaks"
 
     def run(self) -> Results:
         if "target" in self.flags:
             self.flags["targets"] = [self.flags.pop("target"), *self.flags.get("targets", ())]
         return {"Lens map": self.follow(rr.lens_map)}
-
-    def printed_table(self, result: "rr.LensMap") -> object:
-        return result.peaks
 
 
 @dataclass(kw_only=True)

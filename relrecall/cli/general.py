@@ -14,17 +14,17 @@ from relrecall.options import REQUIRED, option
 class Demo(Analysis, name="demo"):
     """Probe, explain, trace and dissect, on the bundled sample. The report goes to out/demo."""
 
+    title = "A tour of relrecall"
+
     def __post_init__(self) -> None:
         self.out = self.out or "out/demo"
 
     def run(self) -> Results:
-        from relrecall.results.reports import Introduced
-
         model = self.load_model(bos=True)
         recall = rr.extract(model, rr.load_examples("sample"), features=["att_h"])
         probe = rr.fit_probe(recall, probe="ridge")
         sentence = "The Margaret Bridge carries trams over the Danube."
-        results: Results = {
+        return {
             "Explanation": probe.explain(sentence, subject="Margaret Bridge", object="Danube"),
             "Causal trace": rr.trace(model, "Nairobi is the capital of", subject="Nairobi", target="Kenya"),
             "Dissection": rr.dissect(
@@ -38,7 +38,9 @@ class Demo(Analysis, name="demo"):
             "Adam probe": rr.few_shot(recall, probe="adam-scaled", episodes=20),
             "Ridge probe": rr.few_shot(recall, probe="ridge", episodes=20, controls=True),
         }
-        return Introduced(results, "A tour of relrecall", _opening(*results.values()))
+
+    def opening(self, results: Results) -> list[Any]:
+        return _opening(*results.values())
 
     def printed_table(self, result: "rr.Explanation") -> object:
         return result.top_heads(5)

@@ -16,6 +16,7 @@ class Knowledge(DataAnalysis, name="knowledge"):
     """Which facts a model knows, and how consistently."""
 
     takes = (KnowledgeOptions, MentionOptions)
+    prints = "relations"
     default_model = TRACING_MODEL
 
     against: Sequence[str] = option(
@@ -32,9 +33,6 @@ class Knowledge(DataAnalysis, name="knowledge"):
             loading: dict[str, Any] = self.given(LoadingOptions) | {"revision": revision or None}
             results.append(rr.knowledge(rr.load_model(name, **loading), facts, **options))
         return {"Knowledge of several models": rr.compare_knowledge(results)}
-
-    def printed_table(self, result: Any) -> object:
-        return getattr(result, "relations", None)
 
 
 @dataclass(kw_only=True)

@@ -74,11 +74,9 @@ class EvaluateLRE(DataAnalysis, name="evaluate-lre"):
     """Faithfulness and causality of each relation's linear map."""
 
     takes = (MapTrialOptions, FramingOptions, MemoryOptions)
+    prints = "relations"
     default_model = TRACING_MODEL
 
     def run(self) -> Results:
         facts, options = self.load_facts(), self.given(*self.takes) | self.running_options()
         return {"Linear relations": rr.evaluate_lre(self.load_model(), facts, **options)}
-
-    def printed_table(self, result: "rr.LREScores") -> object:
-        return result.relations

@@ -62,6 +62,7 @@ class FewShot(ExamplesAnalysis, name="probe"):
     """Few-shot accuracy of a linear probe."""
 
     takes = (FewWayOptions, ProbeOptions, ControlOptions)
+    prints = "layers"
 
     def run(self) -> Results:
         return {
@@ -69,9 +70,6 @@ class FewShot(ExamplesAnalysis, name="probe"):
                 self.extract([self.feature]), client=self.client, **self.given(*self.takes)
             )
         }
-
-    def printed_table(self, result: "rr.FewShot") -> object:
-        return result.layers
 
 
 @dataclass(kw_only=True)
@@ -94,6 +92,7 @@ class Relations(ExamplesAnalysis, name="relations"):
     """Precision, recall and F1 per relation, and what predicts them."""
 
     takes = (AllWayOptions, ProbeOptions, WikidataOptions)
+    prints = "relations"
 
     offline: bool = option(False, "Query no endpoint.", heading="Wikidata")
 
@@ -108,9 +107,6 @@ class Relations(ExamplesAnalysis, name="relations"):
             warn(f"{error} Going on without it.")
             correlates = rr.correlates(scores, endpoint=None)
         return {"Relations": scores, "Correlates": correlates}
-
-    def printed_table(self, result: "rr.RelationScores") -> object:
-        return result.relations
 
 
 @dataclass(kw_only=True)

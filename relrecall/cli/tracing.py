@@ -72,6 +72,7 @@ class Consistency(Study, name="consistency"):
     """Whether paraphrases get the same answer, and by the same route."""
 
     takes = (ConsistencyOptions, PairOptions)
+    prints = "overview"
 
     judgements: str | None = option(
         None,
@@ -90,9 +91,6 @@ class Consistency(Study, name="consistency"):
                 study, self.judgements, encoding=self.flags.get("encoding")
             )
         return results
-
-    def printed_table(self, result: "rr.Consistency") -> object:
-        return result.overview
 
 
 @dataclass(kw_only=True)

@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from relrecall.flow.phrases import over_facts
+from relrecall.plurals import counted
 from relrecall.results.intervals import clustered_mean, fact_clusters, paired_mean
-from relrecall.results.phrases import counted, describe_framing, describe_model, listed
+from relrecall.results.phrases import describe_framing, describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Note, Table
 

@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from relrecall.errors import require_choice
+from relrecall.plurals import counted
 from relrecall.results.intervals import with_interval
-from relrecall.results.phrases import counted, describe_model
+from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Curves, Heading, Lead, Note, Table
 
@@ -102,7 +103,9 @@ class Paired(Result):
         measure = self.differences["measure"].iloc[0]
         rows = self.differences[self.differences["measure"] == measure].head(4).itertuples()
         changes = [
-            f"{with_interval(row.difference, (row.low, row.high), '+.3f')} for {row.result!r}" for row in rows
+            f"{with_interval(row.difference, (row.low, row.high), '+.3f')} for {row.result!r}"
+            + (f", on the {counted(row.count, 'fact')} that both measure" if row.count < self.count else "")
+            for row in rows
         ]
         difference = "mean difference" if self.count > 1 else "difference"
         return f"Against {self._first!r}, the {difference} in {measure!r} is {', and '.join(changes)}."

@@ -1,6 +1,7 @@
 """Scoring an edit to a model's weights, as ROME does (Meng et al. 2022)."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from relrecall.comparing.edit_scores import EFFICACY, MODELS, NEIGHBOURHOOD, PAR
 from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.datasets.mentions import whole_word_spans
-from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_slots
+from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_slots, with_spacing
 from relrecall.errors import RelrecallError, warn
 from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import Span, token_in
@@ -101,14 +102,24 @@ def _questions(runner: Runner, framing: Framing, facts: Facts, fact: Fact) -> It
     yield EFFICACY, own
     yield from ((PARAPHRASE, question) for question in templated)
     for text in fact.paraphrases:
-        prompt, _ = cut_at_object(text.replace("{}", "[X]", 1) if fact.subject not in text else text)
+        prompt, has_space = cut_at_object(text.replace("{}", "[X]", 1) if fact.subject not in text else text)
         prompt = fill(prompt, fact.subject)[0] if prompt.count("[X]") == 1 else prompt
         mentions = whole_word_spans(prompt, fact.subject)  # so that an edit by span finds the subject
-        yield (
-            PARAPHRASE,
-            framing.located(runner, prompt, mentions[-1]) if mentions else framing.question(runner, prompt),
+        question = (
+            framing.located(runner, prompt, mentions[-1]) if mentions else framing.question(runner, prompt)
         )
-    yield from ((NEIGHBOURHOOD, framing.question(runner, cut_at_object(text)[0])) for text in fact.neighbours)
+        yield PARAPHRASE, _spaced(question, has_space)
+    for prompt, has_space in map(cut_at_object, fact.neighbours):
+        yield NEIGHBOURHOOD, _spaced(framing.question(runner, prompt), has_space)
+
+
+def _spaced(question: Question, has_space: bool | None) -> Question:
+    """The question, with the spacing that its slot gave the answer, if it had one."""
+    return (
+        question
+        if has_space is None
+        else replace(question, template=with_spacing(question.prompt, has_space))
+    )
 
 
 def _warn_of_unfinished(prompts: pd.DataFrame) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -32,6 +32,7 @@ from relrecall.probing.activations.prompts import Wording
 from relrecall.probing.explaining.probe import Probe, true_head_scores
 from relrecall.questions.asking import Asked, ask_facts
 from relrecall.questions.head_sets import (
+    GivenHeads,
     Heads,
     all_heads,
     given_heads,
@@ -51,7 +52,7 @@ def circuit(
     model: ModelLike,
     facts: FactsLike,
     *,
-    heads: Any = CircuitOptions.heads,
+    heads: GivenHeads | Probe | None = CircuitOptions.heads,
     counts: Sequence[int] | None = CircuitOptions.counts,
     mean_over: str = CircuitOptions.mean_over,
     only_known: bool = CircuitOptions.only_known,
@@ -80,7 +81,7 @@ def circuit(
     runner.warn_of_rounding("shares")
     run = Run(runner, cache, client)
     framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
-    asked = ask_facts(runner, framing, facts, once=True)
+    asked = ask_facts(runner, framing, facts)
     table = asked.table(runner).assign(token=asked.tokens_read(runner))
     if only_known:
         answers = answers_to(run, [Asking(each, (each.target,)) for each in asked.questions], fast=fast)
@@ -95,6 +96,8 @@ def circuit(
         given = given_heads(runner, heads, list(choosing))
     available = min(map(len, given.values() or [all_heads(runner)]))
     are_listed = bool(given) and not isinstance(heads, Probe)
+    if are_listed and counts is None and any(len(own) > available for own in given.values()):
+        warn(f"The lists of heads differ in length, so only the first {available} of each are tested.")
     counts = head_counts(counts, available, USUAL_MOST_HEADS, are_given=are_listed)
 
     questions = {relation: [asked.questions[row] for row in rows] for relation, rows in choosing.items()}
@@ -167,7 +170,7 @@ def _read_by(probe: Probe, model: Model, run: Run, asked: Asked, choosing: Rows)
     rows = [row for own in choosing.values() for row in own]
     facts = cast(Facts, asked.facts).take(rows)
     facts = replace(facts, templates={relation: own[:1] for relation, own in facts.templates.items()})
-    wording, features = Wording.of(probe.settings), [probe.settings["feature"]]
+    wording, features = Wording.of(probe.settings), [probe.feature]
     recall = extract(model, facts, features=features, cache=run.cache, client=run.client, **vars(wording))
     scores = true_head_scores(probe, recall)
     if [prompt.token_ids for prompt in recall.prompts] != [asked.questions[row].ids for row in rows]:

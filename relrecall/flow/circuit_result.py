@@ -13,10 +13,11 @@ from torch import Tensor
 
 from relrecall.datasets.relation_names import name_of
 from relrecall.flow.phrases import describe_setting
+from relrecall.plurals import counted
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import clustered_mean, clustered_ratio, mean_over_first_axis, with_interval
 from relrecall.results.peaks import HEAD_NAMES, head_names, runners_up
-from relrecall.results.phrases import counted, describe_framing, describe_model, listed
+from relrecall.results.phrases import describe_framing, describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Map, Note, Table
 
@@ -120,7 +121,7 @@ class Circuit(Result):
         orders = {relation: head_names(own) for relation, own in self.heads.groupby("relation", sort=False)}
         rows = [
             (relation, source, count, len(set(orders[relation][:count]) & set(orders[source][:count])))
-            for relation, source, count in itertools.product(orders, orders, self.settings["counts"])
+            for relation, source, count in itertools.product(orders, orders, self.overall["heads"])
         ]
         return pd.DataFrame(rows, columns=["relation", "source", "heads", "shared"])
 

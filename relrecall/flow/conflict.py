@@ -11,7 +11,7 @@ import pandas as pd
 import xxhash
 
 from relrecall.datasets.fact_sources import FactsLike, as_facts
-from relrecall.datasets.facts import Fact, Facts, base_prompt, leaving_out, with_one_object
+from relrecall.datasets.facts import Fact, Facts, base_prompt, leaving_out, right_objects, with_one_object
 from relrecall.datasets.mentions import whole_word_spans
 from relrecall.errors import RelrecallError, Unsupported, require_count, require_text, warn
 from relrecall.flow.conflict_result import SIDES, Conflict
@@ -155,7 +155,8 @@ def _outcomes(run: Run, questions: Sequence[Question], fast: bool) -> pd.DataFra
 
 def _in_conflict(facts: Facts, seed: int) -> Facts:
     """Each fact with a rival, and with no context but one that gives either answer."""
-    facts = replace(facts, items=tuple(_with_a_rival(fact, facts, seed) for fact in facts))
+    rivalled = (_with_a_rival(*each, facts, seed) for each in zip(facts, right_objects(facts), strict=True))
+    facts = replace(facts, items=tuple(rivalled))
     has_rival = [row for row, fact in enumerate(facts) if fact.rival]
     facts = _keeping(facts, has_rival, "has no rival, and its relation no other object (add a rival column)")
     has_role = [row for row, fact in enumerate(facts) if not fact.context or _role_of_context(fact)]
@@ -170,17 +171,20 @@ def _keeping(facts: Facts, rows: Sequence[int], reason: str) -> Facts:
     return leaving_out(facts, rows, reason)
 
 
-def _with_a_rival(fact: Fact, facts: Facts, seed: int) -> Fact:
+def _with_a_rival(fact: Fact, rights: Sequence[str], facts: Facts, seed: int) -> Fact:
     if fact.rival:
         return fact
+    names = fact.candidates or facts.objects.get(fact.relation, ())
     others = [
         name
-        for name in fact.candidates or facts.objects.get(fact.relation, ())
-        if name not in fact.aliases and not name.startswith(fact.object) and not fact.object.startswith(name)
+        for name in names
+        if name not in (*rights, *fact.aliases)
+        and not name.startswith(fact.object)
+        and not fact.object.startswith(name)
     ]
     # A context that gives the object must not name its rival too. One that does not give it may name the rival.
-    is_wanted = not _is_in_context(fact, fact.object)
-    others = [name for name in others if _is_in_context(fact, name) == is_wanted] or others
+    named = _named_in_context(fact, [fact.object, *names])
+    others = [name for name in others if (name in named) != (fact.object in named)] or others
     generator = np.random.default_rng(
         [seed, xxhash.xxh32_intdigest(f"{fact.relation} {fact.subject}".encode())]
     )
@@ -188,18 +192,25 @@ def _with_a_rival(fact: Fact, facts: Facts, seed: int) -> Fact:
 
 
 def _role_of_context(fact: Fact) -> str:
-    if fact.rival and _is_in_context(fact, fact.rival):
-        return "contradicting"
-    return "supporting" if _is_in_context(fact, fact.object) else ""
+    named = _named_in_context(fact, [fact.object, fact.rival or ""])
+    return "contradicting" if fact.rival in named else "supporting" if fact.object in named else ""
 
 
-def _is_in_context(fact: Fact, name: str) -> bool:
-    """Outside the subject's own words, as "Toyota" is not in "The Toyota Camry is made by Volvo"."""
-    subjects = whole_word_spans(fact.context or "", fact.subject)
-    return any(
-        not any(first <= start and end <= last for first, last in subjects)
-        for start, end in whole_word_spans(fact.context or "", name)
-    )
+def _named_in_context(fact: Fact, names: Sequence[str]) -> set[str]:
+    """The names that the fact's context mentions, other than within the subject or within a longer one of them.
+
+    So "The Toyota Camry is made by Volvo" does not name Toyota, nor does "Juba is in South Sudan" name Sudan.
+    """
+    context = fact.context or ""
+    subjects = whole_word_spans(context, fact.subject)
+    mentions = {span: name for name in names for span in whole_word_spans(context, name)}
+    return {
+        name
+        for (start, end), name in mentions.items()
+        if not any(
+            first <= start and end <= last for first, last in {*subjects, *(mentions.keys() - {(start, end)})}
+        )
+    }
 
 
 def _require_passage(passage: str) -> None:

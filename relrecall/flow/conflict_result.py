@@ -10,9 +10,10 @@ from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError, require_choice
 from relrecall.flow.direct_result import DirectEffects
 from relrecall.flow.logit_lens_result import POSITIONS, LogitLens, lead_curves
+from relrecall.plurals import counted
 from relrecall.results.hybrids import head_map
 from relrecall.results.intervals import clustered_mean, with_interval
-from relrecall.results.phrases import counted, describe_framing, describe_layers, describe_model
+from relrecall.results.phrases import describe_framing, describe_layers, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Headline, HeatMaps, Lead, Note, Table
 
@@ -185,8 +186,9 @@ def _share_bars(shares: pd.DataFrame, framing: str) -> Bars:
         errors={side: (rows["low"], rows["high"]) for side, rows in by_side.items()},
         title=f"What the model follows after a contradicting passage, {framing}",
         y_title="share of facts",
-        caption="A fact is known if the model says its object with no passage. The later groups are of known "
-        "facts only. Sizes are in brackets, and error bars are 95% intervals over subjects.",
+        caption="A fact is known if, with no passage, the model says its object as far as the first token that "
+        "differs from the rival. The later groups are of known facts only. Sizes are in brackets, and error bars "
+        "are 95% intervals over subjects.",
     )
 
 

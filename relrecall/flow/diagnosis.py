@@ -32,8 +32,8 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, RunningOptions
 from relrecall.options.recall import DiagnosisOptions
+from relrecall.plurals import counted
 from relrecall.questions.demonstrations import demonstrated
-from relrecall.results.phrases import counted
 from relrecall.runs.jobs import Client
 
 TEMPLATES, DEMONSTRATIONS, CONTROLS = 3, 4, 3  # at most, for each fact

@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from relrecall.results.phrases import counted, describe_framing, describe_model
+from relrecall.plurals import counted
+from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Table
 

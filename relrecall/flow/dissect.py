@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from relrecall.datasets.fact_sources import as_facts
@@ -13,6 +14,7 @@ from relrecall.flow.logit_lens import lens_of
 from relrecall.flow.story import Dissection
 from relrecall.flow.swapping import Swap, subjects_to_swap, swapped_probabilities
 from relrecall.knowledge_scores.knowledge import knowledge_of
+from relrecall.knowledge_scores.result import Knowledge
 from relrecall.models.analysis import analysis
 from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
@@ -146,7 +148,7 @@ def dissect(
         traces |= {name: gated.traced([restoration]) for name, restoration in restorations.items()}
     return Dissection(
         settings=(knocked_out or asked).settings | {"samples": samples, "seed": seed, "threshold": threshold},
-        knowledge=None if facts is None else knowledge_of(run, facts, framing),
+        knowledge=None if facts is None else _knowledge(run, facts, framing, asked),
         traces=traces,
         knockout=knocked_out,
         lens=lens,
@@ -154,6 +156,15 @@ def dissect(
         left_out=left_out,
         swaps=swapped_probabilities(run, asked.questions, others),
     )
+
+
+def _knowledge(run: Run, facts: Facts, framing: Framing, asked: Asked) -> Knowledge:
+    """What the model knows of the facts, with a mark on those whose object is only its own prediction."""
+    result = knowledge_of(run, facts, framing)
+    if not any(question.is_guess for question in asked.questions):
+        return result
+    marks = [asked.questions[fact].is_guess for fact in result.prompts["fact"]]
+    return replace(result, prompts=result.prompts.assign(is_guess=marks))
 
 
 def _as_facts(runner: Runner, framing: Framing, asked: Asked) -> Facts | None:

@@ -7,9 +7,10 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.plurals import counted
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import mean_over_first_axis, with_interval
-from relrecall.results.phrases import counted, describe_model
+from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, HeatMaps, Lead, Map, Table
 

@@ -128,17 +128,27 @@ class _LogProbabilities(NamedTuple):
 def _score(
     runner: Runner, items: Sequence[_Blocking], windows: Sequence[range], fast: bool
 ) -> list[_LogProbabilities]:
-    """Only the last token changes, so each prompt runs once, with a copy of that token for each group and window."""
+    """Only the tokens that are read change, so each prompt runs once, with a copy of those for each cell."""
     paths = []
     for question, groups in items:
         paths.append(question.path())
         paths += [
-            question.path({question.last: (group, layers)} if group else {})
+            question.path(
+                {reader: (hidden, layers) for reader, hidden in _by_reader(question, group).items()}
+            )
             for group in groups
             for layers in windows
         ]
     scores = score_paths(runner, paths, _blocking_patches, fast=fast).log_probability.view(len(items), -1)
     return list(map(_LogProbabilities, scores[:, 0], scores[:, 1:].unflatten(1, (-1, len(windows)))))
+
+
+def _by_reader(question: Question, group: Sequence[int]) -> dict[int, tuple[int, ...]]:
+    """What each position that is read may not attend to. A number has several, and each is its own last token."""
+    return {
+        reader: tuple(reader if token == question.last else token for token in group)
+        for reader in (question.read_positions if group else ())
+    }
 
 
 def _blocking_patches(batch: Batch) -> list[Patch]:
@@ -168,7 +178,7 @@ def _blocking_patches(batch: Batch) -> list[Patch]:
 
 _KNOCKOUT = Task(
     "knockout",
-    1,
+    2,
     "Knocking out",
     _score,
     _LogProbabilities,
@@ -192,7 +202,10 @@ def _blocked(runner: Runner, question: Question, groups: Groups) -> dict[str, li
         spans = question.spans | {"relation": (*scaffolding, *question.spans["relation"])}
         by_group = {name: sorted(spans.get(name, ())) for name in groups}
     for name, tokens in by_group.items():
-        if any(set(tokens).issuperset(seen) for seen in _attended(runner, question.last)):
+        readers = _by_reader(question, tokens).items()
+        if any(
+            set(hidden).issuperset(seen) for reader, hidden in readers for seen in _attended(runner, reader)
+        ):
             raise RelrecallError(
                 f"The group {name!r} is all that the last token of {question.text[-60:]!r} sees in some layer, which "
                 "leaves nothing to attend to. Keep a BOS, or choose fewer tokens."
@@ -219,7 +232,7 @@ def _positions(runner: Runner, question: Question, given: Any) -> list[int]:
             raise RelrecallError(
                 f"{given!r} is not in {text[-60:]!r} as whole words. Match its spelling and case."
             )
-        return sorted({token for extent in extents for token in range(*question.encoding.covering(extent))})
+        return list(question.tokens_in(extents))
     length, positions = question.last + 1, np.atleast_1d(given).tolist()
     if not positions or not all(
         isinstance(place, Integral) and -length <= int(place) < length for place in positions

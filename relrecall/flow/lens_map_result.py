@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from relrecall.plurals import counted
 from relrecall.results.peaks import Peak, in_cells, name_tokens
-from relrecall.results.phrases import counted, describe_framing, describe_model
+from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Note, Table
 

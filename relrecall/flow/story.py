@@ -46,7 +46,8 @@ class Dissection(Result):
     """A fact's story, or a set's. Each part is a result of its own.
 
     Attributes:
-        knowledge: Whether the model knows it. None for a prompt that is no plain text with a target in words.
+        knowledge: Whether the model knows it. None for a prompt that is no plain text with a target in words. Where
+            none was given, the model's own prediction stands as the object, and its row is marked `is_guess`.
         traces: By name, "resid", "mlp severed", "attn severed" and "head": a `Trace`, or for facts, `KnownFacts`.
         knockout: When the last token needs the relation and the subject.
         lens: When the answer can be read.

@@ -24,8 +24,9 @@ from relrecall.knowledge_scores.result import (
     share_bars,
     shown_metrics,
 )
+from relrecall.plurals import counted
 from relrecall.results.pairing import differences, lined_up
-from relrecall.results.phrases import counted, describe_framing, describe_model, listed
+from relrecall.results.phrases import describe_framing, describe_model, listed
 from relrecall.results.result import Page, Result, by_label, shared_settings
 from relrecall.views.blocks import Curves, Heading, Lead, Table
 

@@ -120,6 +120,8 @@ class Knowledge(Result):
             f"{counted(len(self.prompts), 'prompt')} ({describe_framing(self.settings)}). {describe_said(first)}"
             f"{choosing}{' Both are on the first template.' * (has_paraphrases(self) and bool(choosing))}"
         )
+        if self._guesses:
+            yield Note(self._guesses, warning=True)
         intervals, metrics, means = self.intervals, shown_metrics(self), over_relations(self)
         overall = intervals[intervals["relation"] == ALL_RELATIONS].set_index("metric").loc[metrics]
         yield Headline(
@@ -178,7 +180,17 @@ class Knowledge(Result):
         )
         return (
             f"Knowledge({self.settings['model']} says {len(self.known())} of {counted(len(self.facts), 'object')} "
-            f"unaided; {among})"
+            f"unaided; {among}{self._guesses and '. '}{self._guesses})"
+        )
+
+    @property
+    def _guesses(self) -> str:
+        """A warning for the prompts that `dissect` was given without a target; empty if there are none."""
+        if not (count := sum(self.prompts.get("is_guess", ()))):
+            return ""
+        return (
+            f"For {counted(count, 'prompt')} no object was given. The model's own prediction stands in its place, so "
+            "these figures do not show what it knows."
         )
 
     def _chosen(self, is_chosen: np.ndarray, how: str) -> Facts:

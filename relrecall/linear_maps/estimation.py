@@ -97,11 +97,6 @@ def require_numbers(**values: object) -> None:
             raise RelrecallError(f"{name} must be a positive number, not {value!r:.60}.")
 
 
-def require_budget(memory_budget: float | None) -> None:
-    if memory_budget is not None:
-        require_numbers(memory_budget=memory_budget)
-
-
 def read_tops(
     runner: Runner, finals: Float[Tensor, "*batch d_model"], tokens: Int[Tensor, "*batch"], top: int = 1
 ) -> tuple[Int[Tensor, "*batch top"], Float[Tensor, "*batch top"], Float[Tensor, "*batch"]]:

@@ -9,7 +9,7 @@ import pandas as pd
 from relrecall.datasets.fact_sources import FactsLike, as_facts
 from relrecall.datasets.facts import with_one_object
 from relrecall.errors import RelrecallError, require_count
-from relrecall.linear_maps.estimation import require_budget, require_layers, require_numbers
+from relrecall.linear_maps.estimation import require_layers, require_numbers
 from relrecall.linear_maps.prompts import Demonstrated, objects_of, template_of
 from relrecall.linear_maps.scores import METRICS, LREScores
 from relrecall.linear_maps.trials import TRIALS, Outcome, Protocol, Relation
@@ -67,7 +67,6 @@ def evaluate_lre(
     )
     require_layers(runner, layers)
     require_numbers(beta=betas[0])
-    require_budget(memory_budget)
     require_count(rank=ranks[0])
     runner.warn_of_rounding("scores")
     protocol = Protocol(layers, betas, ranks if causality else (), n_train, draws, most_facts, seed)

@@ -1,6 +1,6 @@
 """One relation as one affine map, from a subject's state to the model's final one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,13 +13,12 @@ from torch import Tensor
 from relrecall.datasets.fact_sources import FactsLike, as_facts, load_facts
 from relrecall.datasets.facts import Fact, Facts, with_one_object
 from relrecall.datasets.readers.rows import tidy
-from relrecall.errors import RelrecallError, require_count, require_text
+from relrecall.errors import RelrecallError, require_count, require_text, warn
 from relrecall.linear_maps.attribute_lens import AttributeLens
 from relrecall.linear_maps.estimation import (
     Training,
     inverse_changes,
     read_tops,
-    require_budget,
     require_layers,
     require_numbers,
 )
@@ -45,8 +44,9 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, MemoryOptions
 from relrecall.options.recall import MapOptions
+from relrecall.plurals import counted
 from relrecall.questions.targets import target_ids
-from relrecall.results.phrases import counted, describe_framing, describe_model
+from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
 
@@ -87,7 +87,7 @@ class LRE(Result):
         return float(self.settings["beta"])
 
     @in_full_precision()
-    def predict(self, subjects: Any, *, top: int = 1) -> pd.DataFrame:
+    def predict(self, subjects: str | Fact | Iterable[str | Fact], *, top: int = 1) -> pd.DataFrame:
         """The object that the map gives each subject: rows of `subject`, `rank`, `prediction` and `probability`.
 
         Args:
@@ -146,7 +146,8 @@ class LRE(Result):
 
         Args:
             subject: The subject to change.
-            to: A subject that has the object wanted; or the object of a training fact.
+            to: A subject that has the object wanted; or the object of a training fact. Any other object would be
+                taken for a subject.
             rank: How many of the map's singular directions are inverted. By default a twelfth of them.
         """
         rank = max(1, round(RANK_SHARE * len(self.bias))) if rank is None else rank
@@ -155,6 +156,10 @@ class LRE(Result):
         if rank > len(self.bias):
             raise RelrecallError(f"rank must be at most d_model, {len(self.bias)}, not {rank}.")
         other = next((fact.subject for fact in self.training if fact.object == to), to)
+        if other != to and any(fact.subject == to for fact in self.training):
+            warn(
+                f"{to!r} is both a subject and an object here. It is taken as the object that {subject!r} is to get."
+            )
         own, wanted = self._states(self._runner(), [subject, other]).final
         return Steer(
             self.layer,
@@ -162,7 +167,7 @@ class LRE(Result):
             token=subject,
         )
 
-    def with_model(self, model: Any) -> Self:
+    def with_model(self, model: ModelLike) -> Self:
         """This map, set to read another form of its model.
 
         Args:
@@ -283,7 +288,6 @@ def fit_lre(
     """
     facts = _training_facts(facts, template)
     require_numbers(beta=beta)
-    require_budget(memory_budget)
     model = load_model(model)
     runner = runner_of(model)
     require_layers(runner, [layer])

@@ -7,8 +7,9 @@ import pandas as pd
 
 from relrecall.knowledge_scores.result import ALL_RELATIONS, share_bars
 from relrecall.linear_maps.trials import FEWEST_TESTED, SCORED
+from relrecall.plurals import counted
 from relrecall.results.intervals import clustered_mean, mean_intervals, with_interval
-from relrecall.results.phrases import counted, describe_framing, describe_model
+from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, Headline, Lead, Note, Table
 
@@ -62,15 +63,10 @@ class LREScores(Result):
         averaged = {ALL_RELATIONS: table}
         if self._guessed:
             averaged[VARIED_RELATIONS] = table[~table["relation"].isin(self._guessed)]
-        means = pd.concat(
-            mean_intervals(own, ["metric"], "value").drop(columns="count").assign(relation=name)
-            for name, own in averaged.items()
-            if len(own)
-        )
-        return pd.concat(
-            [table, means.assign(low=means["low"].clip(0), high=means["high"].clip(upper=1))],
-            ignore_index=True,
-        )
+        means = [
+            _mean_over_relations(own).assign(relation=name) for name, own in averaged.items() if len(own)
+        ]
+        return pd.concat([table, *means], ignore_index=True)
 
     def summary(self) -> dict[str, Any]:
         return {"relations": self.relations, "intervals": self.intervals}
@@ -123,11 +119,7 @@ class LREScores(Result):
                 yield share_bars(groups, names, title, CAPTION)
             by_relation = self.layers.groupby(["relation", "layer"], as_index=False)["faithfulness"].mean()
             yield Curves(
-                mean_intervals(by_relation, ["layer"], "faithfulness")
-                .set_index("layer")
-                .clip(0, 1)
-                .reset_index()
-                .drop(columns="count"),
+                mean_intervals(by_relation, ["layer"], "faithfulness", is_share=True),
                 x="layer",
                 y="faithfulness",
                 title="Faithfulness by the subject's layer",
@@ -155,6 +147,13 @@ class LREScores(Result):
         means = scored.filter(["faithfulness", "causality"]).mean().dropna()
         figures = " and ".join(f"{name} {value:.2f}" for name, value in means.items())
         return f"{text}, with {'mean ' if len(scored) > 1 else ''}{figures}." if figures else f"{text}."
+
+
+def _mean_over_relations(intervals: pd.DataFrame) -> pd.DataFrame:
+    """Each metric's mean and interval. Those of a single relation are its own."""
+    if intervals["relation"].nunique() == 1:
+        return intervals
+    return mean_intervals(intervals, ["metric"], "value", is_share=True).drop(columns="count")
 
 
 def _share(outcomes: pd.DataFrame, metric: str) -> tuple[float, float, float]:

@@ -1,8 +1,10 @@
 """A language model with its public verbs. An edited model is a model too."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.invariants import SAMPLE_TEXT
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos, Tokenizer
+from relrecall.models.verbs import Texts
 from relrecall.options import NOT_GIVEN, NotGiven, documented
 from relrecall.options.general import FramingOptions
 
@@ -126,7 +129,7 @@ class Model:
     @documented(FramingOptions)
     def logits(
         self,
-        text: Any,
+        text: Texts,
         *,
         last: bool = False,
         bos: Bos | NotGiven = FramingOptions.bos,
@@ -143,7 +146,7 @@ class Model:
     @documented(FramingOptions)
     def activations(
         self,
-        text: Any,
+        text: Texts,
         site: str,
         *,
         layer: int | None = None,
@@ -162,7 +165,7 @@ class Model:
         """
         return _like(text, verbs.activations(*self._paths(text, bos, chat), site, layer))
 
-    def unembed(self, residual: Any) -> Any:
+    def unembed(self, residual: Tensor | np.ndarray | Sequence[Tensor]) -> Any:
         """The logits that the final norm and the unembedding make of residual states: [..., vocab].
 
         Args:
@@ -176,7 +179,7 @@ class Model:
     @documented(FramingOptions)
     def generate(
         self,
-        text: Any,
+        text: Texts,
         max_new_tokens: int = 20,
         *,
         bos: Bos | NotGiven = FramingOptions.bos,
@@ -191,7 +194,7 @@ class Model:
         return _like(text, verbs.generate(*self._paths(text, bos, chat), max_new_tokens))
 
     def _paths(
-        self, text: Any, bos: Bos | NotGiven, chat: Chat | NotGiven = NOT_GIVEN
+        self, text: Texts, bos: Bos | NotGiven, chat: Chat | NotGiven = NOT_GIVEN
     ) -> tuple[Runner, list[Path]]:
         runner = runner_of(self)
         return runner, verbs.paths_of(runner, Framing.of(runner, bos, chat, default_bos=None), text)
@@ -203,5 +206,5 @@ def runner_of(model: Model) -> Runner:
     return Runner(model._tracker, model.name, model.edits, model._framing)
 
 
-def _like(text: Any, answers: list[Tensor] | list[str]) -> Any:
+def _like(text: Texts, answers: list[Tensor] | list[str]) -> Any:
     return answers[0] if verbs.is_one(text) else answers

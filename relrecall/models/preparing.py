@@ -66,6 +66,7 @@ def _require_effect(runner: Runner, places: list[Place]) -> None:
 
 
 def _means(runner: Runner, framing: Framing, edit: Ablate, places: list[Place]) -> list[Tensor]:
+    assert edit.mean_over is not None
     if isinstance(edit.mean_over, str) or not (paths := verbs.paths_of(runner, framing, edit.mean_over)):
         raise RelrecallError(
             "mean_over takes a list of one or more texts, or what load_examples or load_facts returns."

@@ -3,7 +3,7 @@
 import difflib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from relrecall.errors import RelrecallError, require_count
 from relrecall.models.editing.edits import Edit, Hook
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.budget import budget_of, token_bytes
-from relrecall.models.framing import Framing, is_chat
+from relrecall.models.framing import Framing, Prompt, is_chat
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Packing, Pass, Past, Path, Resume, Shortcuts
 from relrecall.models.running.places import LENS_SPELLINGS, SITES, Place, every_layer
@@ -26,15 +26,16 @@ from relrecall.runs.resources import batches, shrinking
 from relrecall.runs.transfers import upload
 
 Value = TypeVar("Value")
+Texts = Prompt | Example | Fact | Iterable[Prompt | Example | Fact]  # what a verb takes: one, or many
 _AFTER_THE_BLOCKS = ("ln_final.", "unembed.", "hook_unembed")
 
 
-def is_one(source: Any) -> bool:
+def is_one(source: Texts) -> bool:
     """Whether a verb was given one text, and not many."""
     return isinstance(source, str | Example | Fact) or is_chat(source)
 
 
-def texts_of(source: Any) -> list[str]:
+def texts_of(source: Texts) -> list[str]:
     """Sentences of examples, prompts of facts, or the texts themselves."""
     items = _items(source)
     if isinstance(items, Facts):
@@ -47,7 +48,7 @@ def texts_of(source: Any) -> list[str]:
     return items
 
 
-def paths_of(runner: Runner, framing: Framing, source: Any) -> list[Path]:
+def paths_of(runner: Runner, framing: Framing, source: Texts) -> list[Path]:
     """The paths of texts, chats, examples or facts. A fact's knows its subject."""
     items = _items(source)
     if isinstance(items, Facts):
@@ -57,6 +58,8 @@ def paths_of(runner: Runner, framing: Framing, source: Any) -> list[Path]:
 
 
 def logits(runner: Runner, paths: Sequence[Path], last: bool) -> list[Tensor]:
+    runner.warn_of_idle_edits(paths)
+
     def run(batch: Batch) -> Sequence[Tensor]:
         positions = [[-1] if last else range(len(path.ids)) for path in batch.paths]
         found = batch.run(logits_at=batch.tokens(positions)).logits
@@ -68,6 +71,7 @@ def logits(runner: Runner, paths: Sequence[Path], last: bool) -> list[Tensor]:
 def activations(runner: Runner, paths: Sequence[Path], site: str, layer: int | None) -> list[Tensor]:
     places = _places(runner, site, layer)
     is_hook_point = isinstance(places[0], str)
+    runner.warn_of_idle_edits(paths)
 
     def run(batch: Batch) -> list[Tensor]:
         states = batch.run(record=places).states

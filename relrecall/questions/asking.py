@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from relrecall.datasets.fact_sources import FactsLike
-from relrecall.datasets.facts import Facts, with_one_object, without_repeats
+from relrecall.datasets.facts import Facts, with_one_object
 from relrecall.datasets.named_facts import NAMED_FACTS
 from relrecall.datasets.readers.sources import DATA_SUFFIXES
 from relrecall.datasets.templates import warn_of_unfilled_slots
@@ -110,14 +110,9 @@ def ask_facts(
     rival: Rivals = False,
     *,
     whole: bool = False,
-    once: bool = False,
 ) -> Asked:
-    """Each fact that has one object, in its own prompt or its first template. `rival` only chooses the facts.
-
-    With `once`, repeats are left out even of a set that was joined from others.
-    """
-    facts = framing.facts(source, rival)
-    facts = with_one_object(without_repeats(facts) if once else facts)
+    """Each fact that has one object, in its own prompt or its first template. `rival` only chooses the facts."""
+    facts = with_one_object(framing.facts(source, rival))
     questions = [
         with_target(runner, framing.of_fact(runner, facts, fact, 1)[0], fact.object, whole=whole)
         for fact in facts

@@ -1,7 +1,7 @@
 """Which heads to ablate: in order, at some counts, and beside random ones."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,9 @@ from relrecall.models.runner import Runner
 from relrecall.models.verbs import require_heads
 
 Heads = Sequence[tuple[int, int]]
+GivenHeads: TypeAlias = (
+    Heads | pd.DataFrame | Mapping[str, Heads | pd.DataFrame]
+)  # for all relations, or by relation
 
 
 def all_heads(runner: Runner) -> Heads:
@@ -27,7 +30,7 @@ def ranked(runner: Runner, scores: Float[Tensor, "layer head"]) -> Heads:
     return sorted(all_heads(runner), key=lambda head: -by_layer[head[0]][head[1]])
 
 
-def given_heads(runner: Runner, heads: Any, relations: Sequence[str]) -> dict[str, Heads]:
+def given_heads(runner: Runner, heads: GivenHeads, relations: Sequence[str]) -> dict[str, Heads]:
     """Each relation's heads: from one list or table for all, or from a dict or a table of several relations."""
     if isinstance(heads, pd.DataFrame) and "relation" in heads and heads["relation"].nunique() > 1:
         heads = dict(iter(heads.groupby("relation")))

@@ -77,7 +77,9 @@ def _keys(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.MultiIndex]:
     keys = {}
     for name, table in tables.items():
         is_vague = np.array([fact in repeated for fact in facts[name]]) | (table["subject"] == "")
-        key = table[FACT].join(table.reindex(columns=["prompt", "rival"]).astype(str).where(is_vague, ""))
+        key = table[FACT].join(
+            table.reindex(columns=["prompt", "rival"]).fillna("").astype(str).where(is_vague, "")
+        )
         keys[name] = pd.MultiIndex.from_frame(key.assign(repeat=key.groupby(list(key)).cumcount()))
     return keys
 

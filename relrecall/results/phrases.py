@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from relrecall.plurals import counted as counted
+from relrecall.plurals import counted
 
 SHOWN_COMMIT_CHARACTERS = 10
 

@@ -40,27 +40,30 @@ TITLES = {  # where a class's name in words would not do
 }
 
 
-class Introduced(dict[str, Any]):
-    """Results by title, with a title and an opening for their report."""
+def write_report(
+    folder: Path,
+    results: Mapping[str, Any],
+    inputs: Iterable[str | Path] = (),
+    *,
+    title: str = "",
+    opening: Iterable[Any] = (),
+) -> Path:
+    """Write the results' page, saved forms and tables, and return the page's path.
 
-    def __init__(self, results: Mapping[str, Any], title: str, opening: Iterable[Any]) -> None:
-        super().__init__(results)
-        self.title, self.opening = title, list(opening)
-
-
-def write_report(folder: Path, results: Mapping[str, Any], inputs: Iterable[str | Path] = ()) -> Path:
-    """A key is a title, and after the first, a prefix."""
+    Each key heads its result's section, and for all but the first, begins its files' names. The blocks of `opening`
+    come first. By default the title names the results.
+    """
     folder = folder.expanduser()
     archives: dict[Path, Any] = {}
     tables: dict[Path, pd.DataFrame] = {}
-    blocks = list(results.opening) if isinstance(results, Introduced) else []
-    for number, (title, result) in enumerate(results.items()):
-        prefix = f"{identifier(title)}_" if number else ""
+    blocks = list(opening)
+    for number, (heading, result) in enumerate(results.items()):
+        prefix = f"{identifier(heading)}_" if number else ""
         archives[folder / f"{prefix}{FILE_NAME}"] = result
         own_tables = {f"{prefix}{name}.csv": frame for name, frame in result.tables().items()}
         tables |= {folder / name: frame for name, frame in own_tables.items()}
         *page, settings = whole_page(result)
-        blocks += [Section(title)] if len(results) > 1 else []
+        blocks += [Section(heading)] if len(results) > 1 else []
         blocks += [*page, *([Downloads(own_tables)] if own_tables else []), settings]
         inputs = [*inputs, *inputs_of(result.settings)]
     require_no_overwrite([*archives, *tables, folder / PAGE_NAME], inputs)
@@ -72,7 +75,7 @@ def write_report(folder: Path, results: Mapping[str, Any], inputs: Iterable[str 
         write_csv(path, frame)
     files = {path.name: _checksum(path) for path in (*archives, *tables)}
     with replacing(folder / PAGE_NAME) as scratch:
-        scratch.write_text(document(_title(results), blocks, files), encoding="utf-8")
+        scratch.write_text(document(_title(results, title), blocks, files), encoding="utf-8")
     for path in folder.iterdir():
         if (
             path.name not in files
@@ -131,14 +134,11 @@ def inputs_of(settings: Mapping[str, Any]) -> list[str]:
     return paths
 
 
-def _title(results: Mapping[str, Any]) -> str:
-    (title, main), kind = next(iter(results.items())), type(next(iter(results.values()))).__name__
-    names = (
-        [TITLES.get(kind) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", kind).capitalize()]
-        if not title
-        else list(results)
-    )
-    names = [results.title] if isinstance(results, Introduced) else names
+def _title(results: Mapping[str, Any], given: str) -> str:
+    main = next(iter(results.values()))
+    kind = type(main).__name__
+    in_words = TITLES.get(kind) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", kind).capitalize()
+    names = [given] if given else [heading or in_words for heading in results]
     model = str(main.settings.get("model", "")).rpartition("/")[2]
     return ", ".join(names[:2]) + (" and more" if len(names) > 2 else "") + (f": {model}" if model else "")
 

@@ -15,6 +15,7 @@ from relrecall.datasets.examples import Example
 from relrecall.datasets.facts import Fact, Facts, LeftOut
 from relrecall.errors import RelrecallError, warn
 from relrecall.models.editing.edits import Edit, edits_from_settings
+from relrecall.models.load import ModelLike
 from relrecall.results.archive import archive_path, register, write_archive
 from relrecall.results.exports import PAPER_SUFFIXES, Rows, as_latex, export
 from relrecall.results.phrases import distinct_labels
@@ -173,7 +174,7 @@ class Result:
         write_archive(target, self)
         return target
 
-    def with_model(self, model: Any) -> Self:
+    def with_model(self, model: ModelLike) -> Self:
         """This result, set to run another form of its model. Only probes and episodes run one again.
 
         Args:

@@ -201,6 +201,8 @@ def bins_of(block: Histograms) -> Bins:
     if span is None and len(pooled) and np.ptp(pooled) == 0:
         span = (pooled[0] - 0.01, pooled[0] + 0.01)
     edges = np.histogram_bin_edges(pooled, count, span)
+    if block.x_range:  # a share such as 3/5 lies on an edge, and must not fall below it by rounding
+        edges = edges.round(12)
     counts = {
         title: {name: np.histogram(values, edges)[0] for name, values in own.items()}
         for title, own in panels.items()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jinja2
 import pandas as pd
@@ -15,7 +15,7 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from relrecall.errors import RelrecallError
-from relrecall.views.blocks import AttentionView, Heading, Headline, Lead, Note, Table, TokenView
+from relrecall.views.blocks import AttentionView, Block, Heading, Note, Table, TokenView
 from relrecall.views.charts import draw, is_figure
 from relrecall.views.layout import caption_of
 from relrecall.views.names import Section, contents, file_names, is_drawn
@@ -105,17 +105,7 @@ def _render(
 def _items(title: str, blocks: Sequence[Any], explained: set[str], with_pictures: bool) -> Iterable[_Item]:
     for given, (prefix, name) in zip(blocks, file_names(title, blocks), strict=True):
         block = given.chart if isinstance(given, Caption) else given
-        if not is_figure(block) and type(block) not in (
-            Section,
-            Heading,
-            Lead,
-            Note,
-            Headline,
-            Table,
-            TokenView,
-            AttentionView,
-            Downloads,
-        ):
+        if not is_figure(block) and type(block) not in (*get_args(Block), Section, Downloads):
             raise RelrecallError(
                 f"A page cannot hold a {type(block).__name__}. Use the classes of relrecall.blocks, or a plotly figure."
             )

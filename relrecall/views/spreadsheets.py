@@ -19,7 +19,8 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
     for place, kind in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(kind):
             frame.isetitem(place, frame.iloc[:, place].astype(object).map(_inert))
-    return str(frame.rename(columns=_inert).to_csv(index=False)).encode("utf-8-sig")
+    # Before Python 3.13, only the characters of the row ending make a cell quoted, and a bare CR would end the row.
+    return str(frame.rename(columns=_inert).to_csv(index=False, lineterminator="\r\n")).encode("utf-8-sig")
 
 
 def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:

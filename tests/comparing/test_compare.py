@@ -144,3 +144,8 @@ def test_the_command_compares_saved_results(model, edited, tmp_path, capsys):
     assert main(["compare", *files, "--json"]) == 0
     row, expected = json.loads(capsys.readouterr().out)["differences"][0], rr.compare(saved).differences
     assert (row["result"], row["difference"]) == ("edited", expected["difference"][0])
+
+
+def test_a_typed_prompt_that_recurs_pairs_with_its_own_repeat(model, edited):
+    asked = dict(prompt=["Oslo is in", "Oslo is in", "Lima is in"], target="Peru")
+    assert rr.compare([rr.logit_lens(each, **asked) for each in (model, edited)]).count == 3

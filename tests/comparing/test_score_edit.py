@@ -94,3 +94,22 @@ def test_a_fine_tuning_that_gives_the_new_object_for_every_subject_scores_badly(
     assert narrow.loc["before"].tolist() == [0, 0, 1, 0]
     assert narrow.loc["after", "efficacy"] == 1 and narrow.loc["after", "score"] > 0.7
     assert blunt.loc["after"].tolist() == [1, 1, 0, 0]
+
+
+def test_a_paraphrase_and_a_neighbour_keep_their_own_spacing(model):
+    text = "Rome est la capitale de l'[Y]"
+    facts = rr.load_facts(
+        [
+            dict(
+                subject="Rome",
+                object="Italie",
+                relation="r",
+                rival="Inde",
+                paraphrases=[text],
+                neighbours=[text],
+            )
+        ],
+        templates=text.replace("Rome", "[X]"),
+    )
+    own, *others = rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), facts).prompts["margin_before"]
+    assert others == pytest.approx([own, own], abs=1e-5)

@@ -288,3 +288,8 @@ def test_a_ratios_interval_covers_the_truth_though_facts_repeat():
         covered += [] if np.isnan(low) else [low <= 0.4 <= high]
     assert len(covered) > 280 and 0.92 < np.mean(covered) < 0.98
     assert np.isnan(clustered_ratio([1, 2, 3], [1, -1, 0.5])).all()
+
+
+def test_lists_of_unlike_lengths_are_not_cut_in_silence(model):
+    with pytest.warns(UserWarning, match="only the first 1 of each"):
+        rr.circuit(model, favoured_facts(model, ["a", "b"]), heads={"a": HEADS[:3], "b": HEADS[:1]}, **ANY)

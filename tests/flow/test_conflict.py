@@ -145,9 +145,26 @@ def test_an_answer_counts_in_the_subject_or_the_context_only_as_whole_words(mode
             "Volvo Cars", "Sweden", "", "Volvo Cars is in", context="Volvo Cars is in Sweden.", rival="Volvo"
         ),
         rr.Fact("Romania", "Oman", "", "Romania is in", rival="Peru"),
+        rr.Fact("Juba", "South Sudan", "", "Juba is in", context="Juba is in South Sudan.", rival="Sudan"),
+        rr.Fact("Kosti", "Sudan", "r", "Kosti is in", context="Kosti is in South Sudan."),
+        rr.Fact("Wau", "South Sudan", "r", "Wau is in"),
     ]
     table = rr.conflict(model, facts).facts
-    assert list(table["own_passage"]) == ["contradicting", "supporting", ""] and not table["in_subject"].any()
+    assert list(table["own_passage"]) == [
+        "contradicting",
+        "supporting",
+        "",
+        "supporting",
+        "contradicting",
+        "",
+    ]
+    assert not table["in_subject"].any() and table["rival"][4] == "South Sudan"
+
+
+def test_a_drawn_rival_is_no_other_right_answer(model):
+    facts = [rr.Fact("Bern", name, "r", "Bern speaks") for name in ("German", "French", "Italian", "Romansh")]
+    table = rr.conflict(model, [*facts, rr.Fact("Lima", "Spanish", "r", "Lima speaks")], explain=False).facts
+    assert list(table["rival"][:4]) == ["Spanish"] * 4
 
 
 @needs_data

@@ -67,3 +67,25 @@ def test_knockout_takes_words_or_positions_and_gives_intervals_over_facts(model)
         stats.ttest_1samp(values, 0).confidence_interval(), rel=1e-4
     )
     assert rr.knockout(model, "Oslo is", subject="Oslo").change["relation"].isnan().all()
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_every_digit_of_a_number_is_blocked(model, fast):
+    result = rr.knockout(model, **PROMPT, target="7354", window=99, fast=fast, cache=False)
+    target = make_tokenizer()(" 7354").input_ids
+    ids, last = torch.tensor([[*IDS[0], *target[:-1]]]), result.settings["groups"]["last"][0]
+    readers = list(range(last, ids.shape[1]))
+    assert len(readers) > 1
+
+    def probability(hidden):
+        mask = torch.full((ids.shape[1],) * 2, -torch.inf).triu(1)
+        for reader in readers:
+            mask[reader, hidden(reader)] = -torch.inf
+        logits = make_hf("llama")(ids, attention_mask=mask[None, None]).logits[0, -len(target) :].detach()
+        return float(logits.softmax(1)[range(len(target)), target].prod())
+
+    for group, hidden in (
+        ("subject", lambda _: result.settings["groups"]["subject"]),
+        ("last", lambda own: own),
+    ):
+        assert_near(result.change[group], [probability(hidden) / probability(lambda _: []) - 1] * 3, 1e-3)

@@ -43,6 +43,10 @@ def test_an_answer_that_every_subject_gets_is_told_from_one_that_depends_on_it(c
     guessed = rr.dissect(stubborn, prompts, subject=[first, second, third], samples=2)
     assert list(guessed.swaps["other"]) == [second, first]
     assert f"for 2 of the 3, the prediction {KEPT}" in repr(guessed) and "the object" not in repr(guessed)
+    mixed = rr.dissect(stubborn, prompts[:2], subject=[first, second], target=[second, None], samples=1)
+    assert list(mixed.knowledge.prompts["is_guess"]) == [False, True]
+    assert "For 1 prompt no object was given" in repr(mixed.knowledge)
+    assert "For 3 prompts no object was given" in guessed.knowledge._repr_html_()
 
 
 def test_a_guess_is_not_called_the_answer(model):

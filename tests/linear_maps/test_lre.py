@@ -241,3 +241,9 @@ def test_a_relation_that_a_constant_guess_gets_right_is_also_left_out_of_the_mea
     means = scores.intervals.query("metric == 'faithfulness'").set_index("relation")["value"]
     assert means["mean over relations"] == pytest.approx(1.75 / 3)
     assert means["mean over relations with varied objects"] == pytest.approx(0.375)
+
+
+def test_steering_to_what_is_both_a_subject_and_an_object_warns(model):
+    lre = rr.fit_lre(model, facts_of([("Peru", "Chile"), ("Chile", "Bolivia")]), layer=1)
+    with pytest.warns(UserWarning, match="both a subject and an object"):
+        lre.steer("Mali", to="Chile")

@@ -173,8 +173,14 @@ def test_a_text_is_matched_as_whole_words_and_an_idle_edit_warns(gpt2):
 
     assert changed("Apple Inc.", "He left Apple Inc., the firm") == [".,"]
     assert changed("Chad", "So Chadwick went to Chad") == [" Chad"]
-    with pytest.warns(UserWarning, match="changes nothing here"):
-        rr.logit_lens(gpt2.with_edits(rr.Steer(0, torch.ones(768), token="Chad")), "So Chadwick went to")
+    idle = gpt2.with_edits(rr.Steer(0, torch.ones(768), token="Chad"))
+    for run in (
+        lambda text: rr.logit_lens(idle, text),
+        idle.logits,
+        lambda text: idle.activations(text, "z"),
+    ):
+        with pytest.warns(UserWarning, match="changes nothing here"):
+            run("So Chadwick went to")
 
 
 def test_a_probe_or_a_map_that_was_set_to_read_edits_is_saved_with_them(folder, tmp_path):

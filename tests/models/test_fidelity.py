@@ -231,3 +231,14 @@ def test_running_out_of_memory_on_loading_gets_advice(folder, monkeypatch, error
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", fail)
     with pytest.raises(rr.RelrecallError, match=r"^Out of memory.*dtype='bfloat16'.*device="):
         rr.load_model(folder)
+
+
+def test_a_bridge_that_fails_where_the_model_runs_is_refused(monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("Original component not set.")
+
+    monkeypatch.setattr("transformer_lens.model_bridge.TransformerBridge.forward", fail)
+    with pytest.raises(
+        rr.RelrecallError, match=r"TransformerLens fails on .* runs by itself: Original component"
+    ):
+        adopt(make_hf("llama"))

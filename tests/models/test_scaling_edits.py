@@ -114,3 +114,14 @@ def test_a_span_that_no_prompt_has_is_pointed_out_and_a_table_names_heads(model)
     assert edit.heads == tuple(zip(top["layer"], top["head"], strict=True))
     with pytest.warns(UserWarning, match="names Span.name='rivl'. changes nothing"):
         assert probability(model.with_edits(edit)) == pytest.approx(probability(model), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("span", ["subject", "relation"])
+def test_probing_scales_the_attention_to_every_token_of_a_span(model, span):
+    edited = model.with_edits(rr.ScaleAttention([(1, 2)], rr.Span(span), 5))
+    subjects, prompt = ("New York City", "York City"), "New York City is in"
+    rows = [dict(text=f"{prompt} Peru", subject=subject, object="Peru") for subject in subjects]
+    found = rr.extract(edited, rows, layout="plain", bos=True).features("z")
+    for own, subject in zip(found, subjects, strict=True):
+        expected = edited.activations(rr.Fact(subject, "Peru", "", prompt), "z", bos=True)[:, -1]
+        assert_near(own, expected)

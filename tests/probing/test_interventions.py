@@ -1,5 +1,6 @@
 """Head ablation and faithfulness."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -105,3 +106,18 @@ def test_faithfulness_favours_token_score_when_one_word_decides():
     assert margins[0].nunique() == 1 and margins[0].iloc[0] > 1
     assert abs(margins.loc["token_score", 1]) < 0.25 * margins.loc["token_score", 0]
     assert result.lead.set_index("method").loc["random", "low"] > 0
+    assert re.search("is lower than with [^;]*a random choice", result._repr_html_())
+    assert "is not clearly other than" in rr.faithfulness(probe, rows[:3], counts=[99])._repr_html_()
+
+
+def test_faithfulness_never_blocks_the_first_token_of_a_plain_prompt(model):
+    rows = [dict(text=f"a {word} Bo", subject="a", object="Bo", relation=word) for word in ("in", "of")]
+    recall = rr.extract(model, rows, layout="plain", bos=False)
+    assert {len(prompt.token_ids) for prompt in recall.prompts} == {2}  # the sink, and the recall position
+    margins = rr.faithfulness(rr.fit_probe(recall, probe="ridge", scannable=False), recall).examples
+    assert list(margins.groupby("example")["margin"].nunique()) == [1, 1]
+
+
+def test_ablating_within_one_relation_is_warned_of(recall):
+    with pytest.warns(UserWarning, match="one relation"):
+        rr.ablate_heads(None, recall[recall.labels == recall.labels[0]][:3], heads=[(0, 0)])

@@ -8,6 +8,7 @@ import pytest
 
 import relrecall as rr
 from relrecall.cli import main
+from relrecall.cli.running import parse
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +97,7 @@ def test_a_calibrated_threshold_keeps_its_promise_and_no_more(model, plain, cali
         else:
             assert reached["other_tokens_read"] == (len(others) + 1) // 10 - 1
         assert f"({reached['objects_read']} of {len(objects)}) of the objects" in scan._repr_html_()
+        assert ("The last token has none" in scan._repr_html_()) == look_ahead
     assert probe.scan("Oslo is").settings["threshold"] == 0.5
 
 
@@ -140,6 +142,13 @@ def test_the_command_holds_sentences_out_or_asks_for_some(folder, tmp_path, caps
     assert main(["fit", *data, *fitting, "--layout", "plain", "--save", probe]) == 0
     assert held_out("--load", probe, *data, "--relations", "mother") == 4
     assert main([*scan, "--load", probe]) == 2 and "--data beside --load" in capsys.readouterr().err
+
+
+def test_a_command_holds_out_all_the_wordings_of_a_fact(folder):
+    flags = ["--model", folder, "--facts", "--per-relation", "4", "--probe", "ridge", "--n-features", "5"]
+    probe, unseen = parse(["faithfulness", *flags]).probe_and_unseen()
+    wordings = unseen.to_frame().groupby(["relation", "subject"]).size()
+    assert set(wordings) == {4} and probe.settings["examples"] == len(unseen)
 
 
 def test_a_scan_needs_a_plain_probe(recall):

@@ -10,8 +10,10 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import relrecall as rr
+from relrecall.probing.activations.recall import fact_numbers
 from relrecall.probing.evaluation import ablation
 from relrecall.results.intervals import clustered_mean, mean_intervals, paired_auroc
+from relrecall.tracing.studies.findings import similarity_by_length
 
 TRIALS = 400
 ENOUGH = 0.92  # 95% less three standard errors of that many trials
@@ -71,6 +73,35 @@ def test_a_linear_maps_faithfulness_is_covered_when_draws_differ(draws):
     facts = pd.DataFrame(rows, columns=["relation", "draw", "subject", "faithfulness"])
     table = rr.LREScores(relations=None, trials=None, facts=facts, layers=None).intervals[:TRIALS]
     assert coverage(table[["low", "high"]].to_numpy(), 0.5) > ENOUGH
+
+
+def test_a_mean_over_relations_has_width_though_they_agree():
+    facts = pd.DataFrame({"relation": [*"aabb"], "draw": 0, "subject": range(4), "faithfulness": 1.0})
+    for rows in (facts, facts[:2]):
+        mean = rr.LREScores(relations=None, trials=None, facts=rows, layers=None).intervals.iloc[-1]
+        assert mean["low"] < 0.5 and mean["high"] == 1
+
+
+def test_a_similarity_between_subjects_is_covered_though_each_stands_on_either_side():
+    generator, n_subjects = np.random.default_rng(0), 12
+    first, second = np.triu_indices(n_subjects, 1)
+    oddness = generator.normal(size=(TRIALS, n_subjects))
+    values = oddness[:, first] + oddness[:, second] + 0.5 * generator.normal(size=(TRIALS, len(first)))
+    compared = pd.concat(
+        pd.DataFrame(dict(first=first, second=second, same_fact=False, subject_tokens=trial, similarity=own))
+        for trial, own in enumerate(values)
+    )
+    means = similarity_by_length(compared, range(n_subjects))
+    assert 0.995 > coverage(means[["low", "high"]].to_numpy(), 0) > ENOUGH
+
+
+def test_sentences_of_one_fact_count_as_one_even_without_a_template():
+    rows = [
+        dict(text=f"Ann {n} Bo, Cy", subject="Ann", object=name, relation="r")
+        for n in "12"
+        for name in ("Bo", "Cy")
+    ]
+    assert list(fact_numbers(rr.load_examples(rows))) == [0, 1, 0, 1]
 
 
 def test_trivial_variants_of_a_fact_narrow_no_interval(model):

@@ -1,4 +1,6 @@
+import csv
 import dataclasses
+import io
 import json
 import zipfile
 
@@ -11,6 +13,7 @@ from every_result import LABEL, SENTENCE, SUBJECT
 import relrecall as rr
 from relrecall.blocks import Histograms
 from relrecall.views.charts import draw
+from relrecall.views.spreadsheets import csv_bytes
 
 KINDS = [
     name
@@ -42,6 +45,11 @@ def test_exported_cells_cannot_run_as_formulas(results, tmp_path):
     assert confusion.columns[1] == confusion.iloc[0, 0] == f"'{LABEL}"
     assert pd.read_csv(tmp_path / "head_scores.csv")["head_score"].min() < 0  # numbers stay numbers
     assert f"'{LABEL}" in set(pd.read_csv(tmp_path / "queries.csv")["relation"])
+
+
+def test_a_carriage_return_stays_within_its_cell():
+    written = csv_bytes(pd.DataFrame({"token": ["a\r=1+1"], "value": [2]})).decode("utf-8-sig")
+    assert list(csv.reader(io.StringIO(written, newline=""))) == [["token", "value"], ["a\r=1+1", "2"]]
 
 
 @pytest.mark.parametrize("kind", KINDS)

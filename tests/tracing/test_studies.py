@@ -239,6 +239,34 @@ def test_another_subjects_residual_is_patched_in_as_a_hook_would(model, study):
     assert rr.repair(model, listed).other_subject is None
     typed = rr.repair(model, [(*listed[0], row.other_prompt)])
     assert typed.other_subject["gain"][0] == pytest.approx(gains[-1], abs=1e-6)
+    donors_own = model.logits(row.other_prompt, last=True).softmax(0)[pair.target_id]
+    assert typed.pairs["p_other"][0] == pytest.approx(float(donors_own), rel=1e-3)
+
+    # A pair without a control enters the main curve, but not the one that the control is held against.
+    mixed = rr.repair(model, [("Oslo is in", "Oslo was", "Peru"), (*listed[0], row.other_prompt)])
+    alone = typed.layers.query("kind == 'resid'")["gain"]
+    assert list(mixed.other_subject["own_gain"]) == pytest.approx(list(alone), abs=1e-6)
+    assert list(mixed.other_subject["own_lead"]) == pytest.approx(
+        list(alone - typed.other_subject["gain"]), abs=1e-6
+    )
+    assert list(mixed.figure().data[-1].y) == list(mixed.other_subject["own_gain"])
+
+
+def test_a_token_that_only_begins_the_object_is_neither_correct_nor_incorrect(gpt2):
+    answers = {
+        "Argentina": ("Buenos Aires", ()),
+        "France": ("City of Light", ("Paris",)),
+        "Japan": ("Abu Dhabi", ()),
+    }
+    rows = [
+        dict(subject=name, object=own, aliases=list(more), relation="r")
+        for name, (own, more) in answers.items()
+    ]
+    templates = ["Spain: Madrid. Italy: Rome. Chile: Santiago. [X]:", "Peru: Lima. [X]:"]
+    study = rr.consistency(gpt2, rr.load_facts(rows, templates=templates), threshold=1, samples=1)
+    top = study.pairs.query("target_type == 'top'")
+    assert list(top["target"]) == [" Buenos", " Paris", " Tokyo"]
+    assert top["correct"].tolist() == [pd.NA, True, False] and "1 target only begins" in study._repr_html_()
 
 
 def test_repair_takes_a_studys_inconsistent_pairs(model, study):

@@ -155,6 +155,9 @@ def test_a_small_budget_runs_smaller_batches_to_the_same_result(model, passes):
     assert max(torch.as_tensor(each).numel() for each in passes) < largest / 5
     with pytest.raises(rr.RelrecallError, match="Raise memory_budget"):
         rr.trace(model, **long, memory_budget=1e3)
+    with pytest.raises(rr.RelrecallError, match="positive number of bytes"):
+        rr.trace(model, **long, memory_budget="8e9")
+    assert_close(rr.trace(model, **long, memory_budget=float("inf")).p_restored, expected.p_restored, **CLOSE)
 
 
 def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from every_result import HOSTILE, LABEL, SUBJECT
 
 import relrecall as rr
-from relrecall.results.reports import Introduced, write_report
+from relrecall.results.reports import write_report
 from relrecall.views.blocks import Lead
 
 sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
@@ -212,8 +212,8 @@ def test_no_error_bar_hides_another(show, kind):
 def test_a_long_page_opens_on_its_findings_and_has_working_contents(show, results, tmp_path):
     page = show("Check")
     assert page.locator("nav").count() == 0
-    parts = Introduced({kind: results[kind] for kind in ("Explanation", "Scan")}, "Tour", [Lead("Found.")])
-    page.goto(write_report(tmp_path / "long", parts).as_uri())
+    parts = {kind: results[kind] for kind in ("Explanation", "Scan")}
+    page.goto(write_report(tmp_path / "long", parts, title="Tour", opening=[Lead("Found.")]).as_uri())
     text = page.locator(".rr").inner_text()
     assert text.split()[2:4] == ["Found.", "Contents"] and text[text.index("[_]") :].startswith(
         "[_] is a blank"

@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 from plotly.offline import get_plotlyjs
 
 import relrecall as rr
-from relrecall.views.blocks import Curves, HeatMaps, Map
+from relrecall.views.blocks import Curves, HeatMaps, Histograms, Map
 from relrecall.views.charts import draw
 from relrecall.views.markup import CIRCUITSVIS_BUNDLE
 from relrecall.views.pictures import files
@@ -123,6 +123,13 @@ def test_a_histogram_counts_every_episode_near_its_accuracy(recall):
     ):
         half_a_bin = (bars.x[1] - bars.x[0]) / 2
         assert_allclose(np.repeat(bars.x, bars.y), np.sort(result.episodes[column]), atol=half_a_bin + 1e-9)
+
+
+def test_shares_that_lie_on_the_edges_of_bins_leave_no_gaps():
+    figure = draw(
+        Histograms({"": {"": np.arange(20) / 20}}, title="", x_title="", y_title="", x_range=(0, 1))
+    )
+    assert list(figure.data[0].y) == [1] * 20
 
 
 def test_a_scatter_has_one_point_per_relation(results):

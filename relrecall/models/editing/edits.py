@@ -1,7 +1,7 @@
 """Changes to a model's forward pass, as data."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -10,6 +10,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.datasets.examples import Example
+from relrecall.datasets.facts import Fact
 from relrecall.errors import RelrecallError, require_count, require_text
 
 
@@ -77,7 +79,7 @@ class Ablate(_Declared):
     heads: Sequence[tuple[int, int]] = ()
     mlps: Sequence[int] = ()
     _: KW_ONLY
-    mean_over: Any = field(default=None, repr=False)
+    mean_over: Iterable[str | Example | Fact] | None = field(default=None, repr=False)
     means: Sequence[Tensor] | None = field(default=None, repr=False)
     token: Token = None
 

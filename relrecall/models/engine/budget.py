@@ -1,8 +1,11 @@
 """How many tokens a pass may hold, and which rows go together."""
 
+import sys
 from collections.abc import Iterator, Sequence
+from numbers import Real
 from typing import NamedTuple
 
+from relrecall.errors import RelrecallError
 from relrecall.models.runner import Runner
 from relrecall.runs.resources import available_memory
 
@@ -29,9 +32,13 @@ CPU_BUDGET, DEVICE_BUDGET = Budget(1024, overhead=64), Budget(16384, overhead=10
 
 def memory_of(runner: Runner, memory_budget: float | None) -> float:
     """The bytes of activations to hold: those asked for, or half of what a device has free."""
-    if memory_budget is not None:
-        return memory_budget
-    return CPU_MEMORY if runner.device.type == "cpu" else available_memory(runner.device) / 2
+    if memory_budget is None:
+        return CPU_MEMORY if runner.device.type == "cpu" else available_memory(runner.device) / 2
+    if not isinstance(memory_budget, Real) or not float(memory_budget) > 0:
+        raise RelrecallError(
+            f"memory_budget must be a positive number of bytes, such as 8e9, not {memory_budget!r}."
+        )
+    return min(memory_budget, sys.maxsize)  # it is divided into whole numbers, which infinity is not
 
 
 def token_bytes(runner: Runner, *, keys: int = 2 * ROW_TOKENS, unembedded: float = 1, states: int = 0) -> int:

@@ -14,6 +14,7 @@ from relrecall.models.running.invariants import TOLERANCE, worst_token_error
 from relrecall.models.running.layers import MIXERS
 from relrecall.models.running.network import Network
 from relrecall.models.running.passes import Pass
+from relrecall.runs.resources import is_out_of_memory
 from relrecall.runs.threads import Undo
 
 COMPARED_TOKENS = 16
@@ -27,9 +28,16 @@ def require_faithful(network: Network, reference: Any, ids: Sequence[int], name:
     sublayers = _sublayers(network)
     own_sublayers = {part: module for part, module in reference.named_modules() if part in sublayers}
     options = {"use_cache": False} if network.wraps_module else {}
-    found = _outputs(network, functools.partial(network.bridge, **options), ids, sublayers)
     own_forward = functools.partial(reference, use_cache=False, logits_to_keep=COMPARED_TOKENS)
     expected = _outputs(network, lambda tokens: own_forward(tokens).logits, ids, own_sublayers)
+    try:
+        found = _outputs(network, functools.partial(network.bridge, **options), ids, sublayers)
+    except RuntimeError as failure:
+        if is_out_of_memory(failure):
+            raise
+        raise RelrecallError(
+            f"TransformerLens fails on {name}, which runs by itself: {failure} {_likely_cause(reference)}"
+        ) from failure
     errors = {
         part: worst_token_error(found[part], output)
         for part, output in expected.items()

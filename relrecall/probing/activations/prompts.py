@@ -92,6 +92,7 @@ class Prompt:
         blocked: Tokens that no other may attend to.
         prefix: The tokens of the layout and of any BOS, before the last.
         relation: The sentence's tokens before the last, but for the subject's.
+        subject: The subject's tokens, up to `subject_position`.
     """
 
     token_ids: tuple[int, ...]
@@ -100,19 +101,17 @@ class Prompt:
     blocked: tuple[int, ...] = ()
     prefix: tuple[int, ...] = ()
     relation: tuple[int, ...] = ()
+    subject: tuple[int, ...] = ()
 
     @property
     def key(self) -> str:
         """Prompts with one key have the same activations."""
-        return content_key(
-            self.token_ids, self.subject_position, self.blocked, self.prefix[-1:], self.relation[-1:]
-        )
+        return content_key(self.token_ids, self.subject_position, self.blocked, dict(self.path.spans))
 
     @property
     def path(self) -> Path:
-        subject = () if self.subject_position is None else (self.subject_position,)
         return Path(
-            self.token_ids, spans={"prefix": self.prefix, "subject": subject, "relation": self.relation}
+            self.token_ids, spans={"prefix": self.prefix, "subject": self.subject, "relation": self.relation}
         )
 
 
@@ -168,7 +167,19 @@ class Prompter:
         )
         prefix = tuple(place for place in range(length - 1) if place not in written)
         relation = tuple(place for place in range(length - 1) if place in written and place not in of_subject)
-        return Prompt(encoding.ids[:length], object_ids, subject_position, prefix=prefix, relation=relation)
+        subject = (
+            ()
+            if subject_position is None
+            else (*sorted(place for place in of_subject if place < subject_position), subject_position)
+        )
+        return Prompt(
+            encoding.ids[:length],
+            object_ids,
+            subject_position,
+            prefix=prefix,
+            relation=relation,
+            subject=subject,
+        )
 
     def whole(self, example: Example) -> tuple[int, ...]:
         """The tokens of the whole text, of which a prompt's are the first."""

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from relrecall.datasets.examples import Examples
+from relrecall.datasets.examples import Example, Examples
 from relrecall.errors import RelrecallError
 from relrecall.models.model import Model, runner_of
 from relrecall.models.question import Question
@@ -161,10 +161,17 @@ def questions_of(recall: Recall) -> list[Question]:
     return list(map(prompter.question, recall.examples))
 
 
-def example_clusters(examples: Examples, rows: Iterable[int] | None = None) -> list[Any]:
+def fact_numbers(examples: Iterable[Example]) -> np.ndarray:
+    """Each example's fact, as a number. Templates ask a subject one question, whichever of its objects follows."""
+    numbers: dict[tuple[str, str, str], int] = {}
+    facts = [(each.relation, each.subject, "" if each.template else each.object) for each in examples]
+    return np.array([numbers.setdefault(fact, len(numbers)) for fact in facts])
+
+
+def example_clusters(examples: Examples, rows: Iterable[int] | None = None) -> list[np.ndarray]:
     """One clustering of some of the examples, by default all, in which the sentences of one fact are together."""
-    facts = [(example.relation, example.subject, example.object) for example in examples]
-    return [facts if rows is None else [facts[row] for row in rows]]
+    facts = fact_numbers(examples)
+    return [facts if rows is None else facts[list(rows)]]
 
 
 def distinct_rows(recall: Recall) -> list[int]:

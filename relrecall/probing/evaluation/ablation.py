@@ -22,6 +22,7 @@ from relrecall.probing.activations.recall import (
     FeatureSource,
     Recall,
     example_clusters,
+    fact_numbers,
     open_feature,
     questions_of,
     settings_of,
@@ -82,6 +83,11 @@ def ablate_heads(
     runner.warn_of_rounding("drops")
     labels = recall.labels.tolist()
     relations, scores = sorted(set(labels)), {}
+    if len(relations) == 1:
+        warn(
+            "These examples have one relation, so a head's mean keeps all that it says of the relation, and ablating "
+            "it may seem harmless. Give examples of several, and read by_relation."
+        )
     if probe is not None or heads is None:
         by_example = true_head_scores(require_probe(probe), recall)
         scores = {relation: by_example[recall.labels == relation].mean(0) for relation in relations}
@@ -131,10 +137,9 @@ def _of_other_facts(
     scores: Float[Tensor, "example layer head"], recall: Recall
 ) -> Iterator[Float[Tensor, "layer head"]]:
     """For each example, the mean over its relation's other facts, so that no head is tested on what chose it."""
-    (facts,) = example_clusters(recall.examples)
-    fact_numbers, labels, alone = pd.factorize(pd.Series(facts))[0], recall.labels, set()
-    for number, relation in zip(fact_numbers, labels.tolist(), strict=True):
-        others = (labels == relation) & (fact_numbers != number)
+    facts, labels, alone = fact_numbers(recall.examples), recall.labels, set()
+    for number, relation in zip(facts, labels.tolist(), strict=True):
+        others = (labels == relation) & (facts != number)
         if not others.any():
             alone.add(relation)
         yield scores[others if others.any() else labels == relation].mean(0)

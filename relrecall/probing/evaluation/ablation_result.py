@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from relrecall.plurals import counted
 from relrecall.results.intervals import if_defined
-from relrecall.results.phrases import counted, describe_model
+from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
 

@@ -16,7 +16,7 @@ def shuffled_labels(episode: Episode) -> np.ndarray:
 
 
 def tfidf_predictions(examples: Sequence[Example], episode: Episode) -> np.ndarray:
-    """Return the answers of ridge on the words that the model is shown: the sentence without its object."""
+    """Return the answers of ridge on the words of the whole sentence, without its object."""
     support = [_without_object(examples[row]) for row in episode.support.flat]
     query = [_without_object(examples[row]) for row in episode.query.flat]
     words = TfidfVectorizer(token_pattern=r"\w+")

@@ -15,9 +15,10 @@ from relrecall.datasets.wikidata import Endpoint, is_property, property_figures
 from relrecall.errors import RelrecallError
 from relrecall.options import documented
 from relrecall.options.probing import WikidataOptions
+from relrecall.plurals import counted
 from relrecall.probing.evaluation.relations import RelationScores
 from relrecall.results.intervals import spearman_interval, with_interval
-from relrecall.results.phrases import counted, describe_model
+from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Cloud, Lead, Note, Scatters, Table
 
@@ -64,7 +65,13 @@ class Correlates(Result):
         finding = "No correlation is defined: that takes three relations that differ."
         if len(measured):
             best = measured.loc[measured["spearman"].abs().idxmax()]
-            finding = f"It goes most with the {TITLES[best['correlate']]} (Spearman {best['spearman']:.2f})."
+            interval = spearman_interval(best["spearman"], best["relations"])
+            finding = (
+                f"The largest Spearman correlation, {with_interval(best['spearman'], interval, '.2f')}, is with the "
+                f"{TITLES[best['correlate']]}."
+            )
+            if not interval.low * interval.high > 0:
+                finding += " No interval rules out chance there."
         yield Lead(
             f"A probe's precision on {counted(len(names), 'relation')}, in {describe_model(self.settings)}, "
             f"was set against four other things about them. {finding}"

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from relrecall.datasets.examples import Example, require_labels
+from relrecall.datasets.examples import require_labels
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
-from relrecall.probing.activations.recall import Recall, distinct_rows, require_recall
+from relrecall.plurals import counted
+from relrecall.probing.activations.recall import Recall, distinct_rows, fact_numbers, require_recall
 from relrecall.probing.evaluation.uncertainty import Draws
-from relrecall.results.phrases import counted
 
 Seeds = int | Sequence[int]
 SplitBy = Literal["template", "subject"]
@@ -180,16 +180,6 @@ def _split(sizes: Mapping[str, int], settled: Mapping[str, bool], n_query: int) 
             sides[group] = totals[True] < max(n_query, totals[False])
             totals[sides[group]] += size
     return sides
-
-
-def fact_numbers(examples: Sequence[Example]) -> np.ndarray:
-    """Return each example's fact. Those that templates made of one share a number, as they were not chosen apart."""
-    numbers: dict[object, int] = {}
-    facts = [
-        (example.relation, example.subject) if example.template else row
-        for row, example in enumerate(examples)
-    ]
-    return np.array([numbers.setdefault(fact, len(numbers)) for fact in facts])
 
 
 def probe_seed(seed: int, episode: int) -> int:

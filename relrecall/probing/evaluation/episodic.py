@@ -13,19 +13,20 @@ from torch import Tensor
 
 from relrecall.datasets.examples import Example, Examples
 from relrecall.errors import RelrecallError
-from relrecall.models.load import load_model
+from relrecall.models.load import ModelLike, load_model
 from relrecall.models.recognition import ModelLink
 from relrecall.models.running.precision import in_full_precision
+from relrecall.plurals import counted
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.prompts import THE_PAPERS, Wording
-from relrecall.probing.activations.recall import Recall, settings_of
-from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, fact_numbers, probe_seed
+from relrecall.probing.activations.recall import Recall, fact_numbers, settings_of
+from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, probe_seed
 from relrecall.probing.evaluation.uncertainty import Draws
 from relrecall.probing.explaining.explanation import Explanation
 from relrecall.probing.explaining.probe import fit_classes
 from relrecall.probing.fitting.method import Method
 from relrecall.results.intervals import Interval, standard_error, with_interval
-from relrecall.results.phrases import counted, describe_model, share_of
+from relrecall.results.phrases import describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, Headline, Lead, Note, Table
 
@@ -134,7 +135,7 @@ class Episodic(Result):
             )
         return why
 
-    def with_model(self, model: Any) -> Self:
+    def with_model(self, model: ModelLike) -> Self:
         """This result, set to run `model` in `explain`.
 
         Args:

@@ -14,6 +14,7 @@ from relrecall.models.analysis import analysis
 from relrecall.models.model import runner_of
 from relrecall.models.recognition import fitted_on
 from relrecall.options.probing import BlockingOptions
+from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.prompts import Prompt, Prompter, Wording
@@ -30,7 +31,7 @@ from relrecall.probing.explaining.probe import (
 )
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.results.intervals import mean_intervals
-from relrecall.results.phrases import counted, describe_model
+from relrecall.results.phrases import describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.runs.progress import progress
 from relrecall.views.blocks import Curves, Heading, Lead, Table
@@ -55,14 +56,10 @@ class Faithfulness(Result):
         return {"curves": self.curves, "lead": self.lead}
 
     def page(self) -> Page:
-        last = self.curves[self.curves["blocked"] == self.curves["blocked"].max()]
-        best = last.loc[last["margin"].idxmin()]
         yield Lead(
-            f"In {counted(self.examples['example'].nunique(), 'sentence')} given "
-            f"to {describe_model(self.settings)}, the "
-            f"tokens that each attribution ranks highest were hidden. With {best['blocked']} hidden, "
-            f"the probe's margin falls furthest for {METHOD_TITLES.get(best['method'], best['method'])}: from "
-            f"{self.curves['margin'].iloc[0]:.2f} to {best['margin']:.2f}."
+            f"In {counted(self.examples['example'].nunique(), 'sentence')} given to {describe_model(self.settings)}, "
+            f"the probe's mean margin is {self.curves['margin'].iloc[0]:.2f}. The tokens that each attribution ranks "
+            f"highest were hidden, up to {self.curves['blocked'].max()} at a time. {self._finding}"
         )
         yield Curves(
             self.curves,
@@ -83,6 +80,19 @@ class Faithfulness(Result):
         margins = ", ".join(f"{row.method} {row.margin:.2f}" for row in last_step.itertuples())
         return f"Faithfulness(margin {before:.2f}; with {most} tokens blocked: {margins})"
 
+    @property
+    def _finding(self) -> str:
+        """Only a paired interval that excludes zero puts one method ahead of another."""
+        titles = self.lead["method"].map(lambda method: METHOD_TITLES.get(method, "a random choice"))
+        is_ahead, is_behind = self.lead["low"] > 0, self.lead["high"] < 0
+        groups = {
+            "lower than": is_ahead,
+            "higher than": is_behind,
+            "not clearly other than": ~is_ahead & ~is_behind,
+        }
+        parts = [f"{words} with {listed(list(titles[rows]))}" for words, rows in groups.items() if rows.any()]
+        return f"Over those counts, the margin with TokenScore is {'; and '.join(parts)}."
+
 
 @analysis(BlockingOptions)
 def faithfulness(
@@ -94,8 +104,8 @@ def faithfulness(
 ) -> Faithfulness:
     """Compare TokenScore, GxA, attention and chance by how fast the probe's margin falls.
 
-    Only the sentence's own tokens are blocked, in both turns: not the scaffolding, whose first token is the
-    attention sink, and not the recall position.
+    Only the sentence's own tokens are blocked, in both turns: not the scaffolding, not the prompt's first token,
+    which is the attention sink, and not the recall position.
 
     Args:
         probe: The probe whose predictions are explained.
@@ -111,7 +121,7 @@ def faithfulness(
     else:
         runner, wording, examples = runner_for(probe), Wording.of(probe.settings), as_examples(examples)
     runner.hiding_site("Blocking attention")  # which refuses a model before any work
-    classifier = classifier_of(probe, Projection(runner, probe.settings["feature"]))
+    classifier = classifier_of(probe, Projection(runner, probe.feature))
     prompter, generator, rows = Prompter(runner.tokenizer, wording), np.random.default_rng(seed), []
     explained = progress(
         explanations(probe, runner, examples, gxa=True, wording=wording), "Blocking tokens", len(examples)
@@ -151,7 +161,7 @@ def _variants(
     why: Explanation, prompt: Prompt, counts: Sequence[int], generator: np.random.Generator
 ) -> dict[tuple[str, int], Prompt]:
     """By method and count, the prompt with that many of the method's top tokens blocked."""
-    eligible = np.flatnonzero(np.array(why.roles[:-1], dtype=str) != "scaffold")
+    eligible = 1 + np.flatnonzero(np.array(why.roles[1:-1], dtype=str) != "scaffold")
     totals = {method: scores.sum(0).numpy() for method, scores in scores_by_method(why).items()}
     totals["random"] = generator.random(len(why.tokens))
     variants = {}

@@ -60,7 +60,8 @@ class FewShot(Episodic):
             x_range=(0, 1),
             caption="Each episode draws its relations and examples anew."
             + (
-                " Shuffled labels should lie near chance. TF-IDF shows how far the words alone go."
+                " Shuffled labels should lie near chance. TF-IDF shows how far the words alone go. It reads the whole "
+                "sentence without its object, even where the model had read less or more of it."
                 if controls
                 else ""
             ),

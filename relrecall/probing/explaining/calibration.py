@@ -14,11 +14,12 @@ from torch import Tensor
 from relrecall.datasets.examples import Example
 from relrecall.errors import RelrecallError, require_probability, warn
 from relrecall.models.runner import Runner
+from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.prompts import Prompter, Wording
 from relrecall.probing.fitting.detector import Detector, sentence_keys
 from relrecall.results.archive import register
-from relrecall.results.phrases import counted, describe_model
+from relrecall.results.phrases import describe_model
 from relrecall.runs.progress import progress
 
 
@@ -31,10 +32,10 @@ class Calibration:
     before_objects: Float[Tensor, "2 object"]
     elsewhere: Float[Tensor, "2 token"]
 
-    def settings(
+    def threshold(
         self, recall: float | None, false_readings: float | None, look_ahead: bool
-    ) -> dict[str, Any]:
-        """The threshold for the one share that is asked for, and what it does on these sentences."""
+    ) -> tuple[float, dict[str, Any]]:
+        """The threshold for the one share that is asked for; and as settings, what it does on these sentences."""
         objects, others = (part[int(look_ahead)].numpy() for part in (self.before_objects, self.elsewhere))
         if recall is not None and false_readings is None:
             require_probability(recall=recall)
@@ -56,10 +57,11 @@ class Calibration:
             "sentences": self.sentences,
             "objects": len(objects),
             "objects_read": int((objects >= threshold).sum()),
+            "objects_read_without_look_ahead": int((self.before_objects[0].numpy() >= threshold).sum()),
             "other_tokens": len(others),
             "other_tokens_read": int((others >= threshold).sum()),
         }
-        return asked | {"threshold": float(threshold), "held_out": held_out}
+        return float(threshold), asked | {"held_out": held_out}
 
 
 register(Calibration)

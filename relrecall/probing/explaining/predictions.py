@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from relrecall.datasets.relation_names import name_of
+from relrecall.plurals import counted
 from relrecall.probing.explaining.explanation import Explanation, on_blanks, token_view
-from relrecall.results.phrases import counted, describe_model, share_of
+from relrecall.results.phrases import describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Table
 

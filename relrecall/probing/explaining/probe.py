@@ -1,6 +1,6 @@
 """A probe fitted on all of a `Recall`, to predict and explain new sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from relrecall.datasets.facts import Fact
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError, require_count, require_probability, warn
 from relrecall.models.analysis import analysis
-from relrecall.models.load import load_model
+from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
 from relrecall.models.recognition import ModelLink, ReferenceStates, fitted_on, with_edits_of
 from relrecall.models.runner import MODEL_SETTINGS, Runner
@@ -23,6 +23,7 @@ from relrecall.models.running.precision import in_full_precision
 from relrecall.models.verbs import texts_of
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import FittingOptions, PredictionOptions, ProbeOptions, ScanOptions
+from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_each
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.features import FeatureName, Projection
@@ -50,7 +51,7 @@ from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoo
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import select_features
 from relrecall.probing.fitting.training import fit_alone
-from relrecall.results.phrases import counted, describe_model
+from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.runs.jobs import Client
 from relrecall.runs.progress import progress
@@ -94,6 +95,11 @@ class Probe(Result):
     detector: Detector | None = None
     calibration: Calibration | None = None
     _link: ModelLink = field(default_factory=ModelLink)
+
+    @property
+    def feature(self) -> FeatureName:
+        """The feature that it reads, such as "att_h"."""
+        return self.settings["feature"]
 
     @in_full_precision()
     def explain(
@@ -143,7 +149,7 @@ class Probe(Result):
             warn(f"The probe was not fitted on {unknown[:10]}: only abstaining is right for those.")
 
         warn_of_other_wording(self, recall)
-        source = open_feature(recall, self.settings["feature"])
+        source = open_feature(recall, self.feature)
         classifier = classifier_of(self, source.projection)
         logits = [
             classifier.logits(source.rows(np.array(rows)))
@@ -186,7 +192,7 @@ class Probe(Result):
     @analysis(ScanOptions)
     def scan(
         self,
-        text: Any,
+        text: str | Example | Fact | Iterable[str | Example | Fact],
         *,
         generate: int = ScanOptions.generate,
         threshold: float = ScanOptions.threshold,
@@ -202,7 +208,7 @@ class Probe(Result):
         require_count(0, generate=generate)
         require_probability(threshold=threshold)
         detector = self._required_detector()
-        options = {"generate": generate, "threshold": threshold, "look_ahead": look_ahead}
+        calibrated: dict[str, Any] = {}
         if recall is not None or false_readings is not None:
             if threshold != ScanOptions.threshold:
                 raise RelrecallError("recall and false_readings choose the threshold. Leave threshold out.")
@@ -211,20 +217,23 @@ class Probe(Result):
                     "That is calibrated on sentences that the probe has not seen: "
                     "use probe.calibrated(held_out).scan(...), or in the command, --data beside --load."
                 )
-            options |= self.calibration.settings(recall, false_readings, look_ahead)
+            threshold, calibrated = self.calibration.threshold(recall, false_readings, look_ahead)
         runner = runner_for(self)
-        classifier = classifier_of(self, Projection(runner, self.settings["feature"]))
+        classifier = classifier_of(self, Projection(runner, self.feature))
         scans = scan_texts(
             classifier,
             detector,
             texts_of(text),
             self.relations,
             self.relation_names,
-            settings_on(self, runner) | options,
+            settings_on(self, runner) | calibrated,
+            generate=generate,
+            threshold=threshold,
+            look_ahead=look_ahead,
         )
         return scans[0] if isinstance(text, str | Example | Fact) else scans
 
-    def with_model(self, model: Any) -> Self:
+    def with_model(self, model: ModelLike) -> Self:
         """This probe, set to read another form of its model.
 
         Args:
@@ -290,13 +299,13 @@ class Probe(Result):
             )
         return self.detector
 
-    def _extract(self, examples: Any, cache: bool, client: Any) -> Recall:
+    def _extract(self, examples: ExamplesLike, cache: bool, client: Client | None) -> Recall:
         _require_its_model(self, runner_for(self))  # before a long run
         model = self._link.model(self.settings)
         return extract(
             model,
             examples,
-            features=[self.settings["feature"]],
+            features=[self.feature],
             cache=cache,
             client=client,
             **vars(Wording.of(self.settings)),
@@ -405,7 +414,7 @@ def explanations(
     prompter = Prompter(runner.tokenizer, wording)
     prompts = list(map(prompter.prompt, examples))
     runner = runner.measured_on([prompt.token_ids for prompt in prompts])
-    projection = Projection(runner, probe.settings["feature"])
+    projection = Projection(runner, probe.feature)
     classifier = classifier_of(probe, projection)
     attribution.require_attributable(projection, tokens=True)
     require_subjects(projection, prompts)
@@ -452,7 +461,7 @@ def true_head_scores(probe: Probe, recall: Recall) -> Float[Tensor, "example lay
     ):
         raise RelrecallError(f"The probe was not fitted on: {', '.join(unknown)}. Leave those examples out.")
     warn_of_other_wording(probe, recall)
-    source = open_feature(recall, probe.settings["feature"])
+    source = open_feature(recall, probe.feature)
     projection = source.projection
     classifier = classifier_of(probe, projection)
     attribution.require_attributable(projection, tokens=False)

@@ -10,16 +10,17 @@ import torch
 
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
+from relrecall.models import verbs
 from relrecall.models.framing import Framing, clean_prompt
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos
-from relrecall.models.verbs import generate
+from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
-from relrecall.results.phrases import counted, describe_model, share_of
+from relrecall.results.phrases import describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Note, Table, TokenView
 
@@ -138,12 +139,17 @@ class Scan(Result):
             if "recall" in settings
             else f"to give a reading to {100 * settings['false_readings']:g}% of the tokens that no object follows"
         )
+        at_the_end = (
+            " The last token has none to look ahead to, and without look-ahead this threshold finds "
+            f"{share_of(held_out['objects_read_without_look_ahead'], held_out['objects'])}. To ask about a prompt's "
+            "end, pass look_ahead=False."
+        )
         return (
             f"The threshold was chosen {aim}, on {counted(held_out['sentences'], 'held-out sentence')} that "
             f"{held_out['model']} read. There it finds {share_of(held_out['objects_read'], held_out['objects'])} "
             "of the objects, whatever relation it names, and gives a reading to "
             f"{share_of(held_out['other_tokens_read'], held_out['other_tokens'])} of the other tokens. "
-            "On text unlike those sentences, both shares may differ."
+            f"On text unlike those sentences, both shares may differ.{at_the_end * settings['look_ahead']}"
         )
 
     def _name(self, relation: str) -> str:
@@ -157,11 +163,16 @@ def scan_texts(
     relations: Sequence[str],
     relation_names: dict[str, str],
     settings: dict[str, Any],
+    *,
+    generate: int,
+    threshold: float,
+    look_ahead: bool,
 ) -> list[Scan]:
-    """`settings` hold the options of `Probe.scan`."""
+    """Return each text's scan. `settings` are the probe's."""
+    settings = settings | {"generate": generate, "threshold": threshold, "look_ahead": look_ahead}
     projection, runner = classifier.projection, classifier.projection.runner
     given, bos = list(map(clean_prompt, texts)), Framing.saved_in(settings).bos
-    wholes = _continued(runner, given, settings["generate"], bos)
+    wholes = _continued(runner, given, generate, bos)
     encodings = [runner.tokenizer.encode(text, [(0, len(text))], bos) for text in wholes]
     for encoding in encodings:
         runner.tokenizer.require_fit(len(encoding.ids), encoding.text)
@@ -181,14 +192,12 @@ def scan_texts(
             {
                 "position": range(len(encoding.ids)),
                 "token": runner.tokenizer.pieces(encoding),
-                "p_here": detector.probabilities(
-                    factors["z"].flatten(1).cpu(), settings["look_ahead"]
-                ).numpy(),
+                "p_here": detector.probabilities(factors["z"].flatten(1).cpu(), look_ahead).numpy(),
                 "relation": [relations[label] for label in probabilities.argmax(1)],
                 "probability": probabilities.max(1),
             }
         )
-        readings["reading"] = readings["relation"].where(readings["p_here"] >= settings["threshold"])
+        readings["reading"] = readings["relation"].where(readings["p_here"] >= threshold)
         readings["generated"] = [end > len(prompt) for _, end in encoding.offsets]
         scans.append(
             Scan(
@@ -208,4 +217,4 @@ def _continued(runner: Runner, texts: list[str], n_tokens: int, bos: Bos) -> lis
     if not n_tokens:
         return texts
     paths = [Path(runner.tokenizer.prompt_ids(text, bos)) for text in texts]
-    return [text + more for text, more in zip(texts, generate(runner, paths, n_tokens), strict=True)]
+    return [text + more for text, more in zip(texts, verbs.generate(runner, paths, n_tokens), strict=True)]

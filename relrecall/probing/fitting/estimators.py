@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils.multiclass import check_classification_targets
@@ -35,7 +36,7 @@ class FeatureSelector(SelectorMixin, BaseEstimator):
         self.n_features, self.ties = n_features, ties
 
     @in_full_precision()
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Choose the features, whose flat places are then in `index_`.
 
         Args:
@@ -46,7 +47,7 @@ class FeatureSelector(SelectorMixin, BaseEstimator):
         self.index_ = _select(x, labels, Method("ridge", self.n_features, self.ties)).numpy()
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: ArrayLike) -> Any:
         """The chosen features: [example, selected].
 
         Args:
@@ -84,7 +85,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         self.probe, self.n_features, self.ties, self.seed = probe, n_features, ties, seed
 
     @in_full_precision()
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Train the probe.
 
         Args:
@@ -112,7 +113,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         self.intercept_ = bias.numpy() - weight.double().numpy() @ centre.double().numpy()
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
         """The logits, [example, class]; with two classes, the second's less the first's.
 
         Args:
@@ -121,7 +122,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         logits = self._logits(X)
         return logits[:, 1] - logits[:, 0] if len(self.classes_) == 2 else logits
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Each class's probability: [example, class].
 
         Args:
@@ -129,7 +130,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         """
         return torch.from_numpy(self._logits(X)).softmax(1).numpy()
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         """The most probable label of each example.
 
         Args:
@@ -139,7 +140,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         return np.asarray(self.classes_[places])
 
     @in_full_precision()
-    def _logits(self, X: Any) -> np.ndarray:
+    def _logits(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         x = validate_data(self, _as_matrix(X), reset=False)
         used = np.flatnonzero(self.coef_.any(0))
@@ -153,7 +154,7 @@ def _as_matrix(X: Any) -> Any:
 
 
 def _training_set(
-    estimator: BaseEstimator, X: Any, y: Any
+    estimator: BaseEstimator, X: ArrayLike, y: ArrayLike
 ) -> tuple[Float[Tensor, "example feature"], Int[Tensor, " example"], np.ndarray]:
     x, y = validate_data(estimator, _as_matrix(X), y, dtype=np.float32, order="C", force_writeable=True)
     check_classification_targets(y)

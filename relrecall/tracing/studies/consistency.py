@@ -24,7 +24,7 @@ from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
 from relrecall.options.tracing import ConsistencyOptions, NoiseOptions, PairOptions, RestoringOptions
 from relrecall.questions.corruption import Noise, noise_level
-from relrecall.questions.targets import spaced_answer
+from relrecall.questions.targets import spaced_answer, target_ids
 from relrecall.runs.jobs import Client
 from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration
 from relrecall.tracing.gate import NON_FACTUAL, require_threshold, warn_of_rounding
@@ -101,6 +101,9 @@ def consistency(
         for row in _pairs_of_fact(runner, facts, number, paraphrases[number].questions, effects)
     ]
     pairs = pd.DataFrame(rows).rename_axis("pair")
+    pairs = pairs.astype(
+        {name: "boolean" for name in ("correct", "paraphrase_correct") if pairs[name].hasnans}
+    )
     is_dropped = pairs["target"].str.strip().isin({*NON_FACTUAL, *dropped_words})
     pairs["factual"] = ~is_dropped & ~pairs["target"].str.isspace()
     pairs["traced"] = pairs["factual"] & (
@@ -189,6 +192,15 @@ def _pairs_of_fact(
     runner: Runner, facts: Facts, number: int, questions: Sequence[Question], effects: Effects
 ) -> Iterator[dict[str, Any]]:
     fact, base = facts[number], questions[0]
+    names = (fact.object, *fact.aliases)
+    beginnings = {ids[0] for name in names if len(ids := target_ids(runner, base, name)) > 1}
+
+    def is_correct(token: int) -> bool | None:
+        """None for a token that only begins the object, as the rest is not followed."""
+        if token != NO_TOKEN and runner.tokenizer.decode([token]).strip() in names:
+            return True
+        return None if token in beginnings else False
+
     for column, target_type in enumerate(("top", "candidate")):
         predictions, p_clean, p_corrupted = (part[:, column].tolist() for part in effects)
         if predictions[0] == NO_TOKEN:
@@ -209,8 +221,9 @@ def _pairs_of_fact(
                 "target": texts[0],
                 "target_id": predictions[0],
                 "is_top": predictions[0] == int(effects.predictions[0, 0]),
-                "correct": str(texts[0]).strip() == fact.object,
+                "correct": is_correct(predictions[0]),
                 "prediction": texts[paraphrase],
+                "paraphrase_correct": is_correct(predictions[paraphrase]),
                 "consistent": predictions[paraphrase] == predictions[0],
                 "base_p_clean": p_clean[0],
                 "base_total_effect": p_clean[0] - p_corrupted[0],

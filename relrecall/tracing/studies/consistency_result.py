@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 
 from relrecall.errors import RelrecallError
-from relrecall.results.intervals import if_defined, mean_intervals, with_interval
-from relrecall.results.phrases import counted, describe_framing, describe_model, share_of
+from relrecall.plurals import counted
+from relrecall.results.intervals import if_defined, with_interval
+from relrecall.results.phrases import describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.tracing.comparison import Comparison, compare_traces
 from relrecall.tracing.result import Trace
@@ -27,7 +28,8 @@ class Consistency(Result):
     Attributes:
         pairs: One row per paraphrase and type of target. `target` is the base prompt's answer, and `correct`
             says whether that is the fact's object. `prediction` is the paraphrase's own answer, and
-            `paraphrase_correct` says the same of it. `p_clean` and `total_effect` are the target's on the
+            `paraphrase_correct` says the same of it. Either is missing where the token only begins an object of
+            several. `p_clean` and `total_effect` are the target's on the
             paraphrase. `base_trace` and `trace` are places in `traces`.
         counts: How many pairs each filter leaves, by type of target and relation.
         fact_similarity: The similarity of drawn pairs of traces, of one fact or of different ones.
@@ -143,13 +145,18 @@ def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subje
         caption="If inconsistent pairs lie near zero, the model was not recalling a fact there at all.",
     )
     yield Histograms(
-        _panels(base[base["factual"]], "base_total_effect", split_by="correct"),
+        _panels(base[base["factual"]].dropna(subset="correct"), "base_total_effect", split_by="correct"),
         title="Total effect on the base prompt, by correctness (candidates: those not also top)",
         x_title="total effect",
         y_title="prompts",
         log=True,
         caption="An incorrect answer far to the right depends on the subject all the same.",
     )
+    if n_begun := base["correct"][base["factual"]].isna().sum():
+        yield Note(
+            f"The study follows one token. {counted(n_begun, 'target only begins', 'targets only begin')} an object of "
+            "several, and that figure leaves out what is neither correct nor incorrect."
+        )
     if pairs["traced"].any():
         yield from _similarities(tables, metric_title(settings["metric"]), subjects)
     else:
@@ -172,20 +179,19 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Seq
         caption="Only the subject's rows are compared. Similarity tells consistent pairs from inconsistent ones "
         "only if the two groups lie apart.",
     )
-    compared = tables["fact_similarity"].sort_values("subject_tokens")
-    compared["facts"] = compared["same_fact"].map({True: "same fact", False: "different facts"})
-    by_subject = [[subjects[place] for place in compared["first"]]]
-    yield Curves(
-        mean_intervals(compared, ["facts", "subject_tokens"], "similarity", by_subject),
-        x="subject_tokens",
-        y="similarity",
-        by="facts",
-        title="Same fact against different facts, with 95% intervals",
-        x_title="subject tokens",
-        y_title=metric,
-        x_ticks=compared["subject_tokens"].unique().tolist(),
-        caption="Different facts also have different subjects here, so a gap may come from the subject alone.",
-    )
+    if len(tables["fact_similarity"]):
+        means = findings.similarity_by_length(tables["fact_similarity"], subjects)
+        yield Curves(
+            means.assign(facts=means["same_fact"].map({True: "same fact", False: "different facts"})),
+            x="subject_tokens",
+            y="similarity",
+            by="facts",
+            title="Same fact against different facts, with 95% intervals",
+            x_title="subject tokens",
+            y_title=metric,
+            x_ticks=means["subject_tokens"].unique().tolist(),
+            caption="Different facts also have different subjects here, so a gap may come from the subject alone.",
+        )
     peaks = tables["peak_tokens"].pivot_table("traces", "subject_tokens", "peak_token")
     lengths = range(1, peaks.index.max() + 1)
     peaks = peaks.reindex(index=lengths, columns=lengths)  # on equal axes, the last token is the diagonal
@@ -205,8 +211,8 @@ def _controls(tables: Mapping[str, pd.DataFrame], metric: MetricName) -> Page:
     yield Heading("Does a map belong to its fact, or only to its subject?")
     if "controls" not in tables:
         yield Note(
-            "This study has no subject that was traced in two facts, so alike maps may only show a shared subject. "
-            "To test that, add a second relation for the same subjects."
+            "This study has no subject that was traced in two facts, with different targets and as many tokens in "
+            "both. So alike maps may only show a shared subject. To test that, add such facts for some subjects."
         )
         return
     controls, overview = tables["controls"], tables["control_overview"]

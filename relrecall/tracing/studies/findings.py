@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from relrecall.results.intervals import mean_intervals
 from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import Scorer, subject_map
 
@@ -56,7 +57,7 @@ def steps(pairs: pd.DataFrame, threshold: float) -> pd.DataFrame:
         columns |= {f"{target_type}_dropped": -np.diff(left, prepend=n_pairs), f"{target_type}_left": left}
     reasons = [
         "",
-        "the base prompt has no such target: none of the relation's objects is in its top 10",
+        "the base prompt has no such target: none of its top 10 tokens is a whole object of the relation",
         "the target is on the list of words that state no fact",
         "the base prompt's total effect is under the threshold",
         "the paraphrase's total effect is under the threshold",
@@ -146,6 +147,24 @@ def fact_similarity(keys: Sequence[TraceKey], score: Scorer, seed: int) -> pd.Da
         subject_tokens=lengths[table["first"]],
         similarity=score(table.to_numpy()),
     )
+
+
+def similarity_by_length(compared: pd.DataFrame, subjects: Sequence[str]) -> pd.DataFrame:
+    """The means of `fact_similarity`, with 95% intervals over the `subjects` of the traces.
+
+    A comparison of different facts rests on two subjects, so it stands in the cluster of each. A subject moves the
+    mean by both its places, which doubles the interval: as much as four clusterings do.
+    """
+    both = pd.concat(
+        compared.assign(subject=[subjects[place] for place in compared[side]]) for side in ("first", "second")
+    ).sort_values("subject_tokens")
+    means = [
+        mean_intervals(
+            rows, ["same_fact", "subject_tokens"], "similarity", [rows["subject"]] * (1 if is_same else 4)
+        )
+        for is_same, rows in both.groupby("same_fact")
+    ]
+    return pd.concat(reversed(means), ignore_index=True).drop(columns="count")
 
 
 def two_objects(keys: Sequence[TraceKey], score: Scorer) -> pd.DataFrame:

@@ -7,10 +7,11 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
+from relrecall.plurals import counted
 from relrecall.results.hybrids import head_map
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis, with_interval
 from relrecall.results.peaks import HEAD_NAMES, Peak, outlined
-from relrecall.results.phrases import counted, decimals, describe_framing, describe_model, share_of
+from relrecall.results.phrases import decimals, describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.tracing.phrases import (
     beside_gate,

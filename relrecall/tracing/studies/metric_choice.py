@@ -1,5 +1,7 @@
 """Which similarity metric to trust: by a user's judgements, or by telling facts apart."""
 
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,7 +77,10 @@ class MetricChoice(Result):
 
 @documented(ReadingOptions)
 def choose_metric(
-    study: Consistency, judgements: Any = None, *, encoding: str | None = ReadingOptions.encoding
+    study: Consistency,
+    judgements: str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]] | None = None,
+    *,
+    encoding: str | None = ReadingOptions.encoding,
 ) -> MetricChoice:
     """Score all six metrics on a study's traces.
 

@@ -18,7 +18,7 @@ from relrecall.errors import RelrecallError, require_count
 from relrecall.models.analysis import analysis
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.scoring import Scorer
-from relrecall.models.framing import Chat, Framing, given
+from relrecall.models.framing import Chat, Framing, Prompt, given
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run, Task
@@ -28,7 +28,7 @@ from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, RunningOptions
 from relrecall.options.tracing import RepairOptions
 from relrecall.questions.head_sets import all_heads
-from relrecall.questions.targets import with_target
+from relrecall.questions.targets import Target, with_target
 from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import clustered_mean
 from relrecall.results.phrases import describe_model
@@ -67,7 +67,7 @@ class _Variant(NamedTuple):
 @analysis(RepairOptions, FramingOptions, RunningOptions)
 def repair(
     model: ModelLike,
-    pairs: Consistency | pd.DataFrame | Sequence[Any],
+    pairs: Consistency | pd.DataFrame | Sequence[Sequence[Prompt | Target]],
     *,
     limit: int | None = RepairOptions.limit,
     seed: int = RepairOptions.seed,
@@ -104,7 +104,9 @@ def repair(
     runner.warn_of_idle_edits([question.path() for pair in jobs for question in pair])
     runner.warn_of_rounding("gains")
     run = Run(runner, client=client)
-    means, outcomes = _patched(run, table["job"], table["base_prompt"], _variants(runner))
+    variants = _variants(runner)
+    own = _patched(run, table["job"], variants)
+    means, outcomes = own.means(table["base_prompt"]), own.outcomes()
 
     origin = {}
     if isinstance(pairs, Consistency):
@@ -118,11 +120,10 @@ def repair(
 
     other_subject = None
     if len(controls := table["control"].dropna()):
-        residuals = [variant for variant in _variants(runner) if variant.kind == "resid"]
-        other_subject, back = _patched(run, controls, table["base_prompt"][controls.index], residuals)
-        other_subject = other_subject.drop(columns=["kind", "head"])
+        other = _patched(run, controls, [variant for variant in variants if variant.kind == "resid"])
+        other_subject = _against_own(other, own, table["base_prompt"][controls.index])
         outcomes["other_prompt"] = controls.map(lambda pair: pair.donor.text)
-        outcomes["other_first_layer"] = back["first_layer"]
+        outcomes[["p_other", "other_first_layer"]] = other.outcomes()[["p_base", "first_layer"]]
     return Repair(
         settings=runner.settings
         | framing.settings(runner, jobs[0].donor)
@@ -135,21 +136,50 @@ def repair(
     )
 
 
-def _patched(
-    run: Run, jobs: pd.Series, facts: pd.Series, variants: Sequence[_Variant]
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Each variant's mean gain, with the pairs of one fact as a cluster; and each pair's outcome."""
+class _Gains(NamedTuple):
+    """What patching did for some pairs. The tables have a row for each pair, and a column for each variant."""
+
+    variants: pd.DataFrame
+    gain: pd.DataFrame
+    is_top: pd.DataFrame
+    unpatched: pd.DataFrame  # each pair's `p_base`, `p_paraphrase`, and whether the latter `is_top`
+
+    def means(self, facts: pd.Series) -> pd.DataFrame:
+        """Each variant's mean gain over the pairs in the index of `facts`. The pairs of one fact are a cluster."""
+        gain = clustered_mean(self.gain.loc[facts.index], [facts])
+        restored = self.is_top.loc[facts.index].mean()
+        return self.variants.assign(
+            gain=gain.value, count=gain.observations, low=gain.low, high=gain.high, restored=restored
+        )
+
+    def outcomes(self) -> pd.DataFrame:
+        """Each pair's probabilities, and the first layer whose residual brings back an answer that had left."""
+        comes_back = self.is_top.loc[:, self.variants["kind"] == "resid"].to_numpy()
+        is_mended = comes_back.any(1) & ~self.unpatched["is_top"]
+        return self.unpatched.drop(columns="is_top").assign(
+            first_layer=np.where(is_mended, comes_back.argmax(1), np.nan)
+        )
+
+
+def _patched(run: Run, jobs: pd.Series, variants: Sequence[_Variant]) -> _Gains:
     patched = run.map(_PATCHING, list(jobs), variants=variants)
     p_donor, chances, is_top = (torch.stack(part).numpy() for part in zip(*patched, strict=True))
-    gain = clustered_mean(chances[:, 1:] - chances[:, :1], [facts])
-    means = pd.DataFrame(variants).assign(
-        gain=gain.value, count=gain.observations, low=gain.low, high=gain.high, restored=is_top[:, 1:].mean(0)
+    unpatched = {"p_base": p_donor, "p_paraphrase": chances[:, 0], "is_top": is_top[:, 0]}
+    tables = (chances[:, 1:] - chances[:, :1], is_top[:, 1:], unpatched)
+    return _Gains(pd.DataFrame(variants), *(pd.DataFrame(table, index=jobs.index) for table in tables))
+
+
+def _against_own(other: _Gains, own: _Gains, facts: pd.Series) -> pd.DataFrame:
+    """`Repair.other_subject`. Only some pairs have a control, so the subject's own residual is taken on those too."""
+    is_residual = own.variants["kind"] == "resid"
+    of_own = own.means(facts)[is_residual].reset_index(drop=True)
+    lead = clustered_mean(own.gain.loc[facts.index, is_residual].to_numpy() - other.gain.to_numpy(), [facts])
+    return (
+        other.means(facts)
+        .drop(columns=["kind", "head"])
+        .join(of_own[["gain", "low", "high", "restored"]].add_prefix("own_"))
+        .assign(own_lead=lead.value, own_lead_low=lead.low, own_lead_high=lead.high)
     )
-    # An answer that never left does not come back.
-    comes_back = is_top[:, 1:][:, means["kind"] == "resid"] & ~is_top[:, :1]
-    first_layer = np.where(comes_back.any(1), comes_back.argmax(1), np.nan)
-    outcomes = {"p_base": p_donor, "p_paraphrase": chances[:, 0], "first_layer": first_layer}
-    return means, pd.DataFrame(outcomes, index=jobs.index)
 
 
 def _failing(runner: Runner, study: Consistency, framing: Framing, seed: int) -> pd.DataFrame:

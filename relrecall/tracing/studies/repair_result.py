@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from relrecall.plurals import counted
 from relrecall.results.hybrids import head_map
-from relrecall.results.phrases import counted, describe_model, share_of
+from relrecall.results.phrases import describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Table
 
@@ -20,9 +21,11 @@ class Repair(Result):
             from `low` to `high`, and the share of pairs in which the target is `restored` as the top answer.
         heads: The same for each head's `z`.
         pairs: Each pair, with the target's probability on both prompts, and the `first_layer` whose residual
-            brings the answer back. `other_prompt` and `other_first_layer` are its control's, if it has one.
+            brings the answer back. `other_prompt`, the target's probability `p_other` there, and
+            `other_first_layer` are its control's, if it has one.
         other_subject: The control: as `layers`, for the residual of a base prompt with another subject and another
-            answer. None if no pair has one.
+            answer. The columns that begin with `own_` are for the subject's own residual on the same pairs, and
+            `own_lead` is the paired difference in gain. None if no pair has a control.
     """
 
     layers: pd.DataFrame
@@ -47,6 +50,10 @@ class Repair(Result):
         curves = [self.layers]
         if self.other_subject is not None:
             curves.append(self.other_subject.assign(kind="resid, from another subject"))
+            if self.pairs["other_prompt"].hasnans:
+                own = self.other_subject.set_index("layer").filter(like="own_")
+                own = own.rename(columns=lambda name: name.removeprefix("own_")).reset_index()
+                curves.append(own.assign(kind="resid, on the pairs with another subject"))
         title = "Patching the base prompt's last-token state into the paraphrase"
         yield Curves(
             pd.concat(curves, ignore_index=True),
@@ -88,6 +95,7 @@ class Repair(Result):
             )
         controlled = self.pairs.dropna(subset="other_prompt")
         return (
-            "That residual may hold the answer itself. Another subject's holds the relation without it, and at some "
-            f"layer brings the answer back for {share_of(controlled['other_first_layer'].count(), len(controlled))}."
+            "That residual may hold the answer itself, as the last layer's does. After another subject's prompt, the "
+            f"answer's mean probability is {controlled['p_other'].mean():.3f}. That prompt's residual, at some layer, "
+            f"brings the answer back for {share_of(controlled['other_first_layer'].count(), len(controlled))}."
         )
