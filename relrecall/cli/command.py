@@ -194,6 +194,12 @@ class DataAnalysis(Analysis):
         return self.given(RunningOptions) | {"client": self.client}
 
 
+def load_probe(path: str) -> rr.Probe:
+    if not isinstance(probe := rr.load(path), rr.Probe):
+        raise RelrecallError(f"{path} holds a {type(probe).__name__}. Save a probe with `relrecall fit`.")
+    return probe
+
+
 def _connect(address: str) -> Any:
     try:
         from distributed import Client

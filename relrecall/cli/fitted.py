@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import relrecall as rr
-from relrecall.cli.command import Results
+from relrecall.cli.command import Results, load_probe
 from relrecall.cli.probing import ExamplesAnalysis
 from relrecall.errors import RelrecallError
 from relrecall.options import REQUIRED, option
@@ -60,9 +60,7 @@ class Applying(Fitting):
     )
 
     def saved_probe(self, path: str) -> "tuple[rr.Probe, rr.Model]":
-        probe = rr.load(path)
-        if not isinstance(probe, rr.Probe):
-            raise RelrecallError(f"{path} holds a {type(probe).__name__}. Save a probe with `relrecall fit`.")
+        probe = load_probe(path)
         for name, value in (self.method() | self.wording()).items():
             if value != probe.settings.get(name):
                 raise RelrecallError(

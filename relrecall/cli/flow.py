@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import relrecall as rr
-from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results
+from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results, load_probe
 from relrecall.errors import RelrecallError
 from relrecall.options import option
 from relrecall.options.general import MentionOptions
@@ -120,10 +120,7 @@ class Circuit(DataAnalysis, name="circuit"):
             return {"Circuit": rr.circuit(self.load_model(), self.load_facts(), **options)}
         if "heads" in options:
             raise RelrecallError("Give --heads or --load, not both.")
-        if not isinstance(probe := rr.load(self.load), rr.Probe):
-            raise RelrecallError(
-                f"{self.load} holds a {type(probe).__name__}. Save a probe with `relrecall fit`."
-            )
+        probe = load_probe(self.load)
         return {"Circuit": rr.circuit(self.model_of(probe), self.load_facts(), heads=probe, **options)}
 
     def printed_table(self, result: "rr.Circuit") -> object:

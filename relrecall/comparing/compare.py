@@ -15,7 +15,7 @@ from relrecall.options.tracing import SimilarityOptions
 from relrecall.plurals import counted
 from relrecall.probing.evaluation.episodic import Episodic
 from relrecall.results.pairing import DIFFERENCES, By, Measures, changes, differences, lined_up, mean_curves
-from relrecall.results.result import Result, by_label, shared_settings
+from relrecall.results.result import Result, by_label, shared_settings, two_or_more
 from relrecall.tracing.comparison import compare_traces
 from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import MetricName, Values
@@ -39,15 +39,11 @@ def compare(
             `knockout`, `logit_lens`, `direct_effects`, `trace_facts`, `conflict`, `dissect`, `few_shot` or `trace`.
     """
     require_choice("by", by, ("fact", "order"))
-    listed: Any = list(traces.values()) if isinstance(traces, Mapping) else traces
-    if (
-        not isinstance(listed, Sequence)
-        or len(listed) < 2
-        or not all(isinstance(each, Result) for each in listed)
-    ):
-        raise RelrecallError(
-            "compare takes a list or a dict of two or more traces, or of other results of one kind."
-        )
+    listed = two_or_more(
+        traces,
+        Result,
+        "compare takes a list or a dict of two or more traces, or of other results of one kind.",
+    )
     if all(isinstance(each, Trace) for each in listed):
         return compare_traces(
             listed, metric, values, list(map(str, traces)) if isinstance(traces, Mapping) else ()

@@ -27,7 +27,7 @@ from relrecall.knowledge_scores.result import (
 from relrecall.plurals import counted
 from relrecall.results.pairing import differences, lined_up
 from relrecall.results.phrases import describe_framing, describe_model, listed
-from relrecall.results.result import Page, Result, by_label, shared_settings
+from relrecall.results.result import Page, Result, by_label, shared_settings, two_or_more
 from relrecall.views.blocks import Curves, Heading, Lead, Table
 
 
@@ -142,15 +142,9 @@ def compare_knowledge(results: Sequence[Knowledge] | Mapping[str, Knowledge]) ->
     Args:
         results: What `knowledge` returned for each, in the order to show; or a dict of them, by your own labels.
     """
-    given = list(results.values()) if isinstance(results, Mapping) else results
-    if (
-        not isinstance(given, Sequence)
-        or len(given) < 2
-        or not all(isinstance(each, Knowledge) for each in given)
-    ):
-        raise RelrecallError(
-            "compare_knowledge takes a list or a dict of two or more results of knowledge()."
-        )
+    given = two_or_more(
+        results, Knowledge, "compare_knowledge takes a list or a dict of two or more results of knowledge()."
+    )
     first = given[0]
     if any(
         (each.facts.items, each.facts.templates, each.facts.objects)

@@ -17,7 +17,7 @@ from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_count
 from relrecall.extents import overlap
 from relrecall.models.engine.batches import Batch
-from relrecall.models.loading.fingerprint import mark
+from relrecall.models.loading.fingerprint import marks
 from relrecall.models.loading.tracking import Tracker
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
@@ -227,7 +227,7 @@ def _one_for_one(runner: Runner, question: Question, other: str) -> Ids | None:
 def _vocabulary_level(runner: Runner) -> float:
     """Kept for as long as the embeddings, and what the model makes of one, stay the same."""
     vocabulary = range(min(len(runner.tokenizer), runner.vocabulary))
-    state = (vocabulary, mark(runner.network.bridge.W_E), mark(runner.embed(vocabulary[-1:])))
+    state = (vocabulary, marks([runner.network.bridge.W_E, runner.embed(vocabulary[-1:])]))
     known = _default_levels.get(runner.tracker)
     if known is None or known[0] != state:
         known = _default_levels[runner.tracker] = state, _level(runner, vocabulary)

@@ -87,3 +87,8 @@ def describe_framing(settings: Mapping[str, Any]) -> str:
         words.append("after its context")
     words += [f"{name} not used" for name in settings.get("unused", ())]
     return ", ".join(words)
+
+
+def framing_in_brackets(settings: Mapping[str, Any]) -> str:
+    """Such as " (with BOS)"; empty for an older result."""
+    return f" ({words})" if (words := describe_framing(settings)) else ""

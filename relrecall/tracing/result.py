@@ -15,7 +15,7 @@ from relrecall.results.archive import register
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import standard_error, with_error
 from relrecall.results.peaks import HEAD_NAMES, Peak, in_cells, name_tokens, outlined
-from relrecall.results.phrases import decimals, describe_framing, describe_model
+from relrecall.results.phrases import decimals, describe_framing, describe_model, framing_in_brackets
 from relrecall.results.result import Page, Result
 from relrecall.tracing.engine.restoration import Restoration, Runs
 from relrecall.tracing.gate import NON_FACTUAL
@@ -300,7 +300,7 @@ def make_trace(
 
 def effect_blocks(result: Trace) -> Page:
     settings = result.settings
-    framing = f" ({words})" if (words := describe_framing(settings)) else ""
+    framing = framing_in_brackets(settings)
     guess = ", its own top prediction," if result.is_guess else ""
     clean, corrupted = (format(value, decimals(value)) for value in (result.p_clean, result.p_corrupted))
     yield Lead(

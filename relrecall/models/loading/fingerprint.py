@@ -101,10 +101,6 @@ def digest(tensor: Tensor) -> str:
     return f"{_form(tensor)}{xxhash.xxh3_128_hexdigest(in_memory_order.data)}"
 
 
-def mark(tensor: Tensor) -> str:
-    return marks([tensor])[0]
-
-
 def marks(tensors: Sequence[Tensor]) -> list[str]:
     """Return for each tensor a text that changes with it. A device computes its own, with one wait for all."""
     sums = {place: _checksum(tensor) for place, tensor in enumerate(tensors) if not tensor.is_cpu}

@@ -9,7 +9,7 @@ import pandas as pd
 from relrecall.errors import RelrecallError
 from relrecall.plurals import counted
 from relrecall.results.intervals import if_defined, with_interval
-from relrecall.results.phrases import describe_framing, describe_model, share_of
+from relrecall.results.phrases import describe_model, framing_in_brackets, share_of
 from relrecall.results.result import Page, Result
 from relrecall.tracing.comparison import Comparison, compare_traces
 from relrecall.tracing.result import Trace
@@ -108,7 +108,7 @@ def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subje
     top = pairs[pairs["target_type"] == "top"]
     factual, traced = top[top["factual"]], pairs[pairs["traced"]]
     n_traced = len(traced.drop_duplicates(["fact", "paraphrase"]))
-    framing = f" ({words})" if (words := describe_framing(settings)) else ""
+    framing = framing_in_brackets(settings)
     yield Lead(
         f"{describe_model(settings)} was asked {counted(top['fact'].nunique(), 'fact')} "
         "in a base prompt and in paraphrases"

@@ -11,7 +11,12 @@ from relrecall.plurals import counted
 from relrecall.results.hybrids import head_map
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis, with_interval
 from relrecall.results.peaks import HEAD_NAMES, Peak, outlined
-from relrecall.results.phrases import decimals, describe_framing, describe_model, share_of
+from relrecall.results.phrases import (
+    decimals,
+    describe_model,
+    framing_in_brackets,
+    share_of,
+)
 from relrecall.results.result import Page, Result
 from relrecall.tracing.phrases import (
     beside_gate,
@@ -50,7 +55,7 @@ class KnownFacts(Result):
 
     def page(self) -> Page:
         effects, settings = self.facts["total_effect"], self.settings
-        framing = f" ({words})" if (words := describe_framing(settings)) else ""
+        framing = framing_in_brackets(settings)
         yield Lead(
             f"{describe_model(settings)} was given {counted(len(effects), 'fact')}{framing}, with and without noise "
             f"on the subject. {describe_gated(self)}"
@@ -137,7 +142,7 @@ def describe_heads(result: KnownFacts) -> str:
 
 def mean_maps(result: KnownFacts) -> Iterator[HeatMaps]:
     settings = result.settings
-    framing = f" ({words})" if (words := describe_framing(settings)) else ""
+    framing = framing_in_brackets(settings)
     unit = f"indirect effect ({MEASURE_WORDS[settings.get('measure', 'probability')]})"
     effect = "Mean indirect effect" if result.facts["traced"].sum() > 1 else "Indirect effect"
 
