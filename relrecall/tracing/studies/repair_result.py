@@ -53,7 +53,7 @@ class Repair(Result):
             if self.pairs["other_prompt"].hasnans:
                 own = self.other_subject.set_index("layer").filter(like="own_")
                 own = own.rename(columns=lambda name: name.removeprefix("own_")).reset_index()
-                curves.append(own.assign(kind="resid, on the pairs with another subject"))
+                curves.append(own.assign(kind="resid, on the control's pairs"))
         title = "Patching the base prompt's last-token state into the paraphrase"
         yield Curves(
             pd.concat(curves, ignore_index=True),
