@@ -1,9 +1,10 @@
 """Work on many items that is kept as it is finished, here or on a cluster."""
 
 import functools
+import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -44,6 +45,8 @@ class Task(Generic[Value]):
         value: The class of those values: a NamedTuple, whose fields are tensors or what JSON can hold.
         tokens: Called as `tokens(item, **options)`: about how many tokens an item adds to a pass.
         kind: The part of the cache that holds it.
+        sharing: For an item that takes many passes by itself: what those that share their work have in common. On a
+            CPU each run of such items is a job, so that an interrupt loses little.
     """
 
     name: str
@@ -53,6 +56,7 @@ class Task(Generic[Value]):
     value: type[Value]
     tokens: Callable[..., float]
     kind: str = "flow"
+    sharing: Callable[[Any], object] | None = None
 
 
 class Run(NamedTuple):
@@ -99,7 +103,7 @@ class Run(NamedTuple):
                     disk=disk,
                     folder=cache_folder(task.kind),
                 )
-            groups = list(self._jobs(missing, [task.tokens(item_of[key], **options) for key in missing]))
+            groups = list(self._jobs(task, {key: item_of[key] for key in missing}, options))
             jobs = [[item_of[key] for key in group] for group in groups]
             for group, values in zip(
                 groups, run_on_model(work, runner, jobs, task.label, self.client), strict=True
@@ -111,22 +115,29 @@ class Run(NamedTuple):
             for fields in cached_map(keys, TensorCache(folder) if folder else None, compute)
         ]
 
-    def _jobs(self, keys: Sequence[str], tokens: Sequence[float]) -> Iterator[list[str]]:
+    def _jobs(
+        self, task: Task[Any], items: Mapping[str, Any], options: dict[str, Any]
+    ) -> Iterator[list[str]]:
         """Runs of keys that fill a few passes. A cluster's workers may have devices, and each gets some work."""
+        tokens = {key: task.tokens(item, **options) for key, item in items.items()}
         is_on_cpu = self.runner.device.type == "cpu" and self.client is None
         most = float(PASSES_PER_JOB * (CPU_BUDGET if is_on_cpu else DEVICE_BUDGET).tokens)
         if self.client is not None:
             n_workers = max(1, len(self.client.nthreads()))
-            most = min(most, sum(size for size in tokens if size < math.inf) / (JOBS_PER_WORKER * n_workers))
-        job: list[str] = []
-        used = 0.0
-        for key, size in zip(keys, tokens, strict=True):
-            if job and used + size > most:
-                yield job
-                job, used = [], 0.0
-            job.append(key)
-            used += size
-        yield job
+            finite = sum(size for size in tokens.values() if size < math.inf)
+            most = min(most, finite / (JOBS_PER_WORKER * n_workers))
+        for _, keys in itertools.groupby(
+            items, lambda key: is_on_cpu and task.sharing and task.sharing(items[key])
+        ):
+            job: list[str] = []
+            used = 0.0
+            for key in keys:
+                if job and used + tokens[key] > most:
+                    yield job
+                    job, used = [], 0.0
+                job.append(key)
+                used += tokens[key]
+            yield job
 
 
 def _run_job(

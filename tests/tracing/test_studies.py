@@ -112,6 +112,19 @@ def test_an_interrupted_study_resumes_to_the_same_result(model, cache, monkeypat
     assert not set(sum(done[:3], ())) & set(sum(done[4:], ())) and done[4] == done[3]
 
 
+def test_on_a_cpu_a_job_traces_one_subject_in_all_its_wordings(model, monkeypatch):
+    task, jobs = study_module._TRACES, []
+
+    def recorded(runner, cases, **options):
+        jobs.append([case.question.subject for case in cases])
+        return task.work(runner, cases, **options)
+
+    monkeypatch.setattr(study_module, "_TRACES", replace(task, work=recorded))
+    facts = rr.load_facts("sample", per_relation=1)
+    rr.consistency(model, facts, threshold=-1, samples=1, cache=False)
+    assert [set(job) for job in jobs] == [{fact.subject} for fact in facts] and min(map(len, jobs)) > 1
+
+
 def test_a_study_where_nothing_passes_still_reports(model, tmp_path):
     result = rr.consistency(model, "sample", threshold=1)
     assert "nothing was traced" in rr.load(result.report(tmp_path).parent)._repr_html_()

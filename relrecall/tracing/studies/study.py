@@ -183,4 +183,5 @@ _TRACES = Task(
     Runs,
     lambda case, noise, **_: _noised_tokens(case.question, noise),
     "traces",
+    sharing=lambda case: case.question.subject,
 )
