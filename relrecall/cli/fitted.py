@@ -81,6 +81,10 @@ class Applying(Fitting):
             [row for own in by_relation.values() for rows in list(own.values())[first::2] for row in rows]
             for first in (0, 1)
         )
+        if not unseen:
+            raise RelrecallError(
+                "Half of each relation's facts are held out, and none has two. Give more facts."
+            )
         return self.fit(recall[fitting]), recall[unseen]
 
 

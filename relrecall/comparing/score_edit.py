@@ -14,7 +14,7 @@ from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_s
 from relrecall.errors import RelrecallError, warn
 from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import Span, token_in
-from relrecall.models.framing import Chat, Framing
+from relrecall.models.framing import Chat, Framing, with_spans
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
@@ -108,9 +108,9 @@ def _questions(runner: Runner, framing: Framing, facts: Facts, fact: Fact) -> It
         question = (
             framing.located(runner, prompt, mentions[-1]) if mentions else framing.question(runner, prompt)
         )
-        yield PARAPHRASE, _spaced(question, has_space)
+        yield PARAPHRASE, _spaced(with_spans(question, fact), has_space)
     for prompt, has_space in map(cut_at_object, fact.neighbours):
-        yield NEIGHBOURHOOD, _spaced(framing.question(runner, prompt), has_space)
+        yield NEIGHBOURHOOD, _spaced(with_spans(framing.question(runner, prompt), fact), has_space)
 
 
 def _spaced(question: Question, has_space: bool | None) -> Question:

@@ -4,6 +4,7 @@ Other tools use these headers for offsets and records. Such a cell is passed ove
 """
 
 import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,8 @@ from relrecall.datasets.facts import Fact
 from relrecall.datasets.readers.fact_layouts import SPAN_COLUMN
 from relrecall.datasets.readers.rows import LABEL_KEYS, Row, is_blank
 from relrecall.errors import RelrecallError
+
+_COUNT_OR_OFFSET = re.compile(rf"candidates|{re.escape(SPAN_COLUMN)}(.*[._])?(start|end)")
 
 
 def with_extras(fact: Fact, row: Row) -> Fact:
@@ -43,9 +46,14 @@ def foreign_fields(row: Row) -> list[str]:
     fields = [
         name for name, check in is_own.items() if name in row.cells and not all(map(check, row.values(name)))
     ]
-    if str(row.cells.get("candidates")).isdecimal():  # how many there were
-        fields.append("candidates")
-    return fields + [name for name in (f"{SPAN_COLUMN}start", f"{SPAN_COLUMN}end") if name in row.cells]
+    numbers = [
+        name for name, cell in row.cells.items() if _COUNT_OR_OFFSET.fullmatch(name) and _is_whole(cell)
+    ]
+    return fields + numbers
+
+
+def _is_whole(cell: Any) -> bool:
+    return str(cell).removesuffix(".0").isdecimal()
 
 
 def _is_name(value: Any) -> bool:

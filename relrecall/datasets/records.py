@@ -73,14 +73,15 @@ class Records(Sequence[Item]):
         raise NotImplementedError
 
     def _with_source_of(self, other: Self) -> Self:
-        """This set, whose settings and skipped rows also cover the `other` unless both are parts of one loaded set."""
-        own, others = (({"subset_of": len(each)} | each.settings, each.skipped) for each in (self, other))
-        if own == others:
-            return self
+        """This set, whose settings and skipped rows also cover the `other`. One source's count once."""
         sources = dict.fromkeys(str(each.settings.get("data")) for each in (self, other))
-        skipped = self.skipped + other.skipped
+        skipped = self.skipped + tuple(
+            row for row in other.skipped if len(sources) > 1 or row not in self.skipped
+        )
         shared = {name: value for name, value in self.settings.items() if other.settings.get(name) == value}
-        whole = sum(each.settings.get("subset_of", len(each)) for each in (self, other))
+        wholes = [each.settings.get("subset_of", len(each)) for each in (self, other)]
+        # Sources of one name may be one set, or two that were in memory.
+        whole = sum(wholes) if len(sources) > 1 else max(*wholes, len({*self.items, *other.items}))
         settings = shared | {"data": ", ".join(sources), "skipped_rows": len(skipped), "subset_of": whole}
         return replace(self, settings=settings, skipped=skipped)  # type: ignore[type-var]
 

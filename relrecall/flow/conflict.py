@@ -84,7 +84,7 @@ def conflict(
     table = asked.table(runner).assign(
         object=[fact.object for fact in facts],
         rival=[fact.rival for fact in facts],
-        own_passage=[_role_of_context(fact) for fact in facts],
+        own_passage=[_role_of_context(fact, facts) for fact in facts],
         in_subject=[
             bool(whole_word_spans(fact.subject.casefold(), fact.object.casefold())) for fact in facts
         ],
@@ -121,7 +121,7 @@ def _posed(runner: Runner, framing: Framing, facts: Facts, fact: Fact, passage: 
         return _SLOT.sub(lambda slot: words[slot[1]], passage)
 
     contexts = {"none": None, "supporting": giving(fact.object), "contradicting": giving(fact.rival)}
-    if role := _role_of_context(fact):
+    if role := _role_of_context(fact, facts):
         contexts[role] = fact.context
     questions = []
     for context in contexts.values():
@@ -159,7 +159,7 @@ def _in_conflict(facts: Facts, seed: int) -> Facts:
     facts = replace(facts, items=tuple(rivalled))
     has_rival = [row for row, fact in enumerate(facts) if fact.rival]
     facts = _keeping(facts, has_rival, "has no rival, and its relation no other object (add a rival column)")
-    has_role = [row for row, fact in enumerate(facts) if not fact.context or _role_of_context(fact)]
+    has_role = [row for row, fact in enumerate(facts) if not fact.context or _role_of_context(fact, facts)]
     return _keeping(
         facts, has_role, "has a context that names neither its object nor its rival as whole words"
     )
@@ -174,16 +174,15 @@ def _keeping(facts: Facts, rows: Sequence[int], reason: str) -> Facts:
 def _with_a_rival(fact: Fact, rights: Sequence[str], facts: Facts, seed: int) -> Fact:
     if fact.rival:
         return fact
-    names = fact.candidates or facts.objects.get(fact.relation, ())
     others = [
         name
-        for name in names
+        for name in _choices(fact, facts)
         if name not in (*rights, *fact.aliases)
         and not name.startswith(fact.object)
         and not fact.object.startswith(name)
     ]
     # A context that gives the object must not name its rival too. One that does not give it may name the rival.
-    named = _named_in_context(fact, [fact.object, *names])
+    named = _named_in_context(fact, facts)
     others = [name for name in others if (name in named) != (fact.object in named)] or others
     generator = np.random.default_rng(
         [seed, xxhash.xxh32_intdigest(f"{fact.relation} {fact.subject}".encode())]
@@ -191,17 +190,23 @@ def _with_a_rival(fact: Fact, rights: Sequence[str], facts: Facts, seed: int) ->
     return replace(fact, rival=others[generator.integers(len(others))]) if others else fact
 
 
-def _role_of_context(fact: Fact) -> str:
-    named = _named_in_context(fact, [fact.object, fact.rival or ""])
+def _choices(fact: Fact, facts: Facts) -> Sequence[str]:
+    return fact.candidates or facts.objects.get(fact.relation, ())
+
+
+def _role_of_context(fact: Fact, facts: Facts) -> str:
+    named = _named_in_context(fact, facts)
     return "contradicting" if fact.rival in named else "supporting" if fact.object in named else ""
 
 
-def _named_in_context(fact: Fact, names: Sequence[str]) -> set[str]:
-    """The names that the fact's context mentions, other than within the subject or within a longer one of them.
+def _named_in_context(fact: Fact, facts: Facts) -> set[str]:
+    """The answers that the fact's context mentions, other than within the subject or within a longer answer.
 
     So "The Toyota Camry is made by Volvo" does not name Toyota, nor does "Juba is in South Sudan" name Sudan.
     """
-    context = fact.context or ""
+    if not (context := fact.context):
+        return set()
+    names = (fact.object, fact.rival or "", *_choices(fact, facts))
     subjects = whole_word_spans(context, fact.subject)
     mentions = {span: name for name in names for span in whole_word_spans(context, name)}
     return {

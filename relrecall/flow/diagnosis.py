@@ -23,7 +23,7 @@ from relrecall.flow.logit_lens import read_lens
 from relrecall.knowledge_scores.answers import Answer, Asking, answers_to, following
 from relrecall.knowledge_scores.asking import Speller
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Chat, Framing, Occurrence
+from relrecall.models.framing import Chat, Framing, Occurrence, with_spans
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
@@ -94,8 +94,8 @@ def diagnose(
         working = [each.question.template for each in askings[row] if answers[each].is_top]
         by_relation[facts[row].relation][facts[row]] = working
 
-    def pose(template: str, demonstrations: Sequence[Fact], subject: str, names: Sequence[str]) -> Asking:
-        question = demonstrated(runner, framing, template, subject, demonstrations)
+    def pose(template: str, demonstrations: Sequence[Fact], fact: Fact, names: Sequence[str]) -> Asking:
+        question = with_spans(demonstrated(runner, framing, template, fact.subject, demonstrations), fact)
         return Asking(question, speller.tokens(question, names))
 
     posings = [
@@ -109,7 +109,9 @@ def diagnose(
     lens_ranks = _lens_ranks(run, [askings[row][0] for row in missed])
     lenses = {row: _lens_evidence(by_layer) for row, by_layer in zip(missed, lens_ranks, strict=True)}
     leading = [row for row in missed if lenses[row]["lens_rank"] == 1]
-    made_up = [_for_nobody(runner, framing, askings[row][0].question) for row in leading]
+    made_up = [
+        with_spans(_for_nobody(runner, framing, askings[row][0].question), facts[row]) for row in leading
+    ]
     unfounded = _lens_ranks(
         run,
         [
@@ -204,13 +206,13 @@ def _posings(
     if not prompts:
         prompts = [(each.question.template, examples) for each in askings[:TEMPLATES]]
     asked = [
-        (fact.subject, objects),
-        (NOBODY, objects),
-        *((other.subject, (*other.objects, *other.aliases)) for other in controls),
+        (fact, objects),
+        (replace(fact, subject=NOBODY, prompt=None, subject_offset=None), objects),
+        *((other, (*other.objects, *other.aliases)) for other in controls),
     ]
     posings = []
     for template, demonstrations in prompts:
-        own, nobody, *rest = (pose(template, demonstrations, subject, names) for subject, names in asked)
+        own, nobody, *rest = (pose(template, demonstrations, *each) for each in asked)
         posings.append(_Posing(own, nobody, rest))
     return posings
 

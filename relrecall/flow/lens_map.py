@@ -47,7 +47,9 @@ def lens_map(
     cache: bool = RunningOptions.cache,
     client: Client | None = RunningOptions.client,
 ) -> LensMap:
-    """Unembed the residual of every token at every layer, and look there for the first token of each target.
+    """Unembed the residual of every token at every layer, and look there for each target's first token.
+
+    A blank token before that, as before a number, is appended to the prompt.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
@@ -62,10 +64,7 @@ def lens_map(
     sought = [
         _sought(runner, question, own) for question, own in zip(asked.questions, by_prompt, strict=True)
     ]
-    items = [
-        _Item(replace(question, target=(), read=range(1)), tuple(own.values()))
-        for question, own in zip(asked.questions, sought, strict=True)
-    ]
+    items = [_item(list(own.values())) for own in sought]
     decode, tables = functools.cache(lambda token: runner.tokenizer.decode([token])), []
     for fact, (item, own, found) in enumerate(
         zip(items, sought, Run(runner, cache, client).map(_MAP, items), strict=True)
@@ -145,8 +144,17 @@ def _targets_by_prompt(targets: Any, count: int) -> list[list[str]]:
     return list(map(list, by_prompt))
 
 
-def _sought(runner: Runner, question: Question, targets: Sequence[str]) -> dict[str, int]:
-    """Each target's first token that is not blank. A fact's object and rival come first."""
+def _item(followed: Sequence[Question]) -> _Item:
+    """One prompt with its targets' tokens. A blank token that opens a target joins it, so that the next is reached."""
+    longest = max(followed, key=lambda each: each.last)
+    any_token = 0  # a target's last token is never run
+    start = longest.read.start
+    question = replace(longest, target=(*longest.target[:start], any_token), read=range(start, start + 1))
+    return _Item(question, tuple(each.target[each.read.start] for each in followed))
+
+
+def _sought(runner: Runner, question: Question, targets: Sequence[str]) -> dict[str, Question]:
+    """The question with each target, by name. A fact's object and rival come first."""
     fact = question.fact
     names = [*(name for name in (fact.object, fact.rival) if name), *targets] if fact else targets
     followed = {name: with_target(runner, question, name) for name in names}
@@ -154,4 +162,4 @@ def _sought(runner: Runner, question: Question, targets: Sequence[str]) -> dict[
     tokens = {name: each.target[each.read.start] for name, each in followed.items()}
     if len(set(tokens.values())) < len(tokens):
         warn(f"Some of the targets {list(tokens)} begin with the same token, so their maps are the same.")
-    return tokens
+    return followed

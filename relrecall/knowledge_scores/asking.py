@@ -4,19 +4,17 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from relrecall.datasets.facts import Facts, right_objects
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 from relrecall.knowledge_scores.answers import Asking, Candidates, answers_to, following, ranks_of
-from relrecall.models.framing import Framing
+from relrecall.models.framing import Framing, with_spans
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
-from relrecall.questions.searches import Continuation, continued
 from relrecall.questions.targets import spaced_answer
 
 GUESSABLE_RANK = 10
@@ -76,14 +74,7 @@ def ask_all(
     )
     if rival:
         table["rival"] = [facts[number].rival for number in table["fact"]]
-        rivalled = [
-            Continuation(following(runner, asking.question, *speller.tokens(asking.question, [name])).path())
-            for asking, name in zip(askings, table["rival"], strict=True)
-        ]
-        of_rivals = np.array([sum(own.log_probabilities) for own in continued(run, rivalled, fast=fast)])
-        table = table.assign(
-            rival_probability=np.exp(of_rivals), beats_rival=table["log_probability"] > of_rivals
-        )
+        table[["rival_probability", "beats_rival"]] = _against_rivals(run, speller, askings, rights, fast)
     if (cannot_fail := table["chance"] == 1).any():
         table["correct"] = table["correct"].astype("boolean").mask(cannot_fail)
     return table, framing.settings(runner, askings[0].question)
@@ -127,6 +118,21 @@ class Speller:
         return self._tokens[key]
 
 
+def _against_rivals(
+    run: Run, speller: Speller, askings: list[Asking], rights: list[tuple[str, ...]], fast: bool
+) -> pd.DataFrame:
+    """Each rival's probability, and whether a right answer is likelier. They compete as candidates, so "1" must end."""
+    contests = []
+    for (question, *_), accepted in zip(askings, rights, strict=True):
+        assert question.fact is not None and question.fact.rival is not None
+        names = (question.fact.rival, *accepted)
+        contests.append(
+            Asking(question, speller.tokens(question, names[:1]), speller.candidates(question, names))
+        )
+    answers = answers_to(run, contests, fast=fast)
+    return pd.DataFrame([(math.exp(answer.log_probability), answer.candidate != 0) for answer in answers])
+
+
 def _guessable(run: Run, framing: Framing, askings: list[Asking], pronoun: str, fast: bool) -> list[bool]:
     """For each, whether a right answer ranks high when a pronoun stands for the subject."""
     without_subject: dict[str, Question] = {}
@@ -138,7 +144,12 @@ def _guessable(run: Run, framing: Framing, askings: list[Asking], pronoun: str, 
                 text = _with_pronoun(text, (first - start, last - start), pronoun)
         if text not in without_subject:
             without_subject[text] = framing.question(run.runner, text)
-        guesses.append([following(run.runner, without_subject[text], answer) for answer in accepted])
+        guess = without_subject[text]
+        if run.runner.named_tokens and (
+            fact := question.fact
+        ):  # else facts of one template share their guess
+            guess = with_spans(guess, fact, fact.context if framing.context and fact.context else "")
+        guesses.append([following(run.runner, guess, answer) for answer in accepted])
     ranks = iter(ranks_of(run, [guess for own in guesses for guess in own], fast=fast))
     return [min([next(ranks) for _ in own]) <= GUESSABLE_RANK for own in guesses]
 

@@ -76,6 +76,13 @@ def evaluate_lre(
         own, template = tuple(fact for fact in facts if fact.relation == name), template_of(facts, name, None)
         samples.append(Demonstrated(runner, framing, template).question(own[0].subject, own[:n_train]))
         relations.append(Relation(name, template, own, objects_of(facts, name), samples[-1].ids))
+    runner.warn_of_idle_edits(
+        [
+            Demonstrated(runner, framing, relation.template).question(fact.subject, ()).path()
+            for relation in (relations if runner.named_tokens else ())
+            for fact in relation.facts
+        ]
+    )
     outcomes = Run(runner, cache, client).map(
         TRIALS, relations, unkeyed={"budget": memory_budget}, protocol=protocol, framing=framing
     )

@@ -300,6 +300,7 @@ def fit_lre(
             f"A map gives one token, and in this relation {NOT_APART}, such as {indistinct[0]!r}. Choose facts whose "
             "objects differ at their first token, or at the first after those that all share."
         )
+    runner.warn_of_idle_edits([prompts.question(fact.subject, facts).path() for fact in facts])
     maps, reference = Training(prompts, facts, memory_budget).maps([layer]), _reference_states(runner)
     choices = {
         "relation": facts[0].relation,

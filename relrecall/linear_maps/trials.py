@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from relrecall.datasets.facts import Fact
+from relrecall.errors import RelrecallError
 from relrecall.linear_maps.estimation import Training, apply_maps, inverse_changes, read_tops
 from relrecall.linear_maps.jacobians import after_edits
 from relrecall.linear_maps.prompts import NOT_APART, Demonstrated, states_of
@@ -97,6 +98,11 @@ TRIALS = Task(
 def _run_relation(
     protocol: Protocol, budget: float | None, prompts: Demonstrated, relation: Relation
 ) -> Outcome:
+    if prompts.question(relation.facts[0].subject, relation.facts[: protocol.n_train]).ids != relation.sample:
+        raise RelrecallError(
+            "A worker's tokenizer or chat template gives other prompts than yours. Save your tokenizer into the "
+            "model's folder, or leave client out."
+        )
     prompts, token_of = prompts.for_objects(relation.objects)
     facts = [fact for fact in relation.facts if fact.object in token_of]
     if not facts:

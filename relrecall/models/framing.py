@@ -138,7 +138,7 @@ class Framing:
         context = (fact.context or "") if self.context else ""
         before = f"{context} " if context[-1:].strip() else context
         return [
-            _with_spans(
+            with_spans(
                 replace(self.located(runner, *prompt, before), fact=fact, template=template), fact, context
             )
             for template, prompt in all_prompts(facts, fact)[:count]
@@ -230,7 +230,7 @@ class Framing:
         return _Framed(prompt, [(0, len(prompt))], is_chat=False)
 
 
-def _with_spans(question: Question, fact: Fact, context: str) -> Question:
+def with_spans(question: Question, fact: Fact, context: str = "") -> Question:
     """The question, with the tokens of its context, of the rival's mentions in that, and of the fact's own spans."""
     start = question.turns[-1][0] if question.turns else 0
 
@@ -243,7 +243,8 @@ def _with_spans(question: Question, fact: Fact, context: str) -> Question:
     if not context:
         return replace(question, named=named)
     if fact.rival:
-        named["rival"] = tokens_of(fact.rival, context)
+        of_object = tokens_of(fact.object, context) if fact.rival in fact.object else ()
+        named["rival"] = tuple(token for token in tokens_of(fact.rival, context) if token not in of_object)
     return replace(
         question, context=question.tokens_in([(start, start + len(context.rstrip()))]), named=named
     )

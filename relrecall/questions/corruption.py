@@ -203,7 +203,9 @@ def with_subject(runner: Runner, question: Question, other: str) -> Question:
         )
         extents = [(moved(start), moved(end)) for start, end in outside]
         offsets = enumerate(changed.encoding.offsets)
-        return tuple(token for token, own in offsets if any(overlap(own, extent) for extent in extents))
+        kept = {token for token, own in offsets if any(overlap(own, extent) for extent in extents)}
+        touches_subject = not set(tokens).isdisjoint(question.subject_tokens)
+        return tuple(sorted(kept.union(changed.subject_tokens if touches_subject else ())))
 
     named = {name: carried(tokens) for name, tokens in question.named.items()}
     return replace(changed, context=question.context, named=named)

@@ -9,6 +9,7 @@ import regex
 import torch
 
 from relrecall.datasets.mentions import is_inside_word
+from relrecall.errors import warn
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.question import Question
 from relrecall.models.resuming import Task
@@ -128,6 +129,10 @@ def with_top_rivals(
     runner: Runner, questions: Sequence[Question], prompts: Sequence[Ids] = ()
 ) -> list[Question]:
     """The questions, each with the likeliest other token at `last` as its rival; if given, on one of `prompts`."""
+    if any(len(question.read) > 1 for question in questions):
+        warn(
+            "A target is a number of several tokens, and the default rival is one token. Name one with rival=."
+        )
     paths = [question.path() for question in questions]
     if prompts:
         paths = [path._replace(prompt=prompt) for path, prompt in zip(paths, prompts, strict=True)]

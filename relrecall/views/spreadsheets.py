@@ -1,5 +1,6 @@
 """Tables as CSV files that a spreadsheet shows and does not run."""
 
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
     for place, kind in enumerate(frame.dtypes):
         if not pd.api.types.is_numeric_dtype(kind):
             frame.isetitem(place, frame.iloc[:, place].astype(object).map(_inert))
-    # Before Python 3.13, only the characters of the row ending make a cell quoted, and a bare CR would end the row.
-    return str(frame.rename(columns=_inert).to_csv(index=False, lineterminator="\r\n")).encode("utf-8-sig")
+    write = functools.partial(frame.rename(columns=_inert).to_csv, index=False)
+    if "\r" in (text := write()):  # before Python 3.13, such a cell is quoted only if rows end in a CR too
+        text = write(lineterminator="\r\n")
+    return str(text).encode("utf-8-sig")
 
 
 def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:

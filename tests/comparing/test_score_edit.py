@@ -113,3 +113,13 @@ def test_a_paraphrase_and_a_neighbour_keep_their_own_spacing(model):
     )
     own, *others = rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), facts).prompts["margin_before"]
     assert others == pytest.approx([own, own], abs=1e-5)
+
+
+def test_an_edit_on_a_facts_own_span_reaches_its_paraphrases_and_neighbours(model):
+    fact = replace(EDIT, spans={"noun": "capital"})
+    by_span, by_text = (
+        rr.score_edit(model, model.with_edits(rr.Steer(0, torch.arange(32.0), token=token)), [fact]).prompts
+        for token in (rr.Span("noun"), "capital")
+    )
+    assert list(by_span["margin_after"]) == pytest.approx(list(by_text["margin_after"]), abs=1e-5)
+    assert ((by_span["margin_after"] - by_span["margin_before"]).abs() > 1e-3).sum() == 3

@@ -1,5 +1,7 @@
 """Sets of facts and of examples that are added or multiplied. The rows are model-written."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 
@@ -58,7 +60,14 @@ def test_a_sum_keeps_the_counts_of_two_sources_with_one_name():
     joined = ENGLISH + faulty
     assert (joined.skipped, joined.left_out) == (faulty.skipped, faulty.left_out)
     assert joined.settings["skipped_rows"] == 1 and joined.settings["subset_of"] == 3
-    assert [entry.count for entry in rr.load_facts(joined + faulty).left_out] == [2]
+    again = replace(faulty, settings=faulty.settings | {"selection": "some"}) + faulty
+    assert (again.skipped, again.left_out, again.settings["subset_of"]) == (
+        faulty.skipped,
+        faulty.left_out,
+        1,
+    )
+    other_file = replace(faulty, settings=faulty.settings | {"data": "other.csv"})
+    assert [entry.count for entry in rr.load_facts(faulty + other_file).left_out] == [2]
 
 
 @pytest.mark.parametrize("twice", [ENGLISH + ENGLISH, ENGLISH * 2, ENGLISH.take([0, 1, 0, 1])])

@@ -161,6 +161,21 @@ def test_an_answer_counts_in_the_subject_or_the_context_only_as_whole_words(mode
     assert not table["in_subject"].any() and table["rival"][4] == "South Sudan"
 
 
+def test_a_passage_that_names_a_drawn_rival_only_within_another_answer_still_supports(model):
+    text = "Gulu is in Uganda, which borders South Sudan."
+    rows = [("Gulu", "Uganda", text), ("Kosti", "Sudan", None), ("Wau", "South Sudan", None)]
+    facts = [rr.Fact(subject, name, "r", f"{subject} is in", context=own) for subject, name, own in rows]
+    first = rr.conflict(model, facts, explain=False).facts.iloc[0]
+    assert (first["rival"], first["own_passage"]) == ("Sudan", "supporting")
+
+
+def test_the_rivals_span_leaves_out_its_words_within_the_object(model):
+    fact = rr.Fact("Wau", "South Sudan", "", "Wau is in", context="South Sudan is not Sudan.", rival="Sudan")
+    groups = rr.knockout(model, [fact], groups=["rival"], **BOTH).settings["groups"]
+    ids = make_tokenizer()(f"<s>{fact.context}").input_ids
+    assert make_tokenizer().decode([ids[place] for place in groups["rival"]]) == " Sudan"
+
+
 def test_a_drawn_rival_is_no_other_right_answer(model):
     facts = [rr.Fact("Bern", name, "r", "Bern speaks") for name in ("German", "French", "Italian", "Romansh")]
     table = rr.conflict(model, [*facts, rr.Fact("Lima", "Spanish", "r", "Lima speaks")], explain=False).facts

@@ -50,3 +50,16 @@ def test_the_made_up_subject_replaces_one_that_the_template_joins_to_a_word(gpt2
     last = rr.Span("last")
     edited = gpt2.with_edits(rr.Steer(9, 100 * paris, token=last), rr.Steer(11, 400 * peru, token=last))
     assert rr.diagnose(edited, capitals("[X]s capital is")[:1]).facts["lens_guessable"][0]
+
+
+def test_an_edit_on_a_facts_own_span_also_acts_in_its_posed_prompts(gpt2):
+    facts = [
+        rr.Fact(land, city, "capital", f"The capital of {land} is the city of", spans={"noun": "city of"})
+        for land, city in CAPITALS.items()
+    ]
+    peru = 400 * gpt2.lens.W_U[:, gpt2.tokenizer.encode(" Peru").ids[0]]
+    by_span, by_text = (
+        rr.diagnose(gpt2.with_edits(rr.Steer(11, peru, token=token)), facts, subjects="Japan").facts
+        for token in (rr.Span("noun"), "city of")
+    )
+    assert by_span["posed_rank"][0] == by_text["posed_rank"][0] > 1

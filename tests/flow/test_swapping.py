@@ -61,9 +61,10 @@ def test_a_guess_is_not_called_the_answer(model):
     assert ", its own top prediction," in next(iter(result.traces["resid"].page())).text
 
 
-def test_an_edit_on_a_span_follows_it_past_a_longer_subject(model):
+@pytest.mark.parametrize("words", ["is", "{}"])
+def test_an_edit_on_a_span_follows_it_past_a_longer_subject_or_onto_it(model, words):
     def asked(subject, name):
-        return rr.Fact(subject, name, "in", f"{subject} is in", spans={"verb": "is"})
+        return rr.Fact(subject, name, "in", f"{subject} is in", spans={"verb": words.format(subject)})
 
     edited = model.with_edits(rr.Steer(0, 5 * torch.arange(32.0), token=rr.Span("verb")))
     swaps = rr.dissect(edited, [asked("Oslo", "Peru"), asked("Upper Volta Town", "Chad")], samples=1).swaps

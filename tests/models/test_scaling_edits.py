@@ -6,6 +6,7 @@ from tiny import assert_far, assert_near, hf_blocks, make_hf, make_tokenizer
 from transformers import AttentionInterface
 
 import relrecall as rr
+from relrecall.probing.activations.recall import questions_of
 
 HEADS = [(0, 1), (1, 2), (1, 3)]
 FACT = rr.Fact(
@@ -125,3 +126,9 @@ def test_probing_scales_the_attention_to_every_token_of_a_span(model, span):
     for own, subject in zip(found, subjects, strict=True):
         expected = edited.activations(rr.Fact(subject, "Peru", "", prompt), "z", bos=True)[:, -1]
         assert_near(own, expected)
+
+
+def test_extraction_and_the_analyses_of_its_examples_name_the_same_spans(recall):
+    assert {example.order for example in recall.examples[:40]} == {"subject-first", "object-first"}
+    for prompt, question in zip(recall.prompts[:40], questions_of(recall[:40]), strict=True):
+        assert prompt.path.spans == {name: question.path().spans[name] for name in prompt.path.spans}

@@ -154,3 +154,9 @@ def test_a_command_holds_out_all_the_wordings_of_a_fact(folder):
 def test_a_scan_needs_a_plain_probe(recall):
     with pytest.raises(rr.RelrecallError, match="layout='plain'"):
         rr.fit_probe(recall[::8], probe="ridge", n_features=5).scan("Oslo is")
+
+
+def test_a_scan_says_that_an_edit_by_span_cannot_act(model, calibrated):
+    edited = calibrated.with_model(model.with_edits(rr.Ablate(mlps=[0], token=rr.Span("subject"))))
+    with pytest.warns(UserWarning, match="does not act as in extract"):
+        edited.scan("Oslo is in")

@@ -80,6 +80,26 @@ def test_an_answer_must_end_where_the_object_does(smol, bare):
     )
 
 
+def test_an_object_and_a_rival_that_begins_it_are_compared_with_their_ends(smol):
+    prompt = "Q: What is 5 + 6?\nA: The answer is"
+    facts = [rr.Fact("5 + 6", own, own, prompt, rival=other) for own, other in (("11", "1"), ("1", "11"))]
+    table = rr.knowledge(smol, facts, rival=True).prompts
+    assert list(table["beats_rival"]) == [True, False] and table["beats_rival"].dtype == bool
+    assert list(table["rival_probability"]) == pytest.approx(list(table["probability"][::-1]), rel=1e-3)
+
+
+def test_the_lens_map_reaches_the_position_that_predicts_a_number(smol):
+    last = rr.lens_map(smol, WALL, targets=["1989", "Berlin"]).cells.query("target == '1989'").iloc[-1]
+    assert (last["token"], last["target_token"], last["rank"]) == (" ", "1", 1)
+
+
+def test_a_default_rival_of_one_digit_is_warned_of(model):
+    with pytest.warns(UserWarning, match="default rival is one token"):
+        rr.trace(
+            model, "Oslo fell in", subject="Oslo", target="7354", measure="logit_diff", samples=1, token=-1
+        )
+
+
 def test_a_wrong_year_is_neither_ranked_first_nor_guessable_nor_once_in_the_lead(smol):
     facts = [rr.Fact("Berlin Wall", "1204", "fell", WALL)]
     (row,) = rr.knowledge(smol, facts).prompts.itertuples()

@@ -10,8 +10,8 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import relrecall as rr
-from relrecall.probing.activations.recall import fact_numbers
 from relrecall.probing.evaluation import ablation
+from relrecall.probing.evaluation.episodes import sampling_units
 from relrecall.results.intervals import clustered_mean, mean_intervals, paired_auroc
 from relrecall.tracing.studies.findings import similarity_by_length
 
@@ -93,6 +93,7 @@ def test_a_similarity_between_subjects_is_covered_though_each_stands_on_either_s
     )
     means = similarity_by_length(compared, range(n_subjects))
     assert 0.995 > coverage(means[["low", "high"]].to_numpy(), 0) > ENOUGH
+    assert similarity_by_length(compared[:1], range(n_subjects))["low"].isna().all()
 
 
 def test_sentences_of_one_fact_count_as_one_even_without_a_template():
@@ -101,7 +102,10 @@ def test_sentences_of_one_fact_count_as_one_even_without_a_template():
         for n in "12"
         for name in ("Bo", "Cy")
     ]
-    assert list(fact_numbers(rr.load_examples(rows))) == [0, 1, 0, 1]
+    assert list(sampling_units(rr.load_examples(rows))) == [0, 1, 0, 1]
+    assert (
+        len(set(sampling_units(rr.load_examples(rows[::2])))) == 2
+    )  # one fact alone has no spread to measure
 
 
 def test_trivial_variants_of_a_fact_narrow_no_interval(model):

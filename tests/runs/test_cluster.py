@@ -128,3 +128,6 @@ def test_linear_maps_equal_the_local_ones(client, copying, cache, passes, tmp_pa
     remote = evaluate(client=client)
     assert not passes and len(remote.facts) >= 4
     assert_frame_equal(remote.facts, local.facts)
+    with_own_bos = rr.load_model(copier, tokenizer=make_tokenizer(bos=True), bos=None)
+    with pytest.raises(rr.RelrecallError, match="worker's tokenizer"):
+        rr.evaluate_lre(with_own_bos, copying[1], client=client)

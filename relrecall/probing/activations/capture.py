@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from relrecall.errors import warn
+from relrecall.models.editing.edits import Span, token_in
 from relrecall.models.engine.batches import group_prompts, read_states
 from relrecall.models.engine.budget import budget_of, token_bytes
 from relrecall.models.engine.prefixes import Prefix
@@ -65,6 +67,11 @@ def capture_every_token(
     runner: Runner, texts: Sequence[Sequence[int]], names: Collection[str]
 ) -> Iterator[Factors]:
     """Yield each text's factors as [token, layer, ...], so that every token stands as an example."""
+    if any(isinstance(token_in(token), Span) for token in runner.named_tokens):
+        warn(
+            "A scan reads whole texts, in which the only span is the last token. So an edit by Span does not act as in "
+            "extract. Name its token by a text."
+        )
     sites = {site for name in names for site in (runner.norm_names if name == "scale" else [name])}
     for some in batches(texts, TEXTS_AT_ONCE):
         states = read_states(

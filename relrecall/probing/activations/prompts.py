@@ -92,7 +92,7 @@ class Prompt:
         blocked: Tokens that no other may attend to.
         prefix: The tokens of the layout and of any BOS, before the last.
         relation: The sentence's tokens before the last, but for the subject's.
-        subject: The subject's tokens, up to `subject_position`.
+        subject: The tokens that spell the subject, and not those of its blank.
     """
 
     token_ids: tuple[int, ...]
@@ -161,17 +161,13 @@ class Prompter:
         # Without a space between them, one token can hold both the subject's end and the object's start.
         subject_position = min(encoding.covering(seen[-1])[1], length) - 1 if seen else None
         object_ids = encoding.ids[object_start:object_end] if is_before_object else ()
-        written, of_subject = (
-            {place for span in laid_out.spans[role] for place in _tokens_in(encoding, span)}
-            for role in ("text", "subject")
+        written = {place for span in laid_out.spans["text"] for place in _tokens_in(encoding, span)}
+        spelt = [span for span in laid_out.spans["subject"] if encoding.text[slice(*span)] not in (BLANK, "")]
+        subject = tuple(
+            sorted({place for span in spelt for place in range(*encoding.covering(span)) if place < length})
         )
         prefix = tuple(place for place in range(length - 1) if place not in written)
-        relation = tuple(place for place in range(length - 1) if place in written and place not in of_subject)
-        subject = (
-            ()
-            if subject_position is None
-            else (*sorted(place for place in of_subject if place < subject_position), subject_position)
-        )
+        relation = tuple(place for place in range(length - 1) if place in written and place not in subject)
         return Prompt(
             encoding.ids[:length],
             object_ids,
@@ -186,18 +182,13 @@ class Prompter:
         return self._lay_out(example).encoding.ids[: self.tokenizer.max_tokens]
 
     def question(self, example: Example) -> Question:
-        """The prompt, with its object as its target. The subject's tokens are those that spell it, not its blank."""
+        """The prompt, with its object as its target."""
         laid_out, prompt = self._lay_out(example), self.prompt(example)
         encoding, length = laid_out.encoding, len(prompt.token_ids)
         self.tokenizer.require_fit(length + len(prompt.object_ids) - 1, example.text)
-        shown = [span for span in laid_out.spans["subject"] if encoding.text[slice(*span)] not in (BLANK, "")]
         return Question(
             Encoding(encoding.text, prompt.token_ids, encoding.offsets[:length]),
-            subject_tokens=tuple(
-                sorted(
-                    {token for span in shown for token in range(*encoding.covering(span)) if token < length}
-                )
-            ),
+            subject_tokens=prompt.subject,
             prefix=prompt.prefix,
             target=prompt.object_ids,
             read=read_tokens(self.tokenizer, prompt.object_ids),

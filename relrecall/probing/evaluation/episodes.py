@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
-from relrecall.datasets.examples import require_labels
+from relrecall.datasets.examples import Example, require_labels
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.plurals import counted
 from relrecall.probing.activations.recall import Recall, distinct_rows, fact_numbers, require_recall
@@ -109,7 +110,11 @@ class EpisodeSampler:
         parts = zip(*((episode.relations, episode.support, episode.query) for episode in self), strict=True)
         relations, support, query = map(np.stack, parts)
         return Draws(
-            relations, support, query, np.array(list(self.pool_sizes.values())), fact_numbers(self._examples)
+            relations,
+            support,
+            query,
+            np.array(list(self.pool_sizes.values())),
+            sampling_units(self._examples),
         )
 
     def __iter__(self) -> Iterator[Episode]:
@@ -180,6 +185,13 @@ def _split(sizes: Mapping[str, int], settled: Mapping[str, bool], n_query: int) 
             sides[group] = totals[True] < max(n_query, totals[False])
             totals[sides[group]] += size
     return sides
+
+
+def sampling_units(examples: Sequence[Example]) -> np.ndarray:
+    """Return each example's fact, as a number. In a relation of one fact, each sentence stands for itself."""
+    facts = pd.Series(fact_numbers(examples))
+    is_alone = facts.groupby(np.array([example.relation for example in examples])).transform("nunique") == 1
+    return np.where(is_alone, len(facts) + np.arange(len(facts)), facts)
 
 
 def probe_seed(seed: int, episode: int) -> int:

@@ -19,8 +19,8 @@ from relrecall.models.running.precision import in_full_precision
 from relrecall.plurals import counted
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.activations.prompts import THE_PAPERS, Wording
-from relrecall.probing.activations.recall import Recall, fact_numbers, settings_of
-from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, probe_seed
+from relrecall.probing.activations.recall import Recall, settings_of
+from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, probe_seed, sampling_units
 from relrecall.probing.evaluation.uncertainty import Draws
 from relrecall.probing.explaining.explanation import Explanation
 from relrecall.probing.explaining.probe import fit_classes
@@ -174,7 +174,7 @@ class Episodic(Result):
             support=np.stack(self.episodes["support"]).reshape(shape),
             query=self.queries["example"].to_numpy().reshape(shape),
             pool_sizes=np.array([sizes[relation] for relation in relations.categories]),
-            facts=fact_numbers(self.examples),
+            facts=sampling_units(self.examples),
         )
 
     @property

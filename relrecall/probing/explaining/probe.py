@@ -413,6 +413,7 @@ def explanations(
     wording = wording or Wording.of(probe.settings)
     prompter = Prompter(runner.tokenizer, wording)
     prompts = list(map(prompter.prompt, examples))
+    runner.warn_of_idle_edits([prompt.path for prompt in prompts])
     runner = runner.measured_on([prompt.token_ids for prompt in prompts])
     projection = Projection(runner, probe.feature)
     classifier = classifier_of(probe, projection)

@@ -176,6 +176,7 @@ def scan_texts(
     encodings = [runner.tokenizer.encode(text, [(0, len(text))], bos) for text in wholes]
     for encoding in encodings:
         runner.tokenizer.require_fit(len(encoding.ids), encoding.text)
+    runner.warn_of_idle_edits([Path(encoding.ids) for encoding in encodings])
     captured = capture_every_token(
         runner, [encoding.ids for encoding in encodings], {"z", *projection.factors}
     )
@@ -216,5 +217,5 @@ def _continued(runner: Runner, texts: list[str], n_tokens: int, bos: Bos) -> lis
         raise RelrecallError("A text is empty. Give some words to scan.")
     if not n_tokens:
         return texts
-    paths = [Path(runner.tokenizer.prompt_ids(text, bos)) for text in texts]
+    paths = [Framing(bos).verbatim(runner, text).path() for text in texts]
     return [text + more for text, more in zip(texts, verbs.generate(runner, paths, n_tokens), strict=True)]

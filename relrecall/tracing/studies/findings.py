@@ -13,6 +13,7 @@ from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import Scorer, subject_map
 
 COMPARISONS = 800
+FEWEST_COMPARED = 4  # subjects, for an interval. Fewer share nearly all their comparisons.
 
 
 class TraceKey(NamedTuple):
@@ -157,14 +158,14 @@ def similarity_by_length(compared: pd.DataFrame, subjects: Sequence[str]) -> pd.
     """
     both = pd.concat(
         compared.assign(subject=[subjects[place] for place in compared[side]]) for side in ("first", "second")
-    ).sort_values("subject_tokens")
-    means = [
-        mean_intervals(
-            rows, ["same_fact", "subject_tokens"], "similarity", [rows["subject"]] * (1 if is_same else 4)
-        )
-        for is_same, rows in both.groupby("same_fact")
-    ]
-    return pd.concat(reversed(means), ignore_index=True).drop(columns="count")
+    )
+    by, tables = ["same_fact", "subject_tokens"], []
+    for (is_same, _), rows in both.groupby(by):
+        mean = mean_intervals(rows, by, "similarity", [rows["subject"]] * (1 if is_same else 4))
+        if not is_same and rows["subject"].nunique() < FEWEST_COMPARED:
+            mean[["low", "high"]] = np.nan
+        tables.append(mean.drop(columns="count"))
+    return pd.concat(tables).sort_values(by, ascending=[False, True], ignore_index=True)
 
 
 def two_objects(keys: Sequence[TraceKey], score: Scorer) -> pd.DataFrame:
