@@ -1,5 +1,6 @@
 import json
 import statistics
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import relrecall as rr
 from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
 from relrecall.models.runner import Runner
-from relrecall.tracing.engine import dispatch
+from relrecall.tracing.engine import dispatch, fast
 from relrecall.tracing.engine.restoration import KINDS
 
 PROMPT = dict(prompt="In May Lisbon is the", subject="Lisbon")
@@ -158,6 +159,20 @@ def test_a_small_budget_runs_smaller_batches_to_the_same_result(model, passes):
     with pytest.raises(rr.RelrecallError, match="positive number of bytes"):
         rr.trace(model, **long, memory_budget="8e9")
     assert_close(rr.trace(model, **long, memory_budget=float("inf")).p_restored, expected.p_restored, **CLOSE)
+
+
+def test_a_small_budget_keeps_one_batch_of_samples_at_a_time(model, monkeypatch):
+    kept, counts = weakref.WeakSet(), []
+
+    class Counted(fast.Past):
+        def __init__(self):
+            super().__init__()
+            kept.add(self)
+            counts.append(len(kept))
+
+    monkeypatch.setattr(fast, "Past", Counted)
+    rr.trace(model, "Lisbon is" + " the" * 30, subject="Lisbon", kind="attn", memory_budget=8e5)
+    assert len(counts) > 1 and max(counts) == 1
 
 
 def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):

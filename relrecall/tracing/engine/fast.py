@@ -67,6 +67,7 @@ def trace_fast(
             for place, restoration in enumerate(restorations):
                 for case, runs in first.restore(restoration, within):
                     by_sample[case, place].append(runs)
+            del first  # or its states would stand beside the next samples', at twice the budget
         return [
             [_joined(by_sample[case, place]) for place in range(len(restorations))]
             for case in range(len(cases))
