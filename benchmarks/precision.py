@@ -2,12 +2,13 @@
 
 import copy
 import functools
+import sys
 import warnings
 
 import numpy as np
 import torch
 from measuring import timed
-from workloads import THRESHOLD, bare_gpt2, examples, probing_model, sized, tracing_model
+from workloads import THRESHOLD, TINY, bare_gpt2, examples, probing_model, sized, tracing_model
 
 import relrecall as rr
 from relrecall.models.model import runner_of
@@ -21,6 +22,9 @@ ARITHMETIC = {
 warnings.filterwarnings("ignore", ".*rounding can decide")
 
 for title, options in ARITHMETIC.items():
+    if title == "bfloat16" and torch.backends.cpu.get_cpu_capability() == "AVX2" and not TINY:
+        print("Skipped bfloat16 arithmetic and the gates: with AVX2 alone, they would take hours.")
+        sys.exit()
     extract = functools.partial(rr.extract, probing_model(**options), examples(sized(3, 1)), cache=False)
     trace = functools.partial(
         rr.trace, tracing_model(**options), "The Space Needle is in the city of", subject="The Space Needle"

@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import relrecall as rr
 
 TINY = "--tiny" in sys.argv
-SMOL, SMOL_LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-GPT2 = "openai-community/gpt2"
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 THRESHOLD = 0.001 if TINY else 0.1
 MANY_WAY = 8 if TINY else 16
 
@@ -20,10 +19,10 @@ def sized(full: Any, tiny: Any) -> Any:
     return tiny if TINY else full
 
 
-def probing_model(name: str = SMOL, **options: Any) -> rr.Model:
+def probing_model(**options: Any) -> rr.Model:
     if TINY:
         return rr.load_model(random_model(TINY_LLAMA), tokenizer=make_tokenizer(), device="cpu", **options)
-    return rr.load_model(name, device="cpu", **options)
+    return rr.load_model(SMOL, device="cpu", **options)
 
 
 @functools.cache
