@@ -61,7 +61,7 @@ def score_relations(
         episode = outcome.episode
         log.add(episode, outcome.logits[MAIN])
         n_heads, sums = outcome.attributions or (np.full(episode.query.size, np.nan), torch.nan)
-        k95.append(np.asarray(n_heads))
+        k95.append(np.asarray(n_heads).copy())  # a tensor kept from each episode fragments the heap
         totals[episode.relations] += sums
 
     fields = log.fields(feature, method)
