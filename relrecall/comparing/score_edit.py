@@ -48,8 +48,8 @@ def score_edit(
             paraphrases are its `paraphrases` and its relation's other templates.
     """
     runners = dict(zip(MODELS, map(load_runner, (before, after)), strict=True))
-    framing = Framing.of(runners["before"], bos, chat, default_bos=True)
-    if runners["after"].framing and Framing.of(runners["after"], bos, chat, default_bos=True) != framing:
+    framing = Framing.of(runners["before"], bos, chat)
+    if runners["after"].framing and Framing.of(runners["after"], bos, chat) != framing:
         raise RelrecallError(
             "The two models are framed in different ways. Pass bos= and chat=, which serve both."
         )

@@ -80,7 +80,7 @@ def circuit(
     runner.require("patches", "A circuit")
     runner.warn_of_rounding("shares")
     run = Run(runner, cache, client)
-    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     asked = ask_facts(runner, framing, facts)
     table = asked.table(runner).assign(token=asked.tokens_read(runner))
     if only_known:

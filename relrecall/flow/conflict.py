@@ -64,7 +64,7 @@ def conflict(
     require_count(0, seed=seed)
     run = Run(load_runner(model), cache, client)
     runner = run.runner
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence)
     runner.warn_of_rounding("shares and effects")
     facts = _in_conflict(with_one_object(as_facts(facts, used=("context", "rival"))), seed)
     framing.warn_of_repeated_subjects(facts)

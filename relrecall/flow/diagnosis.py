@@ -73,7 +73,7 @@ def diagnose(
     require_count(0, seed=seed)
     runner = load_runner(model)
     runner.require("unembedding", "A diagnosis")
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence)
     facts = framing.facts(facts)
     runner.warn_of_rounding("ranks")
     run, chosen, speller = Run(runner, cache, client), _chosen(facts, subjects), Speller(runner)

@@ -53,7 +53,7 @@ def direct_effects(
             `load_facts` takes.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     asked = ask(runner, framing, prompt, subject, target, rival, whole=whole)
     runner.warn_of_rounding("effects")
     return effects_of(Run(runner, cache, client), asked, by_source=by_source, fast=fast)

@@ -91,7 +91,7 @@ def dissect(
     """
     runner = load_runner(model)
     require_threshold(threshold)
-    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     run, asked = Run(runner, cache, client), ask(runner, framing, prompt, subject, target)
     if not all(question.mentions for question in asked.questions):
         raise RelrecallError("Give subject=, as it stands in the prompt.")

@@ -65,9 +65,7 @@ def head(
         )
     require_heads(runner, pairs)
     layer, number = pairs[0]
-    asked = ask(
-        runner, Framing.of(runner, bos, chat, occurrence, context, default_bos=True), prompt, subject, target
-    )
+    asked = ask(runner, Framing.of(runner, bos, chat, occurrence, context), prompt, subject, target)
     runner.warn_of_rounding("effects and ranks")
     run, questions, decode = Run(runner, cache, client), asked.questions, runner.tokenizer.decode
     effects = effects_of(run, asked, by_source=runner.holds("tokens"), fast=fast)

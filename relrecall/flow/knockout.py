@@ -60,7 +60,7 @@ def knockout(
             `load_facts` takes.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     asked = ask(runner, framing, prompt, subject, target, rival)
     runner.warn_of_rounding("changes")
     return knock_out(Run(runner, cache, client), asked, groups, window, fast=fast)

@@ -58,7 +58,7 @@ def lens_map(
     """
     runner = load_runner(model)
     runner.require("unembedding", "The logit lens")
-    asked = ask(runner, Framing.of(runner, bos, chat, occurrence, context, default_bos=True), prompt, subject)
+    asked = ask(runner, Framing.of(runner, bos, chat, occurrence, context), prompt, subject)
     runner.warn_of_rounding("ranks")
     by_prompt = _targets_by_prompt(targets, len(asked.questions))
     sought = [

@@ -62,7 +62,7 @@ def logit_lens(
     """
     runner = load_runner(model)
     require_count(top=top)
-    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     asked = ask(runner, framing, prompt, subject, target, rival, whole=whole)
     runner.warn_of_rounding("ranks")
     return lens_of(Run(runner, cache, client), asked, top, fast=fast)

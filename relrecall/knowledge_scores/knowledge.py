@@ -45,7 +45,7 @@ def knowledge(
             f"rival must be True or False, not {rival!r:.60}. Give the facts a rival of their own."
         )
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=True)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     facts = framing.facts(facts, rival)
     runner.warn_of_rounding("ranks and accuracies")
     return knowledge_of(Run(runner, cache, client), facts, framing, pronoun, rival=bool(rival), fast=fast)

@@ -53,7 +53,7 @@ def evaluate_lre(
         facts: `Facts`, or anything that `load_facts` takes. Each relation's first template is used.
     """
     facts, runner = with_one_object(as_facts(facts)), load_runner(model)
-    framing = Framing.of(runner, bos, chat, default_bos=True)
+    framing = Framing.of(runner, bos, chat)
     runner.require("unembedding", "A linear relational embedding")
     require_count(2, n_train=n_train)
     require_count(draws=draws, most_facts=most_facts)

@@ -292,7 +292,7 @@ def fit_lre(
     runner = runner_of(model)
     require_layers(runner, [layer])
     runner.require("unembedding", "A linear relational embedding")
-    framing, relation = Framing.of(runner, bos, chat, default_bos=True), facts[0].relation
+    framing, relation = Framing.of(runner, bos, chat), facts[0].relation
     prompts = Demonstrated(runner, framing, template_of(facts, relation, template))
     prompts, token_of = prompts.for_objects(objects_of(facts, relation))
     if indistinct := [fact.object for fact in facts if fact.object not in token_of]:

@@ -2,9 +2,8 @@
 
 import re
 import unicodedata
-import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import regex
@@ -26,9 +25,6 @@ Chat = bool | str
 Occurrence = int | Literal["all"] | None
 _STAND_IN = "\ue000{}\ue001"  # so that no template ever sees a user's text
 
-# For each model's weights: the openings that defaults have given its plain prompts.
-_default_openings: "weakref.WeakKeyDictionary[Any, set[Ids]]" = weakref.WeakKeyDictionary()
-
 
 class _Framed(NamedTuple):
     text: str
@@ -41,7 +37,6 @@ class Framing:
     bos: Bos
     chat: Chat = False
     occurrence: Occurrence = None
-    is_default: bool = field(default=False, compare=False)  # whether nobody chose `bos`
     context: bool | None = False  # whether a fact's context stands before its prompt; None if nobody said
 
     def __post_init__(self) -> None:
@@ -66,18 +61,10 @@ class Framing:
         chat: Chat | NotGiven = NOT_GIVEN,
         occurrence: Occurrence = None,
         context: bool | None = False,
-        *,
-        default_bos: bool | None,
     ) -> "Framing":
         """A call's own keywords; for those that it left out, the model's; and for the rest, the defaults."""
         chosen = {**runner.framing, **given(bos=bos, chat=chat)}
-        return cls(
-            chosen.get("bos", default_bos),
-            chosen.get("chat", False),
-            occurrence,
-            "bos" not in chosen,
-            context,
-        )
+        return cls(chosen.get("bos", True), chosen.get("chat", False), occurrence, context)
 
     @classmethod
     def saved_in(cls, settings: Mapping[str, Any]) -> "Framing":
@@ -185,19 +172,6 @@ class Framing:
         }
         return {"bos": bool(bos)} | {name: value for name, value in optional.items() if value}
 
-    def note_default(self, runner: Runner) -> None:
-        """Warn, once, when defaults come to open one model's plain prompts in a second way."""
-        openings = _default_openings.setdefault(runner.tracker, set())
-        if not self.is_default or (opening := runner.tokenizer.opening(self.bos)) in openings:
-            return
-        openings.add(opening)
-        if len(openings) == 2:
-            warn(
-                f"{runner.name} has now been run both with and without a BOS, as the defaults of traces, probes and "
-                "verbs differ from the others'. So one prompt can get two probabilities. Choose one framing for all: "
-                "load_model(..., bos=True), or model.with_framing(bos=True)."
-            )
-
     def _chosen(self, mentions: list[Extent], subject: str, framed: _Framed) -> list[Extent]:
         if self.occurrence == "all" or (self.occurrence is None and len(mentions) == 1):
             return mentions
@@ -210,8 +184,6 @@ class Framing:
         return [mentions[self.occurrence - 1]]
 
     def _question(self, runner: Runner, framed: _Framed, mentions: Sequence[Extent]) -> Question:
-        if not framed.is_chat:
-            self.note_default(runner)
         return Question.of(
             runner.tokenizer, framed.text, self.bos, mentions, framed.parts if framed.is_chat else ()
         )

@@ -123,7 +123,7 @@ class Model:
         edited = copy.copy(self)
         for edit in edits[0] if len(edits) == 1 and isinstance(edits[0], list | tuple) else edits:
             runner = Runner(self._tracker, self.name, edited.edits, self._framing)
-            edited._edits += (prepared(runner, Framing.of(runner, default_bos=None), edit),)
+            edited._edits += (prepared(runner, Framing.of(runner), edit),)
         return edited
 
     @documented(FramingOptions)
@@ -197,7 +197,7 @@ class Model:
         self, text: Texts, bos: Bos | NotGiven, chat: Chat | NotGiven = NOT_GIVEN
     ) -> tuple[Runner, list[Path]]:
         runner = runner_of(self)
-        return runner, verbs.paths_of(runner, Framing.of(runner, bos, chat, default_bos=None), text)
+        return runner, verbs.paths_of(runner, Framing.of(runner, bos, chat), text)
 
 
 def runner_of(model: Model) -> Runner:

@@ -102,8 +102,8 @@ class BosOptions:
     bos: Any = option(
         NOT_GIVEN,
         "Whether the token that starts a text comes first. In Python, None follows the tokenizer, and a token's "
-        "text puts that token first. By default it is as the model was loaded; failing that, traces, probes and the "
-        "model's verbs follow the tokenizer, and all else has a BOS.",
+        "text puts that token first. By default it is as the model was loaded; failing that, plain text gets one, "
+        "and a chat template decides its own opening.",
         action=argparse.BooleanOptionalAction,
     )
 

@@ -66,7 +66,7 @@ def trace(
             of prompts gives a list of traces. `subject`, `target`, `rival` and `corrupted_prompt` may then be lists.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)
+    framing = Framing.of(runner, bos, chat, occurrence)
     restoration = Restoration.of(
         runner.n_layers, kind, window, subject_only=subject_only, sever=sever, token=token
     )

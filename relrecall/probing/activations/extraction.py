@@ -24,7 +24,7 @@ from relrecall.options.general import BosOptions, RunningOptions
 from relrecall.options.probing import WordingOptions
 from relrecall.probing.activations.capture import capture, factor_shapes
 from relrecall.probing.activations.features import FEATURES, FeatureName, needed_factors
-from relrecall.probing.activations.prompts import FILL_IN, Position, Prompt, Prompter, Wording
+from relrecall.probing.activations.prompts import Position, Prompt, Prompter, Wording
 from relrecall.probing.activations.recall import Extraction, Recall
 from relrecall.probing.activations.store import Store
 from relrecall.runs.cache import cache_folder, content_key
@@ -75,10 +75,8 @@ def extract(
     """
     model, examples = load_model(model), as_examples(examples)
     runner = runner_of(model)
-    framing = Framing.of(runner, bos, default_bos=None)
+    framing = Framing.of(runner, bos)
     wording = Wording(layout, position, framing.bos).pinned(runner.tokenizer)
-    if layout != FILL_IN:
-        framing.note_default(runner)
     prompter = Prompter(runner.tokenizer, wording)
     prompts = tuple(map(prompter.prompt, examples))
     _warn_of_unseen_subjects(wording, prompts)

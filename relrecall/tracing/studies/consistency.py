@@ -76,7 +76,7 @@ def consistency(
             Each relation needs two templates or more.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, default_bos=None)
+    framing = Framing.of(runner, bos, chat, occurrence)
     facts = with_one_object(as_facts(facts))
     if framing.chat is not True:
         facts = _spaced_alike(facts)

@@ -74,7 +74,7 @@ def trace_facts(
         facts: `Facts`, or anything that `load_facts` takes. Those with several objects are left out, and counted.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence, context, default_bos=None)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     require_threshold(threshold)
     measure = "logit_diff" if rival is True and measure == MeasuringOptions.measure else measure
     require_measure(measure, rival or None)

@@ -95,7 +95,7 @@ def repair(
         framing = Framing.saved_in(pairs.settings)
         table = _failing(runner, pairs, framing, seed)
     else:
-        framing = Framing.of(runner, bos, chat, default_bos=None)
+        framing = Framing.of(runner, bos, chat)
         table = _listed(runner, pairs, framing)
     if limit is not None:
         require_count(limit=limit)
