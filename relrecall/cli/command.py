@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import relrecall as rr
 from relrecall.cli.flags import flag_of
 from relrecall.cli.printing import as_json, as_text, tell
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, gathering_warnings, warn, warnings_of, with_warnings
 from relrecall.options import option
 from relrecall.options.general import (
     ChoosingOptions,
@@ -26,6 +26,10 @@ from relrecall.runs.files import require_no_overwrite, require_writable
 PROBING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRACING_MODEL = "openai-community/gpt2"
 INPUT_FLAGS = ("data", "templates", "input", "load", "swap-from", "judgements")  # no output may replace these
+ON_THE_SAMPLE = (
+    "This ran on the bundled sample, a few model-written rows that only show how relrecall works. "
+    "Give --data for numbers that you can report."
+)
 COMMANDS: dict[str, type[Command]] = {}
 Results = dict[str, Any]  # by title; the first is the main one
 
@@ -87,9 +91,13 @@ class Reporting(Command):
 
         if self.out:
             self._require_safe(Path(self.out).expanduser())
-        with self.resources():
+        with self.resources(), gathering_warnings() as gathered:
             results = self.run()
-        main = next(iter(results.values()))
+            if any(result.settings.get("data") == "sample" for result in results.values()):
+                warn(ON_THE_SAMPLE)
+        (title, main), *others = results.items()
+        shown_below = warnings_of([result for _, result in others])
+        results[title] = main = with_warnings(main, (each for each in gathered if each not in shown_below))
         if self.out:
             opening = self.opening(results)
             page = write_report(Path(self.out), results, self.inputs(), title=self.title, opening=opening)

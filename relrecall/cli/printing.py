@@ -6,6 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from relrecall.errors import warnings_of
+
 
 def tell(message: object) -> None:
     """For everything but the results, which alone go to standard output."""
@@ -24,7 +26,8 @@ def as_json(results: Mapping[str, Any]) -> str:
 
     (_, main), *others = results.items()
     nested = {identifier(title): result.summary() for title, result in others}
-    return json.dumps(jsonable(main.summary() | {"settings": main.settings} | nested), allow_nan=False)
+    record = {"settings": main.settings, "warnings": warnings_of(dict(results))}
+    return json.dumps(jsonable(main.summary() | record | nested), allow_nan=False)
 
 
 def jsonable(value: Any) -> Any:

@@ -20,9 +20,10 @@ import safetensors.torch
 import torch
 
 from relrecall.errors import RelrecallError
+from relrecall.results.migrations import from_format_1
 from relrecall.runs.files import replacing
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "result.zip"
 MAX_UNPACKED_BYTES = 8 * 2**30
 LONG_LIST = 16  # from this length, equal lists of floats are stored once
@@ -63,7 +64,7 @@ def read_archive(path: Path, import_class: Callable[[str], object]) -> Any:
             document = json.loads(archive.read("result.json"))
             if document["format"] > FORMAT:
                 raise RelrecallError(f"{path} has the newer format {document['format']}. Upgrade relrecall.")
-            return _Decoder(archive, import_class).decode(document["result"])
+            return _Decoder(archive, import_class, document["format"]).decode(document["result"])
     except RelrecallError:
         raise
     except OSError as error:
@@ -145,8 +146,8 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, archive: zipfile.ZipFile, import_class: Callable[[str], object]) -> None:
-        self._archive, self._import_class = archive, import_class
+    def __init__(self, archive: zipfile.ZipFile, import_class: Callable[[str], object], version: int) -> None:
+        self._archive, self._import_class, self._version = archive, import_class, version
         self._arrays = safetensors.torch.load(archive.read("arrays.safetensors"))
         self._float_lists: dict[str, list[float]] = {}
 
@@ -165,7 +166,10 @@ class _Decoder:
             case {"series": table, "name": name}:
                 return self.decode({"table": table})["values"].rename(self.decode(name))
             case {"class": name, "fields": fields}:
-                return self._class(name)(**{field: self.decode(item) for field, item in fields.items()})
+                fields = {field: self.decode(item) for field, item in fields.items()}
+                if self._version == 1:
+                    name, fields = from_format_1(name, fields)
+                return self._class(name)(**fields)
             case {"dict": items}:
                 return {key: self.decode(item) for key, item in items.items()}
             case {"pairs": pairs}:

@@ -19,7 +19,8 @@ from relrecall.views.spreadsheets import csv_bytes, with_named_index
 Rows: TypeAlias = int | slice | Sequence[int] | None
 PICTURES, TABLES = (".svg", ".pdf", ".png"), (".tex", ".csv")
 _OTHER_PICTURES = (".jpg", ".jpeg", ".eps", ".tif", ".tiff", ".gif", ".webp")
-_OTHER_DOCUMENTS = (".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl", ".html", ".htm", ".md", ".txt")
+_OTHER_TABLES = (".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".json", ".jsonl")
+_OTHER_DOCUMENTS = (*_OTHER_TABLES, ".html", ".htm", ".md", ".txt")
 PAPER_SUFFIXES = (*PICTURES, *TABLES, *_OTHER_PICTURES, *_OTHER_DOCUMENTS)  # never a saved result's
 
 

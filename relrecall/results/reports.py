@@ -17,7 +17,7 @@ from relrecall.errors import RelrecallError
 from relrecall.results.archive import FILE_NAME, write_archive
 from relrecall.results.hybrids import hybrid_notes
 from relrecall.runs.files import replacing, require_no_overwrite
-from relrecall.views.blocks import Table
+from relrecall.views.blocks import Lead, Note, Table
 from relrecall.views.markup import Downloads, document
 from relrecall.views.names import Section
 from relrecall.views.spreadsheets import write_csv
@@ -92,7 +92,7 @@ def identifier(title: str) -> str:
 
 
 def whole_page(result: Any) -> list[Any]:
-    """With relations by name, and the settings last."""
+    """With relations by name, the warnings before any number but the lead's, and the settings last."""
     facts = [
         (name, textwrap.shorten(str(value), SHOWN_SETTING_CHARACTERS) if name == "edits" else str(value))
         for name, value in (result.settings | result.versions).items()
@@ -103,8 +103,11 @@ def whole_page(result: Any) -> list[Any]:
         replace(block, frame=with_relation_names(block.frame, result)) if isinstance(block, Table) else block
         for block in result.page()
     ]
+    n_leads = int(bool(page) and isinstance(page[0], Lead))
     return [
-        *page,
+        *page[:n_leads],
+        *(Note(message, warning=True) for message in result.warnings),
+        *page[n_leads:],
         *hybrid_notes(result.settings),
         Table(provenance, rows=len(facts), folded_under="Settings and versions"),
     ]

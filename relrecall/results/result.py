@@ -13,7 +13,7 @@ from plotly.graph_objects import Figure
 
 from relrecall.datasets.examples import Example
 from relrecall.datasets.facts import Fact, Facts, LeftOut
-from relrecall.errors import RelrecallError, warn
+from relrecall.errors import RelrecallError, warnings_of, warnings_so_far
 from relrecall.models.editing.edits import Edit, edits_from_settings
 from relrecall.models.load import ModelLike
 from relrecall.results.archive import archive_path, register, write_archive
@@ -69,10 +69,18 @@ class Result:
     Attributes:
         settings: The model, as `model.settings` gives it, and every argument that shaped the numbers.
         versions: The versions of the packages that computed them.
+        warnings: What was warned of while it was made, or while the data, model and results that it uses were. They
+            are saved, and stand on its page. A result also has those of the results in its fields.
     """
 
     settings: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     versions: dict[str, str] = dataclasses.field(default_factory=lambda: dict(_versions()), repr=False)
+    warnings: tuple[str, ...] = dataclasses.field(default_factory=warnings_so_far, repr=False)
+
+    def __post_init__(self) -> None:
+        own = [self.warnings] if isinstance(self.warnings, str) else self.warnings
+        held = warnings_of(*vars(self).values())
+        object.__setattr__(self, "warnings", tuple(dict.fromkeys((*held, *own))))
 
     def __init_subclass__(cls) -> None:
         register(cls)
@@ -176,8 +184,6 @@ class Result:
         target = archive_path(path)
         if target.suffix.lower() in PAPER_SUFFIXES:
             return self.export(target)
-        if target.suffix.lower() == ".json":
-            warn(f"{target.name} is a zip file, not JSON. End its name in .zip.")
         require_no_overwrite([target], inputs_of(self.settings))
         write_archive(target, self)
         return target

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
+from relrecall.errors import gathering_warnings, warn
 from relrecall.runs.progress import progress
 
 Job = TypeVar("Job")
@@ -29,10 +30,22 @@ def run_jobs(
 
 def _on_cluster(work: Callable[[Job], Output], jobs: Sequence[Job], client: Client) -> Iterator[Output]:
     # Earlier jobs first, so that results are stored, and freed, as they come.
-    pending = [client.submit(work, job, pure=False, priority=-place) for place, job in enumerate(jobs)]
+    pending = [
+        client.submit(_with_its_warnings, work, job, pure=False, priority=-place)
+        for place, job in enumerate(jobs)
+    ]
     pending.reverse()
     try:
         while pending:
-            yield pending.pop().result()
+            output, messages = pending.pop().result()
+            for message in messages:
+                warn(message)
+            yield output
     finally:
         client.cancel(pending)
+
+
+def _with_its_warnings(work: Callable[[Job], Output], job: Job) -> tuple[Output, list[str]]:
+    """Nobody reads a worker's log."""
+    with gathering_warnings() as gathered:
+        return work(job), gathered
