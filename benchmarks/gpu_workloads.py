@@ -15,7 +15,7 @@ from relrecall.datasets.templates import fill
 from relrecall.linear_maps.prompts import Demonstrated
 from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
-from relrecall.tracing.engine.restoration import default_window
+from relrecall.tracing.restoring.restoration import default_window
 from relrecall.tracing.studies.averages import ROLES
 
 NOISE = {"noise_std": loops.NOISE_STD, "samples": loops.SAMPLES, "seed": loops.SEED}

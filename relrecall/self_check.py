@@ -18,7 +18,7 @@ from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.prompts import Prompter
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
-from relrecall.tracing.engine.restoration import KINDS, Kind
+from relrecall.tracing.restoring.restoration import KINDS, Kind
 from relrecall.tracing.trace import trace
 from relrecall.views.blocks import Lead, Table
 

@@ -17,7 +17,6 @@ from relrecall.results.intervals import standard_error, with_error
 from relrecall.results.peaks import HEAD_NAMES, Peak, in_cells, name_tokens, outlined
 from relrecall.results.phrases import decimals, describe_framing, describe_model, framing_in_brackets
 from relrecall.results.result import Page, Result
-from relrecall.tracing.engine.restoration import Restoration, Runs
 from relrecall.tracing.gate import NON_FACTUAL
 from relrecall.tracing.phrases import (
     beside_gate,
@@ -27,6 +26,7 @@ from relrecall.tracing.phrases import (
     map_caption,
     the_gate,
 )
+from relrecall.tracing.restoring.restoration import Restoration, Runs
 from relrecall.views.blocks import Headline, HeatMaps, Lead, Map, Note, Table
 
 Measure = Literal["probability", "log_prob", "logit_diff"]

@@ -11,7 +11,7 @@ from skimage import metrics
 from relrecall.errors import RelrecallError, require_choice
 from relrecall.models.analysis import analysis
 from relrecall.options.tracing import SimilarityOptions
-from relrecall.tracing.engine.restoration import Restoration
+from relrecall.tracing.restoring.restoration import Restoration
 from relrecall.tracing.result import Trace
 
 MetricName = Literal["cosine", "wasserstein", "kl", "ssim", "nrmse", "nmi"]

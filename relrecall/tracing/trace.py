@@ -21,9 +21,9 @@ from relrecall.plurals import counted
 from relrecall.questions.asking import Subjects, Targets, ask_prompts, for_each, prompts_in, with_rivals
 from relrecall.questions.corruption import Noise, draw_subjects, noise_level, swapped, where_they_differ
 from relrecall.questions.predictions import with_top_rivals
-from relrecall.tracing.engine.dispatch import trace_cases
-from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever, Token
 from relrecall.tracing.gate import require_threshold, warn_of_rounding
+from relrecall.tracing.restoring.dispatch import trace_cases
+from relrecall.tracing.restoring.restoration import Case, Kind, Restoration, Sever, Token
 from relrecall.tracing.result import MEASURE_WORDS, Measure, Trace, make_trace
 from relrecall.tracing.similarity import similarity
 

@@ -10,8 +10,8 @@ from tiny import adopt, assert_far, assert_near, hf_blocks, hf_logits, make_hf, 
 from transformers import AutoModelForCausalLM
 
 import relrecall as rr
-from relrecall.tracing.engine import dispatch
-from relrecall.tracing.engine.restoration import KINDS
+from relrecall.tracing.restoring import dispatch
+from relrecall.tracing.restoring.restoration import KINDS
 
 TEXT = "In May Lisbon is the"
 PROMPT = dict(prompt=TEXT, subject="Lisbon", samples=2)

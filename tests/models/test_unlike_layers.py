@@ -22,7 +22,7 @@ from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 import relrecall as rr
 from relrecall.models.model import runner_of
 from relrecall.probing.activations.capture import capture
-from relrecall.tracing.engine import dispatch
+from relrecall.tracing.restoring import dispatch
 
 PROMPT = dict(prompt="The city of Oslo is in", subject="Oslo", bos=True)
 FACTS = rr.load_facts("sample", per_relation=1)

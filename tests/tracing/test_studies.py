@@ -11,7 +11,7 @@ from tiny import hf_blocks, make_hf, make_tokenizer
 import relrecall as rr
 from relrecall.models.model import runner_of
 from relrecall.questions.corruption import noise_level
-from relrecall.tracing.engine.restoration import Restoration
+from relrecall.tracing.restoring.restoration import Restoration
 from relrecall.tracing.studies import findings
 from relrecall.tracing.studies import study as study_module
 from relrecall.tracing.studies.averages import Averages

@@ -13,8 +13,8 @@ import relrecall as rr
 from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
 from relrecall.models.runner import Runner
-from relrecall.tracing.engine import dispatch, fast
-from relrecall.tracing.engine.restoration import KINDS
+from relrecall.tracing.restoring import dispatch, fast
+from relrecall.tracing.restoring.restoration import KINDS
 
 PROMPT = dict(prompt="In May Lisbon is the", subject="Lisbon")
 CLOSE = dict(atol=0, rtol=1e-4)  # relative, as a random model's probabilities are tiny

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from relrecall.results.intervals import clustered_mean, mean_over_first_axis
-from relrecall.tracing.engine.restoration import Restoration
+from relrecall.tracing.restoring.restoration import Restoration
 from relrecall.tracing.result import Trace
 
 ROLES = (

@@ -26,8 +26,8 @@ from relrecall.options.tracing import ConsistencyOptions, NoiseOptions, PairOpti
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.questions.targets import spaced_answer, target_ids
 from relrecall.runs.jobs import Client
-from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration
 from relrecall.tracing.gate import NON_FACTUAL, require_threshold, warn_of_rounding
+from relrecall.tracing.restoring.restoration import KINDS, Case, Kind, Restoration
 from relrecall.tracing.result import Trace, make_trace
 from relrecall.tracing.similarity import MetricName, Scorer, Values, require_metric
 from relrecall.tracing.studies import findings

@@ -23,8 +23,8 @@ from relrecall.questions.predictions import with_top_rivals
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import fact_clusters
 from relrecall.runs.jobs import Client
-from relrecall.tracing.engine.restoration import KINDS, Case, Kind, Restoration, Sever, Token
 from relrecall.tracing.gate import require_threshold, warn_of_rounding
+from relrecall.tracing.restoring.restoration import KINDS, Case, Kind, Restoration, Sever, Token
 from relrecall.tracing.result import Measure, Trace, make_trace
 from relrecall.tracing.similarity import similarity
 from relrecall.tracing.studies.averages import Averages

@@ -17,8 +17,8 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Path
 from relrecall.questions.corruption import Noise, noised
 from relrecall.runs.transfers import upload
-from relrecall.tracing.engine.dispatch import trace_cases
-from relrecall.tracing.engine.restoration import Case, Restoration, Runs
+from relrecall.tracing.restoring.dispatch import trace_cases
+from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
 
 CANDIDATE_RANKS = 10  # a candidate must be among this many top predictions
 NO_TOKEN = -1

@@ -17,7 +17,7 @@ from relrecall.models.running.passes import Past, Patch, Resume
 from relrecall.models.running.places import Place, every_layer
 from relrecall.runs.resources import batches
 from relrecall.runs.transfers import upload
-from relrecall.tracing.engine.restoration import Restoration
+from relrecall.tracing.restoring.restoration import Restoration
 
 
 class FirstPass(NamedTuple):

@@ -6,10 +6,10 @@ from relrecall.errors import Unsupported
 from relrecall.models.runner import Runner
 from relrecall.questions.corruption import Noise
 from relrecall.runs.resources import shrinking
-from relrecall.tracing.engine.fast import can_trace_fast, trace_fast
-from relrecall.tracing.engine.plain import trace_plainly
-from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Runs
-from relrecall.tracing.engine.rows import trace_in_rows
+from relrecall.tracing.restoring.fast import can_trace_fast, trace_fast
+from relrecall.tracing.restoring.plain import trace_plainly
+from relrecall.tracing.restoring.restoration import Case, Kind, Restoration, Runs
+from relrecall.tracing.restoring.rows import trace_in_rows
 
 
 def require_traceable(runner: Runner, kind: Kind) -> None:

@@ -13,7 +13,7 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Patch, Path
 from relrecall.models.running.places import Place, every_layer
 from relrecall.questions.corruption import Noise
-from relrecall.tracing.engine.restoration import Case, Restoration, Runs
+from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
 
 States = dict[Place, Tensor]
 

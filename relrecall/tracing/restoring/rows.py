@@ -12,8 +12,8 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Patch
 from relrecall.questions.corruption import Noise
 from relrecall.runs.transfers import upload
-from relrecall.tracing.engine.plain import reference_runs
-from relrecall.tracing.engine.restoration import Case, Restoration, Runs
+from relrecall.tracing.restoring.plain import reference_runs
+from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
 
 
 class _Row(NamedTuple):

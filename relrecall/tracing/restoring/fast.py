@@ -26,8 +26,8 @@ from relrecall.models.running.places import Place, every_layer
 from relrecall.questions.corruption import Noise
 from relrecall.runs.resources import readable_size, with_smaller_pieces
 from relrecall.runs.transfers import upload
-from relrecall.tracing.engine.cells import Cell, CellGroup, FirstPass
-from relrecall.tracing.engine.restoration import Case, Restoration, Runs
+from relrecall.tracing.restoring.cells import Cell, CellGroup, FirstPass
+from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
 
 MOST_SHARED_TOKENS = 256  # of the prompts in one tree
 # Of each token and layer: the residual, a key, a value, what is restored, what is held, and a baseline.

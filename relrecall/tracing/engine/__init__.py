@@ -1,1 +1,0 @@
-"""Computing a trace: the plain path that defines it, and the fast one that equals it."""
