@@ -52,20 +52,21 @@ def tracing_flags(purpose: str | None, data: str = "pararel", **counts: int) -> 
     return parser.parse_args()
 
 
-def model_of(flags: argparse.Namespace) -> rr.Model:
-    return rr.load_model(flags.model, dtype=flags.dtype)
+def model_of(flags: argparse.Namespace, **framing: Any) -> rr.Model:
+    """Each script states the `framing` of its published rows. With `bos=None`, a BOS is up to the tokenizer."""
+    return rr.load_model(flags.model, dtype=flags.dtype, **framing)
 
 
 def recall_of(flags: argparse.Namespace, features: Any = ("att_h",)) -> rr.Recall:
     """Both entity orders, so that every script reads the same cached pass."""
     examples = rr.load_examples(flags.data, per_relation=flags.per_relation)
-    return rr.extract(model_of(flags), examples, features=features)
+    return rr.extract(model_of(flags, bos=None), examples, features=features)
 
 
 def subject_first(flags: argparse.Namespace, features: Any = ("att_h",)) -> rr.Recall:
     if flags.per_relation:  # drawn after the filter, or some relations would be left with too few
         examples = rr.load_examples(flags.data, order="subject-first", per_relation=flags.per_relation)
-        return rr.extract(model_of(flags), examples, features=features)
+        return rr.extract(model_of(flags, bos=None), examples, features=features)
     recall = recall_of(flags, features)
     return recall[[example.order == "subject-first" for example in recall.examples]]
 
