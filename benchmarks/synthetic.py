@@ -8,7 +8,7 @@ import relrecall as rr
 from relrecall.models.model import runner_of
 from relrecall.probing.activations.capture import factor_shapes
 from relrecall.probing.activations.features import needed_factors
-from relrecall.probing.activations.prompts import Prompt
+from relrecall.probing.activations.prompts import ProbePrompt
 from relrecall.probing.activations.recall import Extraction
 from relrecall.probing.activations.store import Store
 from relrecall.runs.resources import batches
@@ -26,5 +26,5 @@ def synthetic_recall(model: rr.Model, examples: rr.Examples, feature: str, folde
             for rows in batches(range(len(examples)), 20)
         ]
         locations[name] = tuple(location for shard in shards for location in shard)
-    prompts = tuple(Prompt((row,), (), 0) for row in range(len(examples)))
+    prompts = tuple(ProbePrompt((row,), (), 0) for row in range(len(examples)))
     return rr.Recall(model, examples, prompts, Extraction.of(runner, Store(locations, shapes)))

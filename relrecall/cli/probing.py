@@ -73,7 +73,7 @@ class FewShot(ExamplesAnalysis, name="probe"):
 
 
 @dataclass(kw_only=True)
-class Grid(ExamplesAnalysis, name="grid"):
+class FewShotGrid(ExamplesAnalysis, name="grid"):
     """Few-shot accuracy for every combination of settings."""
 
     takes = (FewWayOptions, ProbeOptions)

@@ -31,7 +31,7 @@ from relrecall.probing.explaining.probe import Probe, require_probe, true_head_s
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.results.intervals import mean_over_first_axis
 from relrecall.runs.jobs import Client
-from relrecall.tracing.engine.restoration import Case, Restoration
+from relrecall.tracing.restoring.restoration import Case, Restoration
 from relrecall.tracing.studies.study import Study
 
 SHUFFLES = 10

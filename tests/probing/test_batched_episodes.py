@@ -15,7 +15,7 @@ import relrecall as rr
 from relrecall.probing.activations.features import FEATURES
 from relrecall.probing.activations.recall import open_feature
 from relrecall.probing.evaluation.episodes import EpisodeSampler
-from relrecall.probing.evaluation.running import MAIN, main_task
+from relrecall.probing.evaluation.running import MAIN, main_trial
 from relrecall.probing.fitting import training
 from relrecall.probing.fitting.method import Method
 from relrecall.probing.fitting.selection import select_features
@@ -32,14 +32,14 @@ def test_probes_fitted_together_equal_plain_ones(model, feature, probe, keep_dup
     recall = rr.extract(model, rr.load_examples("sample", order="subject-first"))
     source, features = open_feature(recall, feature), recall.features(feature)
     episodes = [*EpisodeSampler(recall, 4, 3, 5, 3, 42), *EpisodeSampler(recall, 3, 1, 5, 2, 42)]
-    tasks = [main_task(Method(probe, 40, "effect", keep_duplicates), episode)[MAIN] for episode in episodes]
-    rankings = select_features(source, [task.support for task in tasks], composed=True)
-    fits = training.fit_together(source, tasks, rankings)
+    trials = [main_trial(Method(probe, 40, "effect", keep_duplicates), episode)[MAIN] for episode in episodes]
+    rankings = select_features(source, [trial.support for trial in trials], composed=True)
+    fits = training.fit_together(source, trials, rankings)
     same = functools.partial(assert_close, atol=1e-3, rtol=0)
-    for episode, task in zip(episodes, tasks, strict=True):
+    for episode, trial in zip(episodes, trials, strict=True):
         expected = plain_probes.episode_logits(features, episode, probe, 40, keep_duplicates)
-        same(fits[task].logits, expected)
-        same(fits[task].classifier().logits(source.rows(episode.query)), expected)
+        same(fits[trial].logits, expected)
+        same(fits[trial].classifier().logits(source.rows(episode.query)), expected)
 
 
 @pytest.mark.parametrize("n_held", [0, 1, 3])

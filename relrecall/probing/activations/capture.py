@@ -19,7 +19,7 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.layers import per_query_head
 from relrecall.models.running.passes import Patch, Path, Tokens
 from relrecall.models.running.places import every_layer
-from relrecall.probing.activations.prompts import Prompt
+from relrecall.probing.activations.prompts import ProbePrompt
 from relrecall.runs.resources import batches, shrinking
 from relrecall.runs.transfers import upload
 
@@ -36,7 +36,7 @@ def factor_shapes(runner: Runner, names: Collection[str]) -> dict[str, tuple[int
     return {name: (runner.n_layers, *shapes[name]) for name in names}
 
 
-def capture(runner: Runner, prompts: Sequence[Prompt], names: Collection[str]) -> Iterator[Factors]:
+def capture(runner: Runner, prompts: Sequence[ProbePrompt], names: Collection[str]) -> Iterator[Factors]:
     """Yield the named factors, [example, layer, ...], batch by batch in the prompts' order.
 
     Besides the stored factors, `pattern` is [example, layer, head, token] and `v` is
@@ -53,7 +53,7 @@ def capture(runner: Runner, prompts: Sequence[Prompt], names: Collection[str]) -
         yield from shrinking(functools.partial(_capture_batch, runner, prefix, names), batch)
 
 
-def capture_each(runner: Runner, prompts: Sequence[Prompt], names: Collection[str]) -> Iterator[Factors]:
+def capture_each(runner: Runner, prompts: Sequence[ProbePrompt], names: Collection[str]) -> Iterator[Factors]:
     """As `capture`, with `pattern` and `v` added, in batches of one without padding."""
     lengths = (len(prompt.token_ids) for prompt in prompts)
     for batch in capture(runner, prompts, {*names, "pattern", "v"}):
@@ -84,7 +84,7 @@ def capture_every_token(
             yield dict(zip(names, own, strict=True))
 
 
-def _shareable(prompts: Sequence[Prompt]) -> int:
+def _shareable(prompts: Sequence[ProbePrompt]) -> int:
     """The most tokens that a shared prefix may have. It ends before any token that is read or blocked."""
     if len(prompts) == 1:
         return 0
@@ -94,7 +94,7 @@ def _shareable(prompts: Sequence[Prompt]) -> int:
 
 
 def _capture_batch(
-    runner: Runner, prefix: Prefix, names: Collection[str], batch: Sequence[Prompt]
+    runner: Runner, prefix: Prefix, names: Collection[str], batch: Sequence[ProbePrompt]
 ) -> Factors:
     reader = _Reader(runner, prefix, batch, keeps_all_values="v" in names)
     values = ("v", *runner.network.having("z_gate"))
@@ -115,7 +115,7 @@ class _Reader:
     """Keeps the little that is needed of each state, as a pass goes by."""
 
     def __init__(
-        self, runner: Runner, prefix: Prefix, batch: Sequence[Prompt], keeps_all_values: bool
+        self, runner: Runner, prefix: Prefix, batch: Sequence[ProbePrompt], keeps_all_values: bool
     ) -> None:
         self._runner, self._prefix, self._keeps_all_values = runner, prefix, keeps_all_values
         places = [
@@ -161,7 +161,7 @@ class _Reader:
         self._layers[name, layer] = values.to(self._runner.device, torch.float32)
 
 
-def _blocking(runner: Runner, batch: Sequence[Prompt], skipped: int) -> list[Patch]:
+def _blocking(runner: Runner, batch: Sequence[ProbePrompt], skipped: int) -> list[Patch]:
     """Hide each prompt's blocked tokens from all but themselves."""
     length = max(len(prompt.token_ids) for prompt in batch)
     hidden = torch.zeros(len(batch), 1, length, length, dtype=torch.bool)  # [example, head, query, key]

@@ -24,7 +24,7 @@ from relrecall.options.general import BosOptions, RunningOptions
 from relrecall.options.probing import WordingOptions
 from relrecall.probing.activations.capture import capture, factor_shapes
 from relrecall.probing.activations.features import FEATURES, FeatureName, needed_factors
-from relrecall.probing.activations.prompts import Position, Prompt, Prompter, Wording
+from relrecall.probing.activations.prompts import Position, ProbePrompt, Prompter, Wording
 from relrecall.probing.activations.recall import Extraction, Recall
 from relrecall.probing.activations.store import Store
 from relrecall.runs.cache import cache_folder, content_key
@@ -44,7 +44,7 @@ class _Key(NamedTuple):
 
 class _Job(NamedTuple):
     folder: Path
-    prompts: Sequence[Prompt]
+    prompts: Sequence[ProbePrompt]
     factors: Sequence[str]
 
 
@@ -102,7 +102,7 @@ def extract(
     return Recall(model, examples, prompts, Extraction.of(runner, store, scratch, wording))
 
 
-def _warn_of_unseen_subjects(wording: Wording, prompts: Sequence[Prompt]) -> None:
+def _warn_of_unseen_subjects(wording: Wording, prompts: Sequence[ProbePrompt]) -> None:
     unseen = sum(prompt.subject_position is None for prompt in prompts)
     if wording.layout == "plain" and unseen:
         warn(
@@ -144,7 +144,7 @@ class _Shards:
         """Nothing is left to do: a shard is written where it is computed, so that it never crosses the network."""
 
 
-def _jobs(folder: Path, prompts: Mapping[str, Prompt], missing: Sequence[_Key]) -> list[_Job]:
+def _jobs(folder: Path, prompts: Mapping[str, ProbePrompt], missing: Sequence[_Key]) -> list[_Job]:
     """Prompts that lack the same factors go together, by length, so that little is padded."""
     lacking = defaultdict(list)
     for key in missing:

@@ -82,7 +82,7 @@ class Wording:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ProbePrompt:
     """One example as the model gets it.
 
     Attributes:
@@ -149,7 +149,7 @@ class Prompter:
         """The tokens around the sentences. They change if the template does."""
         return self.tokenizer.encode(BLANK.join(self._scaffold), bos=self.wording.bos).ids
 
-    def prompt(self, example: Example) -> Prompt:
+    def prompt(self, example: Example) -> ProbePrompt:
         laid_out = self._lay_out(example)
         encoding, length = laid_out.encoding, self._length(laid_out, example)
         self.tokenizer.require_fit(length, example.text)
@@ -168,7 +168,7 @@ class Prompter:
         )
         prefix = tuple(place for place in range(length - 1) if place not in written)
         relation = tuple(place for place in range(length - 1) if place in written and place not in subject)
-        return Prompt(
+        return ProbePrompt(
             encoding.ids[:length],
             object_ids,
             subject_position,

@@ -15,7 +15,7 @@ from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.precision import in_full_precision
 from relrecall.probing.activations.features import FeatureName, Projection
-from relrecall.probing.activations.prompts import THE_PAPERS, Prompt, Prompter, Wording
+from relrecall.probing.activations.prompts import THE_PAPERS, ProbePrompt, Prompter, Wording
 from relrecall.probing.activations.store import ExampleFactors, Store
 from relrecall.runs.resources import announce
 from relrecall.views.markup import preview
@@ -61,7 +61,7 @@ class Recall:
 
     model: Model
     examples: Examples
-    prompts: tuple[Prompt, ...]
+    prompts: tuple[ProbePrompt, ...]
     _extraction: Extraction
 
     def __len__(self) -> int:
@@ -188,7 +188,7 @@ def require_recall(recall: Recall) -> Recall:
     return recall
 
 
-def require_subjects(projection: Projection, prompts: Sequence[Prompt]) -> None:
+def require_subjects(projection: Projection, prompts: Sequence[ProbePrompt]) -> None:
     if projection.source == "z_e1" and any(prompt.subject_position is None for prompt in prompts):
         raise RelrecallError(
             f"{projection.name} reads the subject before the object, and some examples have it after. "

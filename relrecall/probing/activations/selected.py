@@ -25,8 +25,8 @@ class SelectedFeatures(Protocol):
     def values(self, rows: ExampleFactors) -> Float[Tensor, "example selected"]: ...
 
     def pull_back(
-        self, weights: Float[Tensor, "reading selected"], rows: ExampleFactors | None = None
-    ) -> Float[Tensor, "reading layer head d_head"]:
+        self, weights: Float[Tensor, "readout selected"], rows: ExampleFactors | None = None
+    ) -> Float[Tensor, "readout layer head d_head"]:
         """Return the `u` for which `weights . values` is the sum over heads of `z . u`. In the MLP, per row."""
 
     def mean_by_head(
@@ -53,7 +53,7 @@ class _Tiles(NamedTuple):
     heads: Int[Tensor, " tile"]
     units: Int[Tensor, " padded"]
 
-    def padded(self, weights: Float[Tensor, "reading selected"]) -> Float[Tensor, "reading padded"]:
+    def padded(self, weights: Float[Tensor, "readout selected"]) -> Float[Tensor, "readout padded"]:
         zeros = weights.new_zeros(len(weights), len(self.units))
         return zeros.index_copy_(1, self.slots, weights[:, self.features])
 
@@ -103,8 +103,8 @@ class _HeadFeatures:
         return values
 
     def pull_back(
-        self, weights: Float[Tensor, "reading selected"], rows: ExampleFactors | None = None
-    ) -> Float[Tensor, "reading layer head d_head"]:
+        self, weights: Float[Tensor, "readout selected"], rows: ExampleFactors | None = None
+    ) -> Float[Tensor, "readout layer head d_head"]:
         runner = self.projection.runner
         pulled = weights.new_zeros(runner.n_layers, runner.n_heads, len(weights), runner.d_head)
         for tiles in self._layers:
@@ -115,7 +115,7 @@ class _HeadFeatures:
                 weighted = tiles.padded(weights) * slopes[name] if slopes else tiles.padded(weights)
                 by_tile = rearrange(weighted, "reading (tile slot) -> tile reading slot", slot=TILE)
                 pulled[tiles.layer].index_add_(0, tiles.heads, by_tile @ reader)
-        return rearrange(pulled, "layer head reading d_head -> reading layer head d_head")
+        return rearrange(pulled, "layer head reading d_head -> readout layer head d_head")
 
     def mean_by_head(
         self, weights: Float[Tensor, "class selected"], rows: ExampleFactors
@@ -177,8 +177,8 @@ class _WholeLayerFeatures:
         return torch.cat(layers, dim=1)
 
     def pull_back(
-        self, weights: Float[Tensor, "reading selected"], rows: ExampleFactors | None = None
-    ) -> Float[Tensor, "reading layer head d_head"]:
+        self, weights: Float[Tensor, "readout selected"], rows: ExampleFactors | None = None
+    ) -> Float[Tensor, "readout layer head d_head"]:
         projection = self.projection
         layers = []
         for layer, of_layer in enumerate(self._by_layer(weights)):
@@ -196,7 +196,7 @@ class _WholeLayerFeatures:
         return self.projection.layer(factors, layer).flatten(1).index_select(1, self._places[layer])
 
     def _by_layer(
-        self, weights: Float[Tensor, "reading selected"]
+        self, weights: Float[Tensor, "readout selected"]
     ) -> Iterator[Float[Tensor, "reading head unit"]]:
         """Yield each layer's weights, with zeros for the features that were not selected."""
         _, n_heads, width = self.projection.shape

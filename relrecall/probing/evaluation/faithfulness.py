@@ -17,7 +17,7 @@ from relrecall.options.probing import BlockingOptions
 from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import Projection
-from relrecall.probing.activations.prompts import Prompt, Prompter, Wording
+from relrecall.probing.activations.prompts import ProbePrompt, Prompter, Wording
 from relrecall.probing.activations.recall import Recall, example_clusters, wording_of
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.explaining.explanation import METHOD_TITLES, Explanation, scores_by_method
@@ -158,8 +158,8 @@ def faithfulness(
 
 
 def _variants(
-    why: Explanation, prompt: Prompt, counts: Sequence[int], generator: np.random.Generator
-) -> dict[tuple[str, int], Prompt]:
+    why: Explanation, prompt: ProbePrompt, counts: Sequence[int], generator: np.random.Generator
+) -> dict[tuple[str, int], ProbePrompt]:
     """By method and count, the prompt with that many of the method's top tokens blocked."""
     eligible = 1 + np.flatnonzero(np.array(why.roles[1:-1], dtype=str) != "scaffold")
     totals = {method: scores.sum(0).numpy() for method, scores in scores_by_method(why).items()}
@@ -172,7 +172,7 @@ def _variants(
     return variants
 
 
-def _margins(classifier: Classifier, prompts: Sequence[Prompt], label: int) -> dict[Prompt, float]:
+def _margins(classifier: Classifier, prompts: Sequence[ProbePrompt], label: int) -> dict[ProbePrompt, float]:
     projection = classifier.projection
     captured = capture(projection.runner, prompts, projection.factors)
     logits = torch.cat(

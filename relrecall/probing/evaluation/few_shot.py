@@ -20,9 +20,9 @@ from relrecall.probing.evaluation.controls import shuffled_labels, tfidf_predict
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
 from relrecall.probing.evaluation.episodic import EpisodeLog
 from relrecall.probing.evaluation.few_shot_result import CONTROL_TITLES, MEASURES, SHUFFLED, TFIDF, FewShot
-from relrecall.probing.evaluation.running import MAIN, main_task, run_episodes
+from relrecall.probing.evaluation.running import MAIN, main_trial, run_episodes
 from relrecall.probing.evaluation.uncertainty import accuracy_row
-from relrecall.probing.fitting.method import Method, ProbeName, Task
+from relrecall.probing.fitting.method import Method, ProbeName, Trial
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.runs.jobs import Client
 
@@ -90,14 +90,16 @@ def few_shot(
     )
 
 
-def _plan(method: Method, controls: bool, n_layers_alone: int, episode: Episode) -> dict[Hashable, Task]:
-    tasks = main_task(method, episode)
-    task = functools.partial(method.task, episode.support, seed=tasks[MAIN].seed, queries=tasks[MAIN].queries)
+def _plan(method: Method, controls: bool, n_layers_alone: int, episode: Episode) -> dict[Hashable, Trial]:
+    trials = main_trial(method, episode)
+    trial = functools.partial(
+        method.trial, episode.support, seed=trials[MAIN].seed, queries=trials[MAIN].queries
+    )
     if controls:
-        tasks[SHUFFLED] = task(shuffled_labels(episode))
+        trials[SHUFFLED] = trial(shuffled_labels(episode))
     for layer in range(n_layers_alone):
-        tasks[layer] = task(episode.labels, layer=layer)
-    return tasks
+        trials[layer] = trial(episode.labels, layer=layer)
+    return trials
 
 
 def _auroc(seen: Float[Tensor, "query class"], unseen: Float[Tensor, "other class"]) -> float:

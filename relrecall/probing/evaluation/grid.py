@@ -16,10 +16,10 @@ from relrecall.options.probing import FewWayOptions, ProbeOptions
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.recall import Recall, open_feature, settings_of
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
-from relrecall.probing.evaluation.grid_result import AXES, Cell, Grid
+from relrecall.probing.evaluation.grid_result import AXES, Combination, Grid
 from relrecall.probing.evaluation.running import run_episodes
 from relrecall.probing.evaluation.uncertainty import Draws, accuracy_row
-from relrecall.probing.fitting.method import Method, ProbeName, Task
+from relrecall.probing.fitting.method import Method, ProbeName, Trial
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import SupportSet
 from relrecall.runs.jobs import Client
@@ -42,7 +42,7 @@ def few_shot_grid(
     split_by: SplitBy | None = FewWayOptions.split_by,
     client: Client | None = RunningOptions.client,
 ) -> Grid:
-    """`few_shot` for every combination of the listed values, with the same result in each cell.
+    """`few_shot` for every combination of the listed values, with the same result in each combination.
 
     `n_way`, `k_shot`, `feature`, `probe`, `n_features` and `ties` each take one value or a list.
 
@@ -67,27 +67,29 @@ def few_shot_grid(
     )
     sources = {name: open_feature(recall, name) for name in axes["feature"]}  # refuse before hours are spent
 
-    correct: dict[Cell, list[np.ndarray]] = defaultdict(list)  # by episode
+    correct: dict[Combination, list[np.ndarray]] = defaultdict(list)  # by episode
     plan = functools.partial(_plan, sizes, methods)
     for outcome in run_episodes(list(sources.values()), sampler, plan, client):
         gold = outcome.episode.gold
         for (ways, shots, method), logits in outcome.logits.items():
-            cell = Cell(outcome.feature, ways, shots, method.probe, method.n_features, method.ties)
-            correct[cell].append(logits.argmax(1).numpy() == gold[: len(logits)])
+            combination = Combination(
+                outcome.feature, ways, shots, method.probe, method.n_features, method.ties
+            )
+            correct[combination].append(logits.argmax(1).numpy() == gold[: len(logits)])
 
     numbers = list(itertools.product(sampler.seeds, range(episodes)))
     rows = [
-        (*cell, *number, correct[cell][place].mean())
+        (*combination, *number, correct[combination][place].mean())
         for name in sources
         for place, number in enumerate(numbers)
-        for cell in correct
-        if cell.feature == name
+        for combination in correct
+        if combination.feature == name
     ]
     table = pd.DataFrame(rows, columns=[*AXES, "seed", "episode", "accuracy"])
     draws = sampler.draws
     cells = pd.DataFrame(
-        cell._asdict() | accuracy_row(draws.corner(cell.n_way, cell.k_shot), answers)
-        for cell, answers in correct.items()
+        combination._asdict() | accuracy_row(draws.corner(combination.n_way, combination.k_shot), answers)
+        for combination, answers in correct.items()
     )
     seed_std = table.groupby([*AXES, "seed"])["accuracy"].mean().groupby(AXES).std().rename("seed_std")
     return Grid(
@@ -98,7 +100,7 @@ def few_shot_grid(
     )
 
 
-def _differences(draws: Draws, correct: Mapping[Cell, list[np.ndarray]]) -> pd.DataFrame:
+def _differences(draws: Draws, correct: Mapping[Combination, list[np.ndarray]]) -> pd.DataFrame:
     rows = []
     for first, second in itertools.combinations(correct, 2):
         differing = [axis for axis in AXES if getattr(first, axis) != getattr(second, axis)]
@@ -117,14 +119,14 @@ def _axes(**given: Any) -> dict[str, list[Any]]:
     return axes
 
 
-def _plan(sizes: list[tuple[int, int]], methods: list[Method], episode: Episode) -> dict[Hashable, Task]:
-    """Return each cell's task, on a corner of the episode. The longest ranking serves every probe and count."""
+def _plan(sizes: list[tuple[int, int]], methods: list[Method], episode: Episode) -> dict[Hashable, Trial]:
+    """Return each combination's trial, on a corner of the episode. The longest ranking serves every probe and count."""
     n_ranked, seed = max(method.n_ranked for method in methods), episode.probe_seed
-    tasks: dict[Hashable, Task] = {}
+    trials: dict[Hashable, Trial] = {}
     for n_way, k_shot in sizes:
         labels = np.arange(n_way).repeat(k_shot)
         queries = tuple(episode.query[:n_way].ravel().tolist())
         for method in methods:
             support = SupportSet.of(episode.support[:n_way, :k_shot], labels, n_ranked, method.ties)
-            tasks[n_way, k_shot, method] = Task(support, method, seed, queries)
-    return tasks
+            trials[n_way, k_shot, method] = Trial(support, method, seed, queries)
+    return trials

@@ -10,7 +10,7 @@ from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Table
 
 
-class Cell(NamedTuple):
+class Combination(NamedTuple):
     feature: str
     n_way: int
     k_shot: int
@@ -19,7 +19,7 @@ class Cell(NamedTuple):
     ties: str
 
 
-AXES = list(Cell._fields)
+AXES = list(Combination._fields)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -27,7 +27,7 @@ from relrecall.probing.activations.recall import FeatureSource, Recall, open_fea
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
 from relrecall.probing.evaluation.episodic import EpisodeLog
 from relrecall.probing.evaluation.lexical_result import LexicalCues
-from relrecall.probing.evaluation.running import MAIN, main_task, run_episodes
+from relrecall.probing.evaluation.running import MAIN, main_trial, run_episodes
 from relrecall.probing.explaining import attribution
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.method import Method, ProbeName
@@ -66,10 +66,10 @@ def lexical_cues(
     source = open_feature(recall, "att_h")
     attribution.require_attributable(source.projection, tokens=True)
     log = EpisodeLog(recall, sampler)
-    plan = functools.partial(main_task, method)
+    plan = functools.partial(main_trial, method)
     with tempfile.TemporaryDirectory(prefix="relrecall-") as scratch:
         fitted = _FittedEpisodes(recall, source.projection.runner, sampler, Path(scratch))
-        for outcome in run_episodes([source], sampler, plan, client, _readings):
+        for outcome in run_episodes([source], sampler, plan, client, _readouts):
             log.add(outcome.episode, outcome.logits[MAIN])
             fitted.add(outcome.episode, outcome.logits[MAIN], *outcome.attributions)
         cues = fitted.score_queries()
@@ -116,17 +116,17 @@ class _FittedEpisodes:
         n_queries = sampler.n_way * sampler.n_query
         longest = max(len(prompt.token_ids) for prompt in recall.prompts)
         # Each class's direction with its offset; and each query's logits with its tokens' profile.
-        self._readings_shape = (sampler.n_way, runner.n_layers, runner.n_heads, runner.d_head + 1)
+        self._readouts_shape = (sampler.n_way, runner.n_layers, runner.n_heads, runner.d_head + 1)
         self._queries_shape = (n_queries, sampler.n_way + longest)
         self._stored: list[Any] = []
         self._draws: dict[int, list[_QueryPlace]] = defaultdict(list)
-        episode_bytes = 4 * (math.prod(self._readings_shape) + math.prod(self._queries_shape))
+        episode_bytes = 4 * (math.prod(self._readouts_shape) + math.prod(self._queries_shape))
         disk = episode_bytes * sampler.episodes * len(sampler.seeds)
         announce(
             "Lexical cues", memory=GROUP_BYTES + episode_bytes, device=runner.device, disk=disk, folder=folder
         )
 
-    def add(self, episode: Episode, logits: Float[Tensor, "query class"], readings: Tensor) -> None:
+    def add(self, episode: Episode, logits: Float[Tensor, "query class"], readouts: Tensor) -> None:
         number = len(self._stored)
         profiles = lexical_profiles(
             [[self._prompts[row].token_ids for row in rows] for rows in episode.support]
@@ -143,7 +143,7 @@ class _FittedEpisodes:
         self._stored.append(
             [
                 write_shard(self._folder / f"{number}.{name}", [name], values[None])
-                for name, values in (("readings", readings), ("queries", queries))
+                for name, values in (("readouts", readouts), ("queries", queries))
             ]
         )
 
@@ -156,11 +156,11 @@ class _FittedEpisodes:
                 for draw in self._draws[row]:
                     by_episode[draw.episode].append((draw.query, factors))
             for episode, drawn in by_episode.items():
-                stored_readings, stored_queries = self._stored[episode]
-                readings = read_arrays(stored_readings, self._readings_shape)[0].to(self._runner.device)
+                stored_readouts, stored_queries = self._stored[episode]
+                readouts = read_arrays(stored_readouts, self._readouts_shape)[0].to(self._runner.device)
                 queries = read_arrays(stored_queries, self._queries_shape)[0]
                 for query, factors in drawn:
-                    cues[episode, query] = self._score(readings, queries[query], factors)
+                    cues[episode, query] = self._score(readouts, queries[query], factors)
         return cues
 
     def _groups(self) -> Iterator[dict[int, Factors]]:
@@ -177,10 +177,10 @@ class _FittedEpisodes:
                 group.clear()
                 size = 0
 
-    def _score(self, readings: Tensor, query: Tensor, factors: Factors) -> tuple[float, float]:
+    def _score(self, readouts: Tensor, query: Tensor, factors: Factors) -> tuple[float, float]:
         logits, profile = query[: self._n_way], query[self._n_way :]
-        mixed = torch.tensordot(attribution.contrast_mix(logits[None]).to(readings), readings, 1)
-        read = attribution.Reading(direction=mixed[..., :-1], offset=mixed[..., -1])
+        mixed = torch.tensordot(attribution.contrast_mix(logits[None]).to(readouts), readouts, 1)
+        read = attribution.Readout(direction=mixed[..., :-1], offset=mixed[..., -1])
         by_layer = attribution.token_scores(
             read, factors["pattern"][0], factors["v"][0], self._runner.head_factors
         )
@@ -188,7 +188,7 @@ class _FittedEpisodes:
         return alignment(scores, profile[: len(scores)].numpy())
 
 
-def _readings(
+def _readouts(
     source: FeatureSource, episode: Episode, classifier: Classifier, logits: Tensor
 ) -> list[Tensor]:
     """Return what each class reads from each head: its direction, and then its offset."""

@@ -19,7 +19,7 @@ from relrecall.probing.activations.recall import FeatureSource, Recall, open_fea
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
 from relrecall.probing.evaluation.episodic import EpisodeLog
 from relrecall.probing.evaluation.relations_result import RelationScores
-from relrecall.probing.evaluation.running import MAIN, main_task, run_episodes
+from relrecall.probing.evaluation.running import MAIN, main_trial, run_episodes
 from relrecall.probing.explaining import attribution
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.method import Method, ProbeName
@@ -57,7 +57,7 @@ def score_relations(
     k95 = []
     totals = torch.zeros(len(names), recall.model.n_layers, recall.model.n_heads)
     attribute = _head_scores if source.projection.source else None  # mlp has no HeadScore
-    for outcome in run_episodes([source], sampler, functools.partial(main_task, method), client, attribute):
+    for outcome in run_episodes([source], sampler, functools.partial(main_trial, method), client, attribute):
         episode = outcome.episode
         log.add(episode, outcome.logits[MAIN])
         n_heads, sums = outcome.attributions or (np.full(episode.query.size, np.nan), torch.nan)
@@ -94,7 +94,7 @@ def _head_scores(
     """Return each query's k95, and each class's HeadScores summed over its rightly answered queries."""
     queries = source.rows(episode.query)
     offsets = classifier.head_offsets(source.rows(episode.support))
-    read = attribution.reading(classifier, offsets, queries, attribution.contrast_mix(logits))
+    read = attribution.readout(classifier, offsets, queries, attribution.contrast_mix(logits))
     scores = attribution.head_scores(read, queries.whole(source.projection.source))
     is_correct = logits.softmax(1).argmax(1) == torch.from_numpy(episode.gold).to(logits.device)
     of_correct = torch.where(is_correct[:, None, None], scores, 0)

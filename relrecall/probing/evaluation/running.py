@@ -18,13 +18,13 @@ from relrecall.probing.activations.sweep import is_worth_composing
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.devices import spare_bytes, to_host
-from relrecall.probing.fitting.method import Method, Task, warn_of_overshoots
+from relrecall.probing.fitting.method import Method, Trial, warn_of_overshoots
 from relrecall.probing.fitting.selection import selection_memory
 from relrecall.probing.fitting.training import fit_episodes
 from relrecall.runs.resources import announce, batches, shrinking
 
 Logits = Float[Tensor, "query class"]
-Plan = Callable[[Episode], Mapping[Any, Task]]  # an episode's tasks, by any names
+Plan = Callable[[Episode], Mapping[Any, Trial]]  # an episode's trials, by any names
 Attribute = Callable[[FeatureSource, Episode, Classifier, Logits], Sequence[Tensor]]
 MAIN = "main"
 EPISODES_PER_JOB = 20
@@ -44,10 +44,10 @@ class Outcome(NamedTuple):
     overshot: list[bool]  # for each fit of adam
 
 
-def main_task(method: Method, episode: Episode) -> dict[Any, Task]:
+def main_trial(method: Method, episode: Episode) -> dict[Any, Trial]:
     """Return the plan of one probe, fitted on the episode's support set and asked about all its queries."""
     queries = (*episode.query.ravel().tolist(), *episode.unseen.tolist())
-    return {MAIN: method.task(episode.support, episode.labels, episode.probe_seed, queries)}
+    return {MAIN: method.trial(episode.support, episode.labels, episode.probe_seed, queries)}
 
 
 def run_episodes(
@@ -59,12 +59,12 @@ def run_episodes(
 ) -> Iterator[Outcome]:
     """Yield every episode's outcome, feature by feature. `attribute` is called with each classifier, on its device."""
     episodes = list(sampler)
-    tasks = list(plan(episodes[0]).values())  # every episode's are as large
-    store = sources[0].store if client is not None else _held(sources, episodes, tasks)
+    trials = list(plan(episodes[0]).values())  # every episode's are as large
+    store = sources[0].store if client is not None else _held(sources, episodes, trials)
     for source in sources:
         projection = source.projection
         composed = is_worth_composing(projection, len(episodes) * episodes[0].support.size)
-        per_job = _job_size(source, tasks, len(episodes), composed, client)
+        per_job = _job_size(source, trials, len(episodes), composed, client)
         work = functools.partial(_run_job, plan, attribute, projection.name, store, composed)
         label = f"Episodes on {projection.name}, {per_job} at a time"
         overshot = []
@@ -74,25 +74,29 @@ def run_episodes(
         warn_of_overshoots(overshot, projection.name)
 
 
-def _held(sources: Sequence[FeatureSource], episodes: Sequence[Episode], tasks: list[Task]) -> Store:
+def _held(sources: Sequence[FeatureSource], episodes: Sequence[Episode], trials: list[Trial]) -> Store:
     """Return the features' store, with the drawn examples' factors kept on a GPU for all jobs and features."""
     store, device = sources[0].store, sources[0].projection.device
     if device.type == "cpu":
         return store
     names = sorted({name for source in sources for name in source.projection.factors})
     drawn = np.unique(np.concatenate([episode.rows for episode in episodes]))
-    largest_fit = max(task.memory_in_a_batch(source.projection.size) for source in sources for task in tasks)
+    largest_fit = max(
+        trial.memory_in_a_batch(source.projection.size) for source in sources for trial in trials
+    )
     return store.held_on(device, names, drawn, int(HELD_SHARE * max(0, spare_bytes(device) - largest_fit)))
 
 
-def _job_size(source: FeatureSource, tasks: list[Task], n_episodes: int, composed: bool, client: Any) -> int:
-    """Return how many episodes like the one of these `tasks` make a job. Refuses one that cannot fit here."""
+def _job_size(
+    source: FeatureSource, trials: list[Trial], n_episodes: int, composed: bool, client: Any
+) -> int:
+    """Return how many episodes like the one of these `trials` make a job. Refuses one that cannot fit here."""
     projection = source.projection
-    selecting = [task for task in tasks if task.method.n_ranked]
-    least_bytes = episode_bytes = selection_memory(source, {task.support for task in tasks})
+    selecting = [trial for trial in trials if trial.method.n_ranked]
+    least_bytes = episode_bytes = selection_memory(source, {trial.support for trial in trials})
     most = EPISODES_PER_LONG_JOB if composed or not selecting else EPISODES_PER_JOB
     if selecting and projection.device.type != "cpu":
-        episode_bytes += sum(task.memory_in_a_batch(projection.size) for task in selecting)
+        episode_bytes += sum(trial.memory_in_a_batch(projection.size) for trial in selecting)
         most = EPISODES_PER_DEVICE_JOB
     most = min(most, max(1, int(JOB_SHARE * spare_bytes(projection.device)) // episode_bytes))
     n_workers = 1 if client is None else len(client.nthreads())
@@ -125,8 +129,8 @@ def _run_together(
     episodes: Sequence[Episode],
 ) -> list[Outcome]:
     plans = [plan(episode) for episode in episodes]
-    tasks = [list(named.values()) for named in plans]
-    fitted = fit_episodes(source, tasks, composed=composed, with_classifiers=attribute is not None)
+    trials = [list(named.values()) for named in plans]
+    fitted = fit_episodes(source, trials, composed=composed, with_classifiers=attribute is not None)
     on_device = []  # for each episode: its logits, its attributions, and its flags
     for episode, fits in zip(episodes, fitted, strict=True):
         attributions = [

@@ -18,12 +18,12 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Pass, Patch
 from relrecall.models.running.places import every_layer
 from relrecall.probing.activations.features import Projection
-from relrecall.probing.activations.prompts import Prompt
+from relrecall.probing.activations.prompts import ProbePrompt
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.fitting.classifier import Classifier
 
 
-class Reading(NamedTuple):
+class Readout(NamedTuple):
     """What a probe's contrast reads from each head, per example."""
 
     direction: Float[Tensor, "example layer head d_head"]
@@ -49,44 +49,44 @@ def contrast_mix(
     return is_chosen.to(logits) - logits.masked_fill(is_chosen, -torch.inf).softmax(1)
 
 
-def reading(
+def readout(
     classifier: Classifier,
     offsets: Float[Tensor, "class layer head"],
     rows: ExampleFactors,
     mix: Float[Tensor, "example class"],
-) -> Reading:
+) -> Readout:
     mixed = functools.partial(torch.tensordot, mix, dims=1)
     if classifier.projection.in_mlp:
-        return Reading(classifier.selected.pull_back(mixed(classifier.weight), rows), mixed(offsets))
-    return Reading(mixed(classifier.directions), mixed(offsets))
+        return Readout(classifier.selected.pull_back(mixed(classifier.weight), rows), mixed(offsets))
+    return Readout(mixed(classifier.directions), mixed(offsets))
 
 
 def head_scores(
-    read: Reading, z: Float[Tensor, "example layer head d_head"]
+    read: Readout, z: Float[Tensor, "example layer head d_head"]
 ) -> Float[Tensor, "example layer head"]:
     return (z * read.direction).sum(-1) - read.offset
 
 
 def token_scores(
-    read: Reading,
+    read: Readout,
     pattern: Float[Tensor, "layer head token"],
     values: Float[Tensor, "layer token kv_head d_head"],
     head_factors: Float[Tensor, "layer head"],
-) -> Float[Tensor, "reading layer token"]:
-    """One prompt's TokenScores under each of several readings. A zeroed head passes on no value."""
+) -> Float[Tensor, "readout layer token"]:
+    """One prompt's TokenScores under each of several readouts. A zeroed head passes on no value."""
     direction = read.direction * head_factors[..., None].to(read.direction)
     grouped = rearrange(
-        direction, "reading layer (kv group) d_head -> reading layer kv group d_head", kv=values.shape[2]
+        direction, "readout layer (kv group) d_head -> readout layer kv group d_head", kv=values.shape[2]
     )
     along = einsum(
         grouped,
         values,
-        "reading layer kv group d_head, layer token kv d_head -> reading layer kv group token",
+        "readout layer kv group d_head, layer token kv d_head -> readout layer kv group token",
     )
     return (pattern * along.flatten(2, 3) - _shares(pattern) * read.offset[..., None]).sum(2)
 
 
-def gradient_times_activation(runner: Runner, prompt: Prompt) -> Float[Tensor, "layer token"]:
+def gradient_times_activation(runner: Runner, prompt: ProbePrompt) -> Float[Tensor, "layer token"]:
     """GxA: the norm of gradient x residual, for the logit of the object's first token."""
 
     def tracked(residual: Tensor) -> Tensor:  # a Hook may have cut the graph, at any layer

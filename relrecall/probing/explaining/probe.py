@@ -429,7 +429,7 @@ def explanations(
         mixes = (
             torch.cat([mix, torch.eye(mix.shape[1]).to(mix)]) if by_class else mix
         )  # the contrast, then each class
-        read = attribution.reading(classifier, offsets, rows, mixes)
+        read = attribution.readout(classifier, offsets, rows, mixes)
         by_head = attribution.head_scores(read, factors[projection.source]).cpu()
         by_token = attribution.token_scores(
             read, factors["pattern"][0], factors["v"][0], runner.head_factors
@@ -471,7 +471,7 @@ def true_head_scores(probe: Probe, recall: Recall) -> Float[Tensor, "example lay
     for numbers in map(np.array, batches(range(len(recall)), EXAMPLES_AT_ONCE)):
         rows = source.rows(numbers)
         mix = attribution.contrast_mix(classifier.logits(rows), gold[numbers].to(projection.device))
-        read = attribution.reading(classifier, probe.head_offsets.to(mix), rows, mix)
+        read = attribution.readout(classifier, probe.head_offsets.to(mix), rows, mix)
         parts.append(attribution.head_scores(read, rows.whole(projection.source)).cpu())
     return torch.cat(parts)
 

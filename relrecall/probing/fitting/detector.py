@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from relrecall.models.runner import Runner
 from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.capture import capture_every_token
-from relrecall.probing.activations.prompts import Prompt, Prompter
+from relrecall.probing.activations.prompts import ProbePrompt, Prompter
 from relrecall.probing.activations.recall import Recall, distinct_rows, wording_of
 from relrecall.results.archive import register
 from relrecall.runs.progress import progress
@@ -95,7 +95,7 @@ def fit_detector(runner: Runner, recall: Recall, labels: np.ndarray, seed: int) 
     return Detector(weight, bias, ahead_weight, ahead_bias, tuple(sorted(keys)))
 
 
-def sentence_keys(text: tuple[int, ...], prompt: Prompt) -> list[str]:
+def sentence_keys(text: tuple[int, ...], prompt: ProbePrompt) -> list[str]:
     """Two sentences that agree up to the object have the same state there."""
     return [xxhash.xxh3_64_hexdigest(" ".join(map(str, ids)).encode()) for ids in (text, prompt.token_ids)]
 

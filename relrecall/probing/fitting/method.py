@@ -40,15 +40,15 @@ class Method:
         """How many features each class ranks. A probe that takes them all ranks none."""
         return 0 if self.probe.startswith("dense") else self.n_features
 
-    def task(
+    def trial(
         self,
         rows: np.ndarray,
         labels: np.ndarray,
         seed: int,
         queries: tuple[int, ...] = (),
         layer: int | None = None,
-    ) -> "Task":
-        return Task(SupportSet.of(rows, labels, self.n_ranked, self.ties, layer), self, seed, queries)
+    ) -> "Trial":
+        return Trial(SupportSet.of(rows, labels, self.n_ranked, self.ties, layer), self, seed, queries)
 
     def most_selected(self, n_classes: int, feature_size: int) -> int:
         return min(feature_size, n_classes * self.n_ranked or feature_size)
@@ -78,7 +78,7 @@ class Method:
         return weights, overshoots(x, labels).unbind() if self.probe == "adam" else [None] * len(x)
 
 
-class Task(NamedTuple):
+class Trial(NamedTuple):
     """One probe to fit, and the rows that it is to classify."""
 
     support: SupportSet
@@ -92,7 +92,7 @@ class Task(NamedTuple):
 
     @property
     def shape(self) -> tuple[tuple[int, ...], int]:
-        """The class sizes and the number of queries, which tasks in a batch have in common."""
+        """The class sizes and the number of queries, which trials in a batch have in common."""
         return self.support.spec.class_sizes, len(self.queries)
 
     def memory_in_a_batch(self, feature_size: int) -> int:

@@ -13,7 +13,7 @@ from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.recall import FeatureSource
 from relrecall.probing.activations.sweep import is_worth_composing, layer_chunks
 from relrecall.probing.fitting.devices import chunk_size, widest
-from relrecall.probing.fitting.method import Task
+from relrecall.probing.fitting.method import Trial
 from relrecall.probing.fitting.ridge import solve_dual
 from relrecall.probing.fitting.selection import grouped
 from relrecall.runs.progress import progress
@@ -24,40 +24,40 @@ SHARING_ADVANTAGE = 8  # one large product runs this much faster than many small
 Logits = Float[Tensor, "query class"]
 
 
-def dense_logits(source: FeatureSource, episodes: Sequence[Sequence[Task]]) -> dict[Task, Logits]:
+def dense_logits(source: FeatureSource, episodes: Sequence[Sequence[Trial]]) -> dict[Trial, Logits]:
     """Return what `fit_dense` would answer. Episodes share their products if they have enough examples in common."""
     size = chunk_size(source.projection.device)
-    every_task = [task for tasks in episodes for task in tasks]
-    if _n_products(every_task) <= min(
+    every_trial = [trial for trials in episodes for trial in trials]
+    if _n_products(every_trial) <= min(
         SHARING_ADVANTAGE * sum(map(_n_products, episodes)), MOST_SHARED_CHUNKS * size
     ):
-        episodes = [every_task]
-    logits: dict[Task, Logits] = {}
-    for tasks in progress(episodes, "Taking inner products"):
-        for of_layer in grouped(tasks, lambda task: task.support.spec.layer).values():
+        episodes = [every_trial]
+    logits: dict[Trial, Logits] = {}
+    for trials in progress(episodes, "Taking inner products"):
+        for of_layer in grouped(trials, lambda trial: trial.support.spec.layer).values():
             logits |= with_smaller_pieces(functools.partial(_solve, source, of_layer), size)
     return logits
 
 
-def _examples(tasks: Sequence[Task]) -> tuple[np.ndarray, np.ndarray]:
+def _examples(trials: Sequence[Trial]) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows that are in a support set, and all rows."""
-    supports = {row for task in tasks for row in task.support.rows}
-    return np.array(sorted(supports)), np.array(sorted(supports.union(*(task.queries for task in tasks))))
+    supports = {row for trial in trials for row in trial.support.rows}
+    return np.array(sorted(supports)), np.array(sorted(supports.union(*(trial.queries for trial in trials))))
 
 
-def _n_products(tasks: Sequence[Task]) -> int:
-    supports, examples = _examples(tasks)
+def _n_products(trials: Sequence[Trial]) -> int:
+    supports, examples = _examples(trials)
     return len(supports) * len(examples)
 
 
-def _solve(source: FeatureSource, tasks: Sequence[Task], size: int) -> dict[Task, Logits]:
-    supports, examples = _examples(tasks)
-    shared = _inner_products(source, supports, examples, tasks[0].support.spec.layer, size)
-    logits: dict[Task, Logits] = {}
-    for batch in _alike(tasks, size):
+def _solve(source: FeatureSource, trials: Sequence[Trial], size: int) -> dict[Trial, Logits]:
+    supports, examples = _examples(trials)
+    shared = _inner_products(source, supports, examples, trials[0].support.spec.layer, size)
+    logits: dict[Trial, Logits] = {}
+    for batch in _alike(trials, size):
         labels = batch[0].support.labels
-        rows = torch.from_numpy(supports.searchsorted([task.support.rows for task in batch]))
-        columns = torch.from_numpy(examples.searchsorted([task.rows for task in batch]))
+        rows = torch.from_numpy(supports.searchsorted([trial.support.rows for trial in batch]))
+        columns = torch.from_numpy(examples.searchsorted([trial.rows for trial in batch]))
         products = shared[rows[:, :, None].to(shared.device), columns[:, None].to(shared.device)]
         products = products.to(widest(shared.device))
         # Centring both sides on the support set's mean.
@@ -69,9 +69,9 @@ def _solve(source: FeatureSource, tasks: Sequence[Task], size: int) -> dict[Task
     return logits
 
 
-def _alike(tasks: Sequence[Task], size: int) -> Iterator[Sequence[Task]]:
-    """Yield batches of tasks of one shape, each with about `size` products."""
-    for group in grouped(tasks, lambda task: task.shape).values():
+def _alike(trials: Sequence[Trial], size: int) -> Iterator[Sequence[Trial]]:
+    """Yield batches of trials of one shape, each with about `size` products."""
+    for group in grouped(trials, lambda trial: trial.shape).values():
         yield from batches(group, max(1, size // _n_products(group[:1])))
 
 

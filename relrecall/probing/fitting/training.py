@@ -1,4 +1,4 @@
-"""From episodes' tasks to their answers: rank the features, take the best, train on them, and classify.
+"""From episodes' trials to their answers: rank the features, take the best, train on them, and classify.
 
 On a CPU each probe is fitted alone, on values that stay in the cache. A GPU is idle unless its operations are
 large, so there a second sweep gathers the selected features of all probes, and those of one shape train together.
@@ -20,7 +20,7 @@ from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.activations.sweep import Gatherer, is_worth_composing, layer_chunks
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.devices import chunk_size
-from relrecall.probing.fitting.method import Task
+from relrecall.probing.fitting.method import Trial
 from relrecall.probing.fitting.products import dense_logits
 from relrecall.probing.fitting.ridge import Weights
 from relrecall.probing.fitting.selection import Ranking, SupportSet, grouped, select_features
@@ -32,7 +32,7 @@ Index = Int[np.ndarray, " selected"]  # ascending, with repeats if duplicates ar
 
 
 class Fit(NamedTuple):
-    """A task's result, on the device. A dense probe that is solved on inner products has only logits."""
+    """A trial's result, on the device. A dense probe that is solved on inner products has only logits."""
 
     logits: Float[Tensor, "query class"]
     overshot: Bool[Tensor, ""] | None = None
@@ -40,46 +40,46 @@ class Fit(NamedTuple):
 
 
 def fit_episodes(
-    source: FeatureSource, episodes: Sequence[Sequence[Task]], *, composed: bool, with_classifiers: bool
+    source: FeatureSource, episodes: Sequence[Sequence[Trial]], *, composed: bool, with_classifiers: bool
 ) -> Iterator[list[Fit]]:
-    """Yield the fits of each episode's tasks. The device is waited for once, as the rankings decide the shapes."""
-    every_task = [task for tasks in episodes for task in tasks]
-    rankings = select_features(source, [task.support for task in every_task], composed=composed)
+    """Yield the fits of each episode's trials. The device is waited for once, as the rankings decide the shapes."""
+    every_trial = [trial for trials in episodes for trial in trials]
+    rankings = select_features(source, [trial.support for trial in every_trial], composed=composed)
 
-    fits: dict[Task, Fit] = {}
+    fits: dict[Trial, Fit] = {}
     if not with_classifiers:
-        dense = [[task for task in tasks if task.method.probe == "dense"] for tasks in episodes]
-        fits |= {task: Fit(logits) for task, logits in dense_logits(source, dense).items()}
+        dense = [[trial for trial in trials if trial.method.probe == "dense"] for trials in episodes]
+        fits |= {trial: Fit(logits) for trial, logits in dense_logits(source, dense).items()}
     # A lone episode may be what is left of a batch that did not fit, and `fit_alone` needs less memory.
     if rankings and source.projection.device.type != "cpu" and len(episodes) > 1:
-        selecting = [task for task in every_task if task.method.n_ranked]
+        selecting = [trial for trial in every_trial if trial.method.n_ranked]
         fits |= fit_together(source, selecting, rankings)
 
-    def answer_alone(task: Task, read: Callable[[tuple[int, ...]], ExampleFactors]) -> Fit:
-        classifier, overshot = fit_alone(source.projection, read(task.support.rows), task, rankings)
+    def answer_alone(trial: Trial, read: Callable[[tuple[int, ...]], ExampleFactors]) -> Fit:
+        classifier, overshot = fit_alone(source.projection, read(trial.support.rows), trial, rankings)
         return Fit(
-            classifier.logits(read(task.queries)),
+            classifier.logits(read(trial.queries)),
             overshot,
             (lambda: classifier) if with_classifiers else None,
         )
 
-    for tasks in progress(episodes, "Fitting probes"):
+    for trials in progress(episodes, "Fitting probes"):
         read = functools.cache(lambda rows: source.rows(np.array(rows)))
-        yield [fits.get(task) or answer_alone(task, read) for task in tasks]
+        yield [fits.get(trial) or answer_alone(trial, read) for trial in trials]
 
 
 def fit_alone(
-    projection: Projection, support: ExampleFactors, task: Task, rankings: Rankings
+    projection: Projection, support: ExampleFactors, trial: Trial, rankings: Rankings
 ) -> tuple[Classifier, Bool[Tensor, ""] | None]:
-    """Return one task's classifier, and for `adam` whether it overshot."""
-    index = _index(projection, task, rankings)
+    """Return one trial's classifier, and for `adam` whether it overshot."""
+    index = _index(projection, trial, rankings)
     selected, originals = _distinct(projection, index)
 
     def train(x: Float[Tensor, "example distinct"]) -> tuple[Classifier, Tensor | None]:
         if originals is not None:
             x = x.index_select(1, originals.to(x.device))
         heads = [index // projection.shape[2]]
-        weights, (overshot,) = task.method.train(x[None], task.support.labels, heads, [task.seed])
+        weights, (overshot,) = trial.method.train(x[None], trial.support.labels, heads, [trial.seed])
         classifier = _classifier(selected, originals, Weights(*(part[0] for part in weights)))
         return classifier, None if overshot is None else overshot.to(projection.device)
 
@@ -93,39 +93,39 @@ def fit_alone(
     return train(torch.cat(list(pieces)))
 
 
-def fit_together(source: FeatureSource, tasks: Sequence[Task], rankings: Rankings) -> dict[Task, Fit]:
-    """Return the fits of tasks that select features, by as many operations as one task of each shape takes."""
+def fit_together(source: FeatureSource, trials: Sequence[Trial], rankings: Rankings) -> dict[Trial, Fit]:
+    """Return the fits of trials that select features, by as many operations as one trial of each shape takes."""
     projection = source.projection
-    groups = list(grouped(tasks, lambda task: (task.method, task.shape)).values())
-    indexes = {task: _index(projection, task, rankings) for task in tasks}
+    groups = list(grouped(trials, lambda trial: (trial.method, trial.shape)).values())
+    indexes = {trial: _index(projection, trial, rankings) for trial in trials}
     values = _gather(source, groups, indexes)
 
-    def classifier(task: Task, weights: Weights) -> Classifier:
-        return _classifier(*_distinct(projection, indexes[task]), weights)
+    def classifier(trial: Trial, weights: Weights) -> Classifier:
+        return _classifier(*_distinct(projection, indexes[trial]), weights)
 
     fits = {}
     for group in groups:
         method, labels = group[0].method, group[0].support.labels
         x, queries = values.pop(0).tensor_split([len(labels)], dim=1)
-        heads = [indexes[task] // projection.shape[2] for task in group]
+        heads = [indexes[trial] // projection.shape[2] for trial in group]
         (weight, bias, centre), overshot = method.train(
-            x.contiguous(), labels, heads, [task.seed for task in group]
+            x.contiguous(), labels, heads, [trial.seed for trial in group]
         )
         logits = torch.baddbmm(bias[:, None], queries.sub_(centre[:, None]), weight.mT)
-        for probe, task in enumerate(group):
-            width = len(indexes[task])
+        for probe, trial in enumerate(group):
+            width = len(indexes[trial])
             own = Weights(weight[probe, :, :width], bias[probe], centre[probe, :width])
-            fits[task] = Fit(logits[probe], overshot[probe], functools.partial(classifier, task, own))
+            fits[trial] = Fit(logits[probe], overshot[probe], functools.partial(classifier, trial, own))
     return fits
 
 
-def _index(projection: Projection, task: Task, rankings: Rankings) -> Index:
-    if not task.method.n_ranked:
-        layer = task.support.spec.layer
+def _index(projection: Projection, trial: Trial, rankings: Rankings) -> Index:
+    if not trial.method.n_ranked:
+        layer = trial.support.spec.layer
         by_layer = np.arange(projection.size).reshape(projection.shape[0], -1)
         return by_layer.ravel() if layer is None else by_layer[layer]
-    index = np.sort(rankings[task.support][:, : task.method.n_features].numpy(), axis=None)
-    return index if task.method.keep_duplicates else index[np.diff(index, prepend=-1) > 0]
+    index = np.sort(rankings[trial.support][:, : trial.method.n_features].numpy(), axis=None)
+    return index if trial.method.keep_duplicates else index[np.diff(index, prepend=-1) > 0]
 
 
 def _distinct(
@@ -151,16 +151,16 @@ def _classifier(
 
 
 def _gather(
-    source: FeatureSource, groups: Sequence[Sequence[Task]], indexes: Mapping[Task, Index]
+    source: FeatureSource, groups: Sequence[Sequence[Trial]], indexes: Mapping[Trial, Index]
 ) -> list[Float[Tensor, "probe example selected"]]:
     """Return each group's selected features, of its support sets and then its queries, from one sweep."""
     projection = source.projection
-    examples = np.unique(np.concatenate([task.rows for task in indexes]))
+    examples = np.unique(np.concatenate([trial.rows for trial in indexes]))
     gatherers = [
         Gatherer(
             projection,
-            [indexes[task] for task in group],
-            examples.searchsorted([task.rows for task in group]),
+            [indexes[trial] for trial in group],
+            examples.searchsorted([trial.rows for trial in group]),
         )
         for group in groups
     ]
