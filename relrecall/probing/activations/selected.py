@@ -113,9 +113,9 @@ class _HeadFeatures:
                 slopes = self.projection.slopes(rows.layer(tiles.layer), tiles.layer, tiles.units)
             for name, reader in self._readers[tiles.layer].items():
                 weighted = tiles.padded(weights) * slopes[name] if slopes else tiles.padded(weights)
-                by_tile = rearrange(weighted, "reading (tile slot) -> tile reading slot", slot=TILE)
+                by_tile = rearrange(weighted, "readout (tile slot) -> tile readout slot", slot=TILE)
                 pulled[tiles.layer].index_add_(0, tiles.heads, by_tile @ reader)
-        return rearrange(pulled, "layer head reading d_head -> readout layer head d_head")
+        return rearrange(pulled, "layer head readout d_head -> readout layer head d_head")
 
     def mean_by_head(
         self, weights: Float[Tensor, "class selected"], rows: ExampleFactors
@@ -197,7 +197,7 @@ class _WholeLayerFeatures:
 
     def _by_layer(
         self, weights: Float[Tensor, "readout selected"]
-    ) -> Iterator[Float[Tensor, "reading head unit"]]:
+    ) -> Iterator[Float[Tensor, "readout head unit"]]:
         """Yield each layer's weights, with zeros for the features that were not selected."""
         _, n_heads, width = self.projection.shape
         for places, of_layer in zip(self._places, weights.split(self._counts, dim=1), strict=True):

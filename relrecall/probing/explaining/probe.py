@@ -350,7 +350,7 @@ def fit_classes(
     memory = method.working_memory(len(recall), len(relations), projection.size)
     announce(f"Fitting a probe on {len(recall)} examples", memory=memory, device=projection.device)
     labels = np.array([relations.index(example.relation) for example in recall.examples])
-    task = method.task(np.arange(len(recall)), labels, seed)
+    task = method.trial(np.arange(len(recall)), labels, seed)
     composed = is_worth_composing(projection, among * len(recall))
     rankings = select_features(source, [task.support], composed=composed)
     support = source.rows(np.array(task.support.rows))
