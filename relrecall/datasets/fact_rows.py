@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from relrecall.datasets.fact_extras import with_extras, without_foreign_fields
 from relrecall.datasets.facts import OBJECT_SEPARATOR, REPEAT, Fact, Omissions, bare, require_spans
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
+from relrecall.datasets.messages import Messages, checked_messages, plain_text
 from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
 from relrecall.datasets.readers.file_relations import relations_of_files
-from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
+from relrecall.datasets.readers.rows import Row, convert_rows, tidy, whole_number
 from relrecall.datasets.templates import (
     Templates,
     cut_at_object,
@@ -33,6 +35,7 @@ class Gathered:
     templates: Templates
     skipped: tuple[str, ...] = ()
     omissions: Omissions = field(default_factory=Counter)
+    record: dict[str, Any] = field(default_factory=dict)  # of the source, for the settings
 
 
 def gather_facts(rows: Iterable[Row], skip_bad_rows: bool) -> Gathered:
@@ -148,7 +151,8 @@ def _read(row: Row) -> tuple[Fact, list[str]]:
     row = without_foreign_fields(row)
     subject = row.text("subject")
     objects = [*(_names(row, "object") or [_missing_object(row)]), *_names(row, "other_objects")]
-    has_prompt = bool(row.text("prompt", required=False))
+    messages = _messages(row)
+    has_prompt = bool(messages or row.text("prompt", required=False))
     fact = _with_names(
         Fact(subject, objects[0], row.text("relation", required=not has_prompt)),
         objects=objects,
@@ -158,9 +162,38 @@ def _read(row: Row) -> tuple[Fact, list[str]]:
     fact = with_extras(fact, row)
     if not has_prompt:
         return fact, templates_in(row)
-    fact = _with_own_prompt(fact, row)
-    require_spans(fact, str(fact.prompt))
+    fact = _with_messages(fact, messages, row) if messages else _with_own_prompt(fact, row)
+    require_spans(fact, plain_text(fact.prompt or ""))
     return fact, []
+
+
+def _messages(row: Row) -> Messages:
+    """The row's prompt, if that is a chat."""
+    values = row.values("prompt")
+    if not any(isinstance(value, Mapping) and "role" in value for value in values):
+        return ()
+    return [{**message, "content": tidy(message["content"])} for message in checked_messages(values)]
+
+
+def _with_messages(fact: Fact, messages: Messages, row: Row) -> Fact:
+    """A last turn of the assistant's is cut at its object, as a text is. One that is the answer alone goes."""
+    *earlier, last = messages
+    has_space = None
+    if last["role"] == "assistant":
+        opening, has_space = cut_at_object(last["content"])
+        if opening.strip().removesuffix(".") in ("", *fact.objects, *fact.aliases):
+            messages, has_space = earlier, None
+        else:
+            require_open_end(opening, last["content"])
+            messages = [*earlier, {**last, "content": opening}]
+    find_mentions(plain_text(messages), fact.subject, "subject")
+    offset = row.text("subject_offset", required=False)
+    return replace(
+        fact,
+        prompt=messages,
+        subject_offset=whole_number(offset, "subject_offset") if offset else None,
+        space_before_object=row.flag("space_before_object") if has_space is None else has_space,
+    )
 
 
 def _names(row: Row, field: str) -> list[str]:

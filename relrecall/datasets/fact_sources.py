@@ -37,18 +37,20 @@ from relrecall.datasets.readers.sources import (
     read_rows,
     read_source,
     require_one_version,
-    source_name,
+    source_record,
 )
 from relrecall.datasets.records import choose_relations, sample_per_relation
 from relrecall.datasets.templates import gather_templates, parse_template, read_templates, runs_past_object
-from relrecall.errors import RelrecallError, warn
+from relrecall.errors import RelrecallError, keeps_warnings, warn
 from relrecall.options import documented
 from relrecall.options.general import ChoosingOptions, FactOptions, ReadingOptions
+from relrecall.plurals import counted
 
 FactsLike: TypeAlias = Facts | Fact | str | os.PathLike[str] | pd.DataFrame | Iterable[Any]
 TemplatesLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Sequence[Any]
 
 
+@keeps_warnings
 @documented(FactOptions, ChoosingOptions, ReadingOptions)
 def load_facts(
     source: FactsLike,
@@ -70,7 +72,7 @@ def load_facts(
             needs `subject` and `object`, and either `prompt` or `relation`; without those, a file's name is its
             relation. A `question` is the prompt where there is no template. Any other field of `Fact` may be a column.
     """
-    settings: dict[str, Any] = {"data": source_name(source), "per_relation": per_relation, "data_seed": seed}
+    settings: dict[str, Any] = {"per_relation": per_relation, "data_seed": seed}
     settings |= {
         name: value for name, value in (("columns", columns and dict(columns)), ("wide", wide)) if value
     }
@@ -124,16 +126,24 @@ def load_facts(
         facts = [fact for fact in facts if fact.relation not in unaskable]
         wanted = [relation for relation in wanted if relation not in unaskable]
         if unaskable:
-            warn(f"No template ends in the object for {', '.join(unaskable)}: those facts are left out.")
+            warn(
+                f"The facts of {counted(len(unaskable), 'relation')} are left out.",
+                aside=f"No template ends in the object for {', '.join(unaskable)}.",
+            )
     _require_prompts(facts, usable)
 
     loaded = Facts(
         items=tuple(facts if per_relation is None else _drawn(facts, per_relation, seed)),
         templates={relation: usable.get(relation, ()) for relation in wanted},
         objects=_objects(facts, wanted, source.objects if isinstance(source, Facts) else {}),
-        settings=settings | {"relations": wanted, "skipped_rows": len(whole.skipped)},
+        settings=(whole.record or {"data": source})
+        | settings
+        | {"relations": wanted, "skipped_rows": len(whole.skipped)},
         skipped=whole.skipped,
-        commonest=commonest_objects(facts) | (source.commonest if isinstance(source, Facts) else {}),
+        commonest={
+            relation: source.commonest.get(relation, name) if isinstance(source, Facts) else name
+            for relation, name in commonest_objects(facts).items()
+        },
     )
     return _with_sound_spans(with_omissions(loaded, omissions))
 
@@ -141,7 +151,7 @@ def load_facts(
 def as_facts(source: Any, used: Collection[str] = ()) -> Facts:
     """The facts that an analysis runs on: each has a prompt, and none repeats another in what is `used` of it."""
     if not isinstance(source, Facts):
-        source = load_facts([source] if isinstance(source, Fact) else source)
+        source = load_facts(source)
     if not source:
         raise RelrecallError("There are no facts. Choose at least one.")
     _require_prompts(source, source.templates)
@@ -165,8 +175,13 @@ def _read(
             for entry in source.left_out
             for _ in range(entry.count)
         )
-        return Gathered(list(source), templates, source.skipped, omissions)
-    if isinstance(source, str) and source == "sample":
+        record = {name: source.settings[name] for name in ("data", "data_hash") if name in source.settings}
+        return Gathered(list(source), templates, source.skipped, omissions, record or {"data": "Facts"})
+    if isinstance(source, Fact):
+        source = [source]
+    if isinstance(source, list | tuple) and not has_templates:
+        _require_same_templates(fact for fact in source if isinstance(fact, Fact))
+    if is_sample := isinstance(source, str) and source == "sample":
         source, encoding = files(__package__) / "sample/facts.tsv", "utf-8"
     rows, other_files = read_source(source, schema, encoding)
     require_one_version(rows)
@@ -183,6 +198,7 @@ def _read(
     if not (has_templates or template_rows):
         rows = with_questions_as_prompts(rows)
     whole = gather_facts(rows, skip_bad_rows)
+    whole.record = {} if is_sample else source_record(source, rows)
     warn_of_doubts(whole.facts, rows, schema)
     if template_rows:
         present = {fact.relation for fact in whole.facts}
@@ -191,6 +207,16 @@ def _read(
             whole.templates.setdefault(relation, []).extend(forms)
         whole.skipped += skipped
     return whole
+
+
+def _require_same_templates(facts: Iterable[Fact]) -> None:
+    first: dict[str, tuple[str, ...]] = {}
+    for fact in facts:
+        if fact.templates and first.setdefault(fact.relation, fact.templates) != fact.templates:
+            raise RelrecallError(
+                f"The facts of {fact.relation!r} come from sets with different templates. Join slices, as in "
+                "first[:1] + second[:1], which keeps them apart, or give load_facts templates=."
+            )
 
 
 def _drawn(facts: Sequence[Fact], per_relation: int, seed: int) -> list[Fact]:

@@ -22,7 +22,9 @@ def warn_of_doubts(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -
     _warn_of_full_stops(facts)
     _warn_of_unread_fields(rows, schema)
     _warn_of_several_objects(facts, rows, schema)
-    warn_of_unfilled_slots(fact.prompt.replace(fact.subject, "[X]") for fact in facts if fact.prompt)
+    warn_of_unfilled_slots(
+        fact.prompt.replace(fact.subject, "[X]") for fact in facts if isinstance(fact.prompt, str)
+    )
 
 
 def _warn_of_full_stops(facts: Sequence[Fact]) -> None:
@@ -47,7 +49,7 @@ def _warn_of_unread_fields(rows: Sequence[Row], schema: Schema) -> None:
 
 
 def _warn_of_several_objects(facts: Sequence[Fact], rows: Sequence[Row], schema: Schema) -> None:
-    objects: dict[tuple[str, str, str | None], dict[str, None]] = defaultdict(dict)
+    objects: dict[tuple[str, str, object], dict[str, None]] = defaultdict(dict)
     for fact in facts:
         objects[fact.subject, fact.relation, fact.prompt] |= dict.fromkeys(fact.objects)
     several = [(subject, names) for (subject, _, _), names in objects.items() if len(names) > 1]

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from relrecall.errors import RelrecallError, require_count, warn
+from relrecall.errors import RelrecallError, keeps_warnings, require_count, warn
 from relrecall.views.markup import preview
 
 Item = TypeVar("Item")
@@ -22,6 +22,7 @@ class Records(Sequence[Item]):
     items: tuple[Item, ...]
     settings: dict[str, Any]
     skipped: tuple[str, ...]
+    warnings: tuple[str, ...]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -29,21 +30,24 @@ class Records(Sequence[Item]):
     def __getitem__(self, index: Any) -> Any:
         return self._holding(self.items[index]) if isinstance(index, slice) else self.items[index]
 
+    @keeps_warnings
     def __add__(self, other: Iterable[Item]) -> Self:
         whole, added = self._merged_with(other)
         return whole._joined((*self.items, *added))
 
+    @keeps_warnings
     def __radd__(self, other: Iterable[Item]) -> Self:
         whole, added = self._merged_with(other)
         return whole._joined((*added, *self.items))
 
+    @keeps_warnings
     def __mul__(self, times: int) -> Self:
         return self._joined(self.items * times)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, tuple):
             return self.items == other
-        return type(other) is type(self) and vars(other) == vars(self)
+        return type(other) is type(self) and vars(other) | {"warnings": ()} == vars(self) | {"warnings": ()}
 
     def __hash__(self) -> int:
         return hash(self.items)
@@ -61,12 +65,21 @@ class Records(Sequence[Item]):
         raise NotImplementedError
 
     def _holding(self, items: tuple[Item, ...]) -> Self:
-        whole = self.settings.get("subset_of", len(self))
-        return replace(self, items=items, settings=self.settings | {"subset_of": whole})  # type: ignore[type-var]
+        """A set of these records, which keeps no text of any others: it may be stored with a result."""
+        relations = {item.relation for item in items}  # type: ignore[attr-defined]
+        settings = _naming_only(relations, self.settings) | {
+            "subset_of": self.settings.get("subset_of", len(self))
+        }
+        places = tuple(message.partition(": ")[0] for message in self.skipped)
+        return replace(self, items=items, settings=settings, skipped=places)  # type: ignore[type-var]
+
+    @property
+    def _source(self) -> tuple[str, str | None]:
+        return str(self.settings.get("data")), self.settings.get("data_hash")
 
     def _joined(self, items: tuple[Item, ...]) -> Self:
         """The set that adding or multiplying gives."""
-        return self._holding(items)
+        return replace(self._holding(items), skipped=self.skipped)  # type: ignore[type-var]
 
     def _merged_with(self, other: Iterable[Item]) -> tuple[Self, tuple[Item, ...]]:
         """This set with the description of both sets' relations, and the other's records as they are added."""
@@ -74,19 +87,31 @@ class Records(Sequence[Item]):
 
     def _with_source_of(self, other: Self) -> Self:
         """This set, whose settings and skipped rows also cover the `other`. One source's count once."""
-        sources = dict.fromkeys(str(each.settings.get("data")) for each in (self, other))
-        skipped = self.skipped + tuple(
-            row for row in other.skipped if len(sources) > 1 or row not in self.skipped
-        )
+        sources = dict.fromkeys((self._source, other._source))
+        skipped = self.skipped + other.skipped if len(sources) > 1 else self.skipped or other.skipped
         shared = {name: value for name, value in self.settings.items() if other.settings.get(name) == value}
         wholes = [each.settings.get("subset_of", len(each)) for each in (self, other)]
-        # Sources of one name may be one set, or two that were in memory.
+        # Two draws from one source may hold different records.
         whole = sum(wholes) if len(sources) > 1 else max(*wholes, len({*self.items, *other.items}))
-        settings = shared | {"data": ", ".join(sources), "skipped_rows": len(skipped), "subset_of": whole}
+        names, hashes = (
+            ", ".join(dict.fromkeys(filter(None, texts))) for texts in zip(*sources, strict=True)
+        )
+        settings = shared | {"data": names, "skipped_rows": len(skipped), "subset_of": whole}
+        settings |= {"data_hash": hashes} if hashes else {}
         return replace(self, settings=settings, skipped=skipped)  # type: ignore[type-var]
 
     def _repr_html_(self) -> str:
         return preview(repr(self), self.to_frame())
+
+
+def _naming_only(relations: Collection[str], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings without other relations' names. Examples that were made from facts hold the facts' settings."""
+    kept = dict(settings)
+    if kept.get("relations"):
+        kept["relations"] = [name for name in kept["relations"] if name in relations]
+    if "facts" in kept:
+        kept["facts"] = _naming_only(relations, kept["facts"])
+    return kept
 
 
 def choose_relations(present: Iterable[str], asked: Sequence[str] | None) -> list[str]:
@@ -123,4 +148,7 @@ def _warn_of_near_matches(relations: list[str]) -> None:
     for name in relations:
         simplified = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (first := first_spellings.setdefault(simplified, name)) != name:
-            warn(f"{first!r} and {name!r} count as two relations. If they are one, spell them alike.")
+            warn(
+                "Some relations' names differ only in case or a full stop.",
+                aside=f"{first!r} and {name!r} count as two relations. If they are one, spell them alike.",
+            )

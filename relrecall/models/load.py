@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from relrecall.errors import RelrecallError, require_choice, require_text, warn
 from relrecall.models.editing.edits import edits_from_settings
 from relrecall.models.framing import Chat, given
-from relrecall.models.loading import shadow_copies
+from relrecall.models.loading import folders, shadow_copies
 from relrecall.models.loading.bridges import quietly
 from relrecall.models.loading.hub import DECODERS_ONLY, Checkpoint, require_decoder
 from relrecall.models.loading.tracking import Provenance, Tracker, shortened
@@ -55,7 +55,13 @@ def load_model(
         require_choice("dtype", provenance.dtype, ROUNDING)
     if compute_dtype is not None:
         provenance.compute_dtype = dtype_name(compute_dtype)
-        require_choice("compute_dtype", provenance.compute_dtype, ["float32"])
+        require_choice("compute_dtype", provenance.compute_dtype, ROUNDING)
+    if provenance.compute_dtype != "float32":
+        if provenance.dtype not in (None, provenance.compute_dtype):
+            raise RelrecallError(
+                f"Arithmetic in {provenance.compute_dtype} needs weights of that type. Leave dtype out."
+            )
+        provenance.dtype = provenance.compute_dtype
     if isinstance(model, Model):
         if (device, dtype, tokenizer, revision, compute_dtype) != ("auto", None, None, None, None):
             raise RelrecallError("This model is already loaded. Load it again by name to change its options.")
@@ -97,10 +103,18 @@ def load_runner(model: ModelLike) -> Runner:
 def model_from_settings(settings: Mapping[str, Any], *, trust_remote_code: bool = False) -> Model:
     """Return the model that a result names, with its edits."""
     edits = edits_from_settings(settings)
-    options: dict[str, Any] = {name: settings.get(name) for name in ("dtype", "revision", "compute_dtype")}
-    model = load_model(settings["model"], trust_remote_code=trust_remote_code, **options)
+    options: dict[str, Any] = {"revision": settings.get("revision"), **precision_of(settings)}
+    model = load_model(folders.location_of(settings), trust_remote_code=trust_remote_code, **options)
     require_saved_weights(model, settings)
     return model.with_edits(*edits)
+
+
+def precision_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that repeat a result's arithmetic. It records `compute_dtype` only beside another `dtype`."""
+    return {
+        "dtype": settings.get("dtype"),
+        "compute_dtype": settings.get("compute_dtype", settings.get("dtype")),
+    }
 
 
 def require_saved_weights(model: Model, settings: Mapping[str, Any]) -> None:
@@ -116,9 +130,9 @@ def require_saved_weights(model: Model, settings: Mapping[str, Any]) -> None:
     found = shortened(runner.hash_weights(with_buffers=True))
     if found.partition("-")[0] != settings["weights"].partition("-")[0]:
         raise RelrecallError(
-            f"The stored {model.name} differs from yours, which was given or changed in memory (or ran under other "
-            "library versions). Write yours to a folder with save_pretrained and load that, or give the model "
-            "itself, as in rr.load(path, model=...)."
+            f"The stored {model.name} differs from yours, which had other weights on disk or in memory (or ran "
+            "under other library versions). Write yours to a folder with save_pretrained and load that, or give "
+            "the model itself, as in rr.load(path, model=...)."
         )
     if found != settings["weights"]:
         warn(
@@ -133,20 +147,21 @@ def _from_files(
     """Return a Hugging Face model and its tokenizer, and complete `provenance`."""
     placement = "auto" if device == "split" else _device(device)
     checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code).resolved()
-    provenance.name = name
+    provenance.location = name
     provenance.is_from_files = True
     provenance.revision = checkpoint.revision
     base = checkpoint.base()
     model = (base or checkpoint).load(placement, provenance.dtype or "float32")
     provenance.dtype = None  # it has that type now, but for any weights that transformers keeps in float32
-    if provenance.compute_dtype or base is not None:  # an adapter computes in float32 too
+    if provenance.compute_dtype == "float32" or base is not None:  # an adapter computes in float32 too
         restore_embedding_scale(model)
     if tokenizer is None:
         tokenizer = (checkpoint if base is None or checkpoint.has_tokenizer() else base).tokenizer()
     if base is None:
         return model, tokenizer
     if base != checkpoint:
-        provenance.base = base.name if base.revision is None else f"{base.name}@{base.revision}"
+        provenance.base = folders.public_name(base.name) + (f"@{base.revision}" if base.revision else "")
+        provenance.has_local_base = folders.is_local(base.name)
     return shadow_copies.inner_model(checkpoint.adapt(model, len(tokenizer))), tokenizer
 
 
@@ -154,7 +169,11 @@ def _from_memory(
     model: Any, device: str | torch.device, tokenizer: Any, provenance: Provenance
 ) -> tuple[Any, Any]:
     """Return a Hugging Face or TransformerLens model and its tokenizer, and complete `provenance`."""
-    if hasattr(model, "hook_dict") and (device, provenance.dtype) == ("auto", None):
+    if (
+        hasattr(model, "hook_dict")
+        and device == "auto"
+        and provenance.dtype in (None, dtype_name(model.W_E.dtype))
+    ):
         name, dtype = model.eval().cfg.model_name, model.W_E.dtype
         # The tokenizer is read again, as TransformerLens makes its own add a BOS.
         tokenizer_home = Checkpoint(
@@ -170,7 +189,7 @@ def _from_memory(
     checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code)
     if provenance.revision is not None:  # a loaded model does not know its commit, unless the user states it
         checkpoint = checkpoint.resolved()
-    provenance.name = name
+    provenance.location = name
     provenance.revision = checkpoint.revision
     return model, (tokenizer_home or checkpoint).tokenizer() if tokenizer is None else tokenizer
 

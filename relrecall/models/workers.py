@@ -42,7 +42,7 @@ class Recipe:
                 "or use a declared edit, such as rr.Ablate or rr.Steer."
             )
         return cls(
-            settings=json.dumps(runner.unedited.settings),
+            settings=json.dumps(runner.unedited.settings | {"model": runner.tracker.provenance.location}),
             weights_hash=runner.hash_weights(with_buffers=False),
             buffers=buffer_samples(runner.network.module),
             trust_remote_code=runner.tracker.provenance.trust_remote_code,

@@ -24,10 +24,14 @@ class LoadingOptions:
     )
     dtype: Any = option(
         None,
-        'The type of the weights: "float32", "bfloat16" or "float16". By default float32, or that of a loaded '
-        "model.",
+        'The type in which the weights are stored: "float32", "bfloat16" or "float16". By default float32, or that '
+        "of a loaded model. It does not set the arithmetic.",
     )
-    compute_dtype: Any = option(None, '"float32" computes in full precision on half-precision weights.')
+    compute_dtype: Any = option(
+        None,
+        'The type of the arithmetic, by default float32 whatever the weights are stored in. "bfloat16" or "float16" '
+        "stores them so too. That is much faster on a GPU, but its rounding can hide small effects.",
+    )
     revision: str | None = option(
         None,
         "A branch, tag or commit on the hub, such as Pythia's step1000. Results record the commit. With a loaded "

@@ -128,7 +128,7 @@ def test_lama(tmp_path):
         tmp_path / "relations.jsonl",
         [{"relation": key, "template": form, "label": "x"} for key, form in forms.items()],
     )
-    with pytest.warns(UserWarning, match="P106: those facts are left out"):
+    with pytest.warns(UserWarning, match="are left out.*P106"):
         facts = rr.load_facts(tmp_path / "TREx", templates=templates)
     assert (
         facts.templates == {"P17": ("[X] lies in",)}
@@ -161,7 +161,7 @@ def test_bear(tmp_path):
     }
     write(tmp_path / "metadata_relations.json", metadata)
     write(tmp_path / "version.json", {"version": "1"})
-    with pytest.warns(UserWarning, match=r"Passed over 1 file in no known layout: version\.json"):
+    with pytest.warns(UserWarning, match=r"Passed over 1 file in no known layout.* version\.json"):
         facts = rr.load_facts(tmp_path)
     assert pairs(facts) == PORTS and facts.templates == {"P17": ("[X] lies in",)}
     assert rr.load_facts(tmp_path / "P17.jsonl", templates=metadata).templates == facts.templates

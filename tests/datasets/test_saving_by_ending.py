@@ -20,17 +20,11 @@ def test_csv_gets_the_main_table(result, tmp_path, name):
     pd.testing.assert_frame_equal(written[numbers.columns], numbers, check_dtype=False)
 
 
-@pytest.mark.parametrize("ending", [".tsv", ".xlsx", ".parquet", ".html", ".md", ".txt"])
+@pytest.mark.parametrize("ending", [".tsv", ".xlsx", ".parquet", ".html", ".md", ".txt", ".json"])
 def test_other_tables_and_pages_are_refused(result, tmp_path, ending):
     with pytest.raises(rr.RelrecallError, match=r"\.csv for a table"):
         result.save(tmp_path / f"table{ending}")
     assert not list(tmp_path.iterdir())
-
-
-def test_json_still_gets_the_archive_with_a_warning(result, tmp_path):
-    with pytest.warns(UserWarning, match="is a zip file"):
-        path = result.save(tmp_path / "result.json")
-    assert rr.load(path).to_frame().equals(result.to_frame())
 
 
 @pytest.mark.parametrize("name", ["trace", "trace.pt", "gpt2-1.5b"])

@@ -7,10 +7,11 @@ from conftest import HOOKED
 from huggingface_hub.errors import GatedRepoError
 from tiny import ARCHITECTURES, make_hf, make_tokenizer, save_tiny, tiny_model
 from torch.testing import assert_close
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import relrecall as rr
-from relrecall.models.loading import hub
+from relrecall.models.load import model_from_settings
+from relrecall.models.loading import folders, hub
 from relrecall.models.model import runner_of
 from relrecall.models.running.kernels import linear
 from relrecall.models.running.passes import Pass, Resume, Shortcuts
@@ -77,6 +78,24 @@ def test_a_folder_and_a_lens_model_load_alike(folder):
     again = rr.load_model(model.lens)
     assert again.tokenizer.bos == ()  # though TransformerLens makes its own tokenizer add one
     assert_close(again.logits("Oslo is in"), tiny_model().logits("Oslo is in"))
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+def test_a_local_model_is_recorded_without_its_path(tmp_path, monkeypatch, adopted):
+    home = tmp_path / "gpt2"  # the hub has this name too
+    save_tiny(home)
+    model = rr.load_model(AutoModelForCausalLM.from_pretrained(home) if adopted else home)
+    settings = model.settings
+    assert settings["model"] == model.name == "gpt2" and str(tmp_path) not in repr(settings)
+    assert model_from_settings(settings).settings == settings
+    assert (
+        model_from_settings({"model": str(home), "dtype": "float32"}).settings == settings
+    )  # as in format 1
+    monkeypatch.setattr(folders, "_seen", {})  # as in another process
+    with pytest.raises(rr.RelrecallError, match="model="):
+        model_from_settings(settings)
+    monkeypatch.chdir(tmp_path)
+    assert model_from_settings(settings).settings == settings
 
 
 @pytest.mark.skipif(not HOOKED, reason="HookedTransformer needs TransformerLens 3.9")
@@ -176,7 +195,7 @@ def test_remote_code_is_not_run_unasked(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("options", [{"device": "cuda:99"}, {"dtype": "int8"}])
+@pytest.mark.parametrize("options", [{"device": "cuda:99"}, {"dtype": "int8"}, {"compute_dtype": "int8"}])
 def test_bad_options_name_the_choices(folder, options):
     with pytest.raises(rr.RelrecallError, match=r"'cpu'|float32"):
         rr.load_model(folder, **options)
@@ -186,7 +205,7 @@ def test_float16_overflow_suggests_a_dtype():
     hf, tokenizer = make_hf("gpt2"), make_tokenizer()
     with torch.no_grad():
         hf.transformer.wpe.weight[20:] = 7e4  # beyond float16, and only in long prompts
-    model = rr.load_model(hf, tokenizer=tokenizer, dtype="float16")
+    model = rr.load_model(hf, tokenizer=tokenizer, compute_dtype="float16")
     with pytest.raises(rr.RelrecallError, match="bfloat16"):
         rr.extract(model, "sample")
     with pytest.raises(rr.RelrecallError, match="bfloat16"):
@@ -195,7 +214,9 @@ def test_float16_overflow_suggests_a_dtype():
 
 def test_bfloat16_accumulates_in_float32(tmp_path):
     examples = rr.load_examples("sample", per_relation=2)
-    half, full = (rr.load_model(save_tiny(tmp_path), dtype=dtype) for dtype in ("bfloat16", "float32"))
+    half, full = (
+        rr.load_model(save_tiny(tmp_path), compute_dtype=dtype) for dtype in ("bfloat16", "float32")
+    )
     recall = rr.extract(half, examples)
     found, expected = recall.features("mlp_h"), rr.extract(full, examples).features("mlp_h")
     assert found.dtype == torch.float32 and 0 < (found - expected).norm() / expected.norm() < 0.1

@@ -116,6 +116,7 @@ SCHEMA = Schema(
     required=("subject", "object"),
     rare_synonyms={
         "object": ("ans",),
+        "prompt": ("messages",),
         "context": ("passage",),
         "paraphrases": ("rephrase_prompt",),
         "candidates": ("candidate_ans", "candidate_answers"),

@@ -125,7 +125,7 @@ def convert_rows(
             listed += f"\n... and {len(problems) - LISTED_PROBLEMS} more."
         if not skip_bad_rows:
             raise RelrecallError(f"{listed}\nFix this, or pass skip_bad_rows=True (--skip-bad-rows).")
-        warn(f"Skipped {counted(len(problems), 'bad row')}:\n{listed}")
+        warn(f"Skipped {counted(len(problems), 'bad row')}.", aside=f"\n{listed}")
     if not items:
         raise RelrecallError("The data has no usable rows. Check that it is the file you meant.")
     return items, tuple(problems)

@@ -1,5 +1,6 @@
 """Choosing the reader for a file, a folder or a table in memory."""
 
+import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -40,9 +41,9 @@ def read_source(source: Any, schema: Schema, encoding: str | None) -> Reading:
     if not is_collection(source):
         return Reading(_one_source(source, schema, encoding), {})
     reading = Reading([], {})
-    for path in _files(source):
+    for path, name in _files(source).items():
         try:
-            reading.rows.extend(_one_source(path, schema, encoding))
+            reading.rows.extend(_one_file(path, name, schema, encoding))
         except UnknownLayout as error:
             reading.other_files[path] = error
     if reading.other_files and not reading.rows:
@@ -58,7 +59,8 @@ def pass_over(source: Any, files: Mapping[Path, UnknownLayout]) -> None:
     if files:
         names = ", ".join(path.name for path in list(files)[:10])
         warn(
-            f"Passed over {counted(len(files), 'file')} in no known layout: {names}. Load one alone to see why."
+            f"Passed over {counted(len(files), 'file')} in no known layout.",
+            aside=f"To see why, load one alone: {names}.",
         )
 
 
@@ -83,13 +85,29 @@ def is_collection(source: Any) -> bool:
 
 
 def source_name(source: Any) -> str:
+    """Never a path, as results are sent on."""
     if isinstance(source, str | os.PathLike):
-        return os.fspath(source)
-    return ", ".join(map(os.fspath, source)) if is_collection(source) else type(source).__name__
+        return os.path.basename(os.path.abspath(os.path.expanduser(source)))
+    return ", ".join(map(source_name, source)) if is_collection(source) else type(source).__name__
 
 
-def _files(source: Any) -> list[Path]:
-    files = []
+def source_record(source: Any, rows: Sequence[Row]) -> dict[str, Any]:
+    """What results record of a user's source: its name, and a hash of its files, or of its cells in memory."""
+    hashes = [short_hash(file.read_bytes()) for file in dict.fromkeys(row.file for row in rows) if file]
+    if len(hashes) != 1:
+        hashes = [short_hash(repr(hashes or [row.cells for row in rows]).encode())]
+    name = source_name(source)
+    return {"data": "./sample" if name == "sample" else name, "data_hash": hashes[0]}  # not the bundled one
+
+
+def short_hash(content: bytes) -> str:
+    """The start of what `sha256sum` prints."""
+    return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _files(source: Any) -> dict[Path, str]:
+    """Each file, with its name from the folder that was given."""
+    files = {}
     for name in [source] if isinstance(source, str | os.PathLike) else source:
         path = Path(name).expanduser()
         inside = [
@@ -103,15 +121,23 @@ def _files(source: Any) -> list[Path]:
             raise RelrecallError(
                 f"The folder {path} holds no {', '.join(DATA_SUFFIXES)} file. Check the path."
             )
-        files += inside or [path]
-    return list(dict.fromkeys(files))
+        files |= {file: (source_name(path) / file.relative_to(path)).as_posix() for file in inside or [path]}
+    return files
 
 
 def _one_source(source: Any, schema: Schema, encoding: str | None) -> list[Row]:
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        return schema.completed((replace(row, file=path) for row in _file_rows(path, schema, encoding)), path)
+        return _one_file(Path(source).expanduser(), source_name(source), schema, encoding)
     return schema.completed(_rows_in_memory(source, schema), f"The {type(source).__name__}")
+
+
+def _one_file(path: Path, name: str, schema: Schema, encoding: str | None) -> list[Row]:
+    """Its rows say where they are by `name`, as the message of a skipped one is kept."""
+    rows = (
+        replace(row, file=path, where=name + row.where.removeprefix(str(path)))
+        for row in _file_rows(path, schema, encoding)
+    )
+    return schema.completed(rows, path)
 
 
 def _rows_in_memory(source: Any, schema: Schema) -> Iterator[Row]:

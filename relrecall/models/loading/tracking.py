@@ -1,5 +1,6 @@
 """Keeping a TransformerLens model equal to the model given, which its owner may change at any time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from relrecall.errors import RelrecallError, warn
-from relrecall.models.loading import fidelity, fingerprint, shadow_copies
+from relrecall.models.loading import fidelity, fingerprint, folders, shadow_copies
 from relrecall.models.loading.bridges import make_bridge
 from relrecall.models.loading.fused import SplitWeights
 from relrecall.models.running.hooks import HookWatch
@@ -20,21 +21,31 @@ from relrecall.models.running.tokenizer import MAX_PROMPT_TOKENS, Tokenizer
 from relrecall.runs.threads import Guard
 
 BEYOND_WINDOW = 24  # tokens, by which a check's prompt exceeds a window
-WEIGHTS_SETTINGS = ("dtype", "revision", "compute_dtype", "base", "adapters", "weights", "tf32")
+WEIGHTS_SETTINGS = ("dtype", "revision", "compute_dtype", "base", "adapters", "is_local", "weights", "tf32")
 
 
 @dataclass
 class Provenance:
     """Where a model came from, and how it was asked to be loaded."""
 
-    name: str = ""
+    location: str = ""  # a hub name or a path
     is_from_files: bool = False  # then nobody else holds the Hugging Face model
     revision: str | None = None
     base: str | None = None  # of an adapter that was loaded by name
+    has_local_base: bool = False
     dtype: str | None = None
     device: torch.device | None = None
-    compute_dtype: str | None = None
+    compute_dtype: str = "float32"
     trust_remote_code: bool = False
+
+    @functools.cached_property
+    def name(self) -> str:
+        """What results and messages call the model. It is never a path."""
+        return folders.public_name(self.location)
+
+    @functools.cached_property
+    def is_local(self) -> bool:
+        return bool(self.location) and folders.is_local(self.location)
 
 
 class Tracker:
@@ -68,16 +79,22 @@ class Tracker:
 
     @property
     def compute_dtype(self) -> str:
-        return "float32" if self.provenance.compute_dtype or self._adapters else self.network.dtype
+        is_exact = self.provenance.compute_dtype == "float32" or self._adapters
+        return "float32" if is_exact else self.network.dtype
 
     def settings(self, hash_weights: Callable[..., str]) -> dict[str, Any]:
         """Return what a result records of the weights. `hash_weights` is this class's, kept for one analysis."""
         current = hash_weights(with_buffers=True)
+        is_local = self.provenance.is_local
+        if is_local:
+            folders.remember(self.provenance.location, shortened(current))
+        name_tells_weights = current == self._stored_hash and not (is_local or self.provenance.has_local_base)
         optional = {
             "compute_dtype": self.compute_dtype if self.compute_dtype != self.network.dtype else None,
             "base": self.provenance.base,
             "adapters": list(self._adapters),
-            "weights": shortened(current) if current != self._stored_hash else None,
+            "is_local": is_local,
+            "weights": None if name_tells_weights else shortened(current),
         }
         always = {"dtype": self.network.dtype, "revision": self.provenance.revision}
         return (
@@ -171,7 +188,7 @@ class Tracker:
         name = self.provenance.name
         reference = shadow_copies.shadow_copy(self._source, self.provenance.dtype, self.provenance.device)
         merged = shadow_copies.with_adapters_merged(shadow_copies.shadow_copy(reference))
-        network = Network(make_bridge(merged, name, self.tokenizer.source))
+        network = Network(make_bridge(merged, self.provenance.location, self.tokenizer.source))
         SplitWeights(network)  # which refuses a wrapped fused weight, with the cause
         ids = _lengthened(self._sample(network), min(length, network.bridge.cfg.n_ctx))
         return network, fidelity.require_faithful(network, reference, ids, name)
