@@ -47,12 +47,14 @@ class Command:
     takes: ClassVar[tuple[type, ...]] = ()
     several: ClassVar[tuple[str, ...]] = ()
 
+    name: ClassVar[str] = ""
+
     flags: dict[str, Any]
     json: bool = option(False, "Print one JSON object.", heading="Output")
 
     def __init_subclass__(cls, name: str = "") -> None:
         if name:
-            COMMANDS[name] = cls
+            COMMANDS[name], cls.name = cls, name
 
     def execute(self) -> tuple[str, int]:
         """What to print, and the exit code."""
@@ -73,6 +75,9 @@ class Reporting(Command):
 
     out: str | None = option(
         None, "Write report.html, result.zip and the tables as CSV here.", metavar="DIR", heading="Output"
+    )
+    overwrite: bool = option(
+        False, "Replace files that are not an earlier report's of this kind, but no input.", heading="Output"
     )
 
     def run(self) -> Results:
@@ -100,7 +105,15 @@ class Reporting(Command):
         results[title] = main = with_warnings(main, (each for each in gathered if each not in shown_below))
         if self.out:
             opening = self.opening(results)
-            page = write_report(Path(self.out), results, self.inputs(), title=self.title, opening=opening)
+            page = write_report(
+                Path(self.out),
+                results,
+                self.inputs(),
+                title=self.title,
+                opening=opening,
+                overwrite=self.overwrite,
+                command=self.name,
+            )
             tell(f"Wrote {page}")
         text = as_json(results) if self.json else as_text(results, self.printed_table(main))
         return text, 0 if getattr(main, "passed", True) else 1
@@ -118,12 +131,16 @@ class Reporting(Command):
 
     def _require_safe(self, folder: Path) -> None:
         """Fail now, not after the run, when the tables' names are not yet known."""
+        from relrecall.results.overwriting import EarlierReport
+
         for path in self.inputs():
             if path.resolve().parent == folder.resolve() and path.name.lower().endswith(
                 (".csv", "result.zip")
             ):
                 raise RelrecallError(f"--out could write over {path}. Choose another folder.")
         require_no_overwrite([folder / "result.zip", folder / "report.html"], self.inputs())
+        if not self.overwrite:
+            EarlierReport.of(folder).require_room_for(self.name)
         require_writable(folder)
 
 
@@ -203,9 +220,7 @@ class DataAnalysis(Analysis):
 
 
 def load_probe(path: str) -> rr.Probe:
-    if not isinstance(probe := rr.load(path), rr.Probe):
-        raise RelrecallError(f"{path} holds a {type(probe).__name__}. Save a probe with `relrecall fit`.")
-    return probe
+    return rr.load(path, rr.Probe)
 
 
 def _connect(address: str) -> Any:

@@ -1,5 +1,6 @@
 """The commands that set a passage against memory, and one result or model against another."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,8 +61,10 @@ class Compare(Reporting, name="compare"):
     names: Sequence[str] = option((), "What to call them. By default, their files' names.", metavar="NAME")
 
     def run(self) -> Results:
-        stems = [Path(file).stem for file in self.files]
-        names = self.names or (stems if len(set(stems)) == len(stems) else self.files)
+        paths = [Path(file).expanduser().resolve() for file in self.files]
+        stems, shared = [path.stem for path in paths], os.path.commonpath(paths)
+        within = [str(path.relative_to(shared)) for path in paths]  # a report holds no absolute path
+        names = self.names or (stems if len(set(stems)) == len(stems) else within)
         if len(set(names)) != len(self.files) or len(names) != len(self.files):
             raise RelrecallError("Give each file once, and with --names, a name of its own for each.")
         results = dict(zip(names, map(rr.load, self.files), strict=True))

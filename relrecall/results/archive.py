@@ -21,7 +21,6 @@ import torch
 
 from relrecall.errors import RelrecallError
 from relrecall.results.migrations import from_format_1
-from relrecall.runs.files import replacing
 
 FORMAT = 2
 FILE_NAME = "result.zip"
@@ -36,7 +35,7 @@ _classes: dict[str, type] = {}
 
 def register(cls: type) -> None:
     """Let a dataclass be stored. Its name alone is saved, so it may move; a redefinition replaces it."""
-    _classes[_stored_name(cls)] = cls
+    _classes[stored_name(cls)] = cls
 
 
 def archive_path(path: str | os.PathLike[str]) -> Path:
@@ -45,14 +44,27 @@ def archive_path(path: str | os.PathLike[str]) -> Path:
     return place / FILE_NAME if is_folder else place
 
 
-def write_archive(path: Path, result: Any) -> None:
-    encoder = _Encoder()
+def archive_bytes(result: Any) -> bytes:
+    """One result always gives the same bytes, as its members have no date."""
+    encoder, content = _Encoder(), io.BytesIO()
     document = {"format": FORMAT, "result": encoder.encode(result)}
-    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("result.json", json.dumps(document, indent=1))
-        archive.writestr("arrays.safetensors", safetensors.torch.save(encoder.arrays))
-        for name, table in encoder.tables.items():
-            archive.writestr(name, table)
+    members = {
+        "result.json": json.dumps(document, indent=1).encode(),
+        "arrays.safetensors": safetensors.torch.save(encoder.arrays),
+    }
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, member in (members | encoder.tables).items():
+            archive.writestr(zipfile.ZipInfo(name), member, zipfile.ZIP_DEFLATED)
+    return content.getvalue()
+
+
+def stored_kind(path: Path) -> str | None:
+    """The `stored_name` of the result in a file; None if it holds none."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return str(json.loads(archive.read("result.json"))["result"]["class"])
+    except (OSError, *_DAMAGE, *_MISFIT):
+        return None
 
 
 def read_archive(path: Path, import_class: Callable[[str], object]) -> Any:
@@ -75,7 +87,7 @@ def read_archive(path: Path, import_class: Callable[[str], object]) -> Any:
         ) from error
 
 
-def _stored_name(cls: type) -> str:
+def stored_name(cls: type) -> str:
     is_the_packages = cls.__module__.partition(".")[0] == "relrecall"
     return cls.__name__ if is_the_packages else USERS_PREFIX + cls.__name__
 
@@ -113,7 +125,7 @@ class _Encoder:
         return self._encode_instance(value)
 
     def _encode_instance(self, value: Any) -> Any:
-        name = _stored_name(type(value))
+        name = stored_name(type(value))
         if name not in _classes:
             raise RelrecallError(
                 f"A {type(value).__name__} cannot be saved. A result's fields may hold numbers, text, tensors, "

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from relrecall.errors import RelrecallError, require_choice, require_count, require_text, warn
-from relrecall.results.reports import inputs_of, with_relation_names
-from relrecall.runs.files import replacing, require_no_overwrite
+from relrecall.results.overwriting import require_same_table
+from relrecall.results.reports import with_relation_names
+from relrecall.runs.files import require_no_overwrite, write_whole
 from relrecall.views.latex import latex_table
 from relrecall.views.markup import has_picture
 from relrecall.views.names import is_drawn, slug, title_of
@@ -25,7 +26,13 @@ PAPER_SUFFIXES = (*PICTURES, *TABLES, *_OTHER_PICTURES, *_OTHER_DOCUMENTS)  # ne
 
 
 def export(
-    result: Any, path: Path, figure: int | str, width: str | float | None, title: str | None, **part: Any
+    result: Any,
+    path: Path,
+    figure: int | str,
+    width: str | float | None,
+    title: str | None,
+    overwrite: bool,
+    **part: Any,
 ) -> Path:
     """`part` has the `table`, `rows` and `columns`."""
     suffix = path.suffix.lower()
@@ -43,15 +50,16 @@ def export(
         require_text(title=title)
         if suffix == ".csv":
             raise RelrecallError("A CSV file has no title. Leave it out, or write .tex.")
-    require_no_overwrite([path], inputs_of(result.settings))
+    require_no_overwrite([path])
     if suffix == ".tex":
         content = as_latex(result, title, **part).encode()
     elif suffix == ".csv":
         content = csv_bytes(_part_of(result, **part))
     else:
         content = _picture(_figure(result, figure), title, suffix[1:], width)
-    with replacing(path) as scratch:
-        scratch.write_bytes(content)
+    if not overwrite:
+        require_same_table(path, content)
+    write_whole(path, content)
     return path
 
 

@@ -1,7 +1,5 @@
 """Results as a folder: one page, with each result's saved form and tables."""
 
-import html
-import json
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -10,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import xxhash
 
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
-from relrecall.results.archive import FILE_NAME, write_archive
+from relrecall.results.archive import FILE_NAME, archive_bytes
 from relrecall.results.hybrids import hybrid_notes
-from relrecall.runs.files import replacing, require_no_overwrite
+from relrecall.results.overwriting import PAGE_NAME, EarlierReport, checksum, sealed
+from relrecall.runs.files import require_no_overwrite, write_whole
 from relrecall.views.blocks import Lead, Note, Table
 from relrecall.views.markup import Downloads, document
 from relrecall.views.names import Section
-from relrecall.views.spreadsheets import write_csv
+from relrecall.views.spreadsheets import csv_bytes
 
-PAGE_NAME = "report.html"
 SHOWN_SETTING_CHARACTERS = 400
 TITLES = {  # where a class's name in words would not do
     "Ablation": "Head ablation",
@@ -47,43 +44,40 @@ def write_report(
     *,
     title: str = "",
     opening: Iterable[Any] = (),
+    overwrite: bool = False,
+    command: str = "",
 ) -> Path:
     """Write the results' page, saved forms and tables, and return the page's path.
 
     Each key heads its result's section, and for all but the first, begins its files' names. The blocks of `opening`
-    come first. By default the title names the results.
+    come first. By default the title names the results. Nothing is written unless all can be.
     """
     folder = folder.expanduser()
-    archives: dict[Path, Any] = {}
-    tables: dict[Path, pd.DataFrame] = {}
-    blocks = list(opening)
+    archives: dict[str, Any] = {}
+    contents: dict[str, bytes] = {}
+    blocks, inputs = list(opening), list(inputs)
     for number, (heading, result) in enumerate(results.items()):
         prefix = f"{identifier(heading)}_" if number else ""
-        archives[folder / f"{prefix}{FILE_NAME}"] = result
-        own_tables = {f"{prefix}{name}.csv": frame for name, frame in result.tables().items()}
-        tables |= {folder / name: frame for name, frame in own_tables.items()}
+        archives[f"{prefix}{FILE_NAME}"] = result
+        tables = {f"{prefix}{name}.csv": frame for name, frame in result.tables().items()}
+        contents[f"{prefix}{FILE_NAME}"] = archive_bytes(result)
+        contents |= {name: csv_bytes(frame) for name, frame in tables.items()}
         *page, settings = whole_page(result)
         blocks += [Section(heading)] if len(results) > 1 else []
-        blocks += [*page, *([Downloads(own_tables)] if own_tables else []), settings]
-        inputs = [*inputs, *inputs_of(result.settings)]
-    require_no_overwrite([*archives, *tables, folder / PAGE_NAME], inputs)
-    earlier = _files_of_report(folder)
+        blocks += [*page, *([Downloads(tables)] if tables else []), settings]
 
-    for path, result in archives.items():
-        write_archive(path, result)
-    for path, frame in tables.items():
-        write_csv(path, frame)
-    files = {path.name: _checksum(path) for path in (*archives, *tables)}
-    with replacing(folder / PAGE_NAME) as scratch:
-        scratch.write_text(document(_title(results, title), blocks, files), encoding="utf-8")
-    for path in folder.iterdir():
-        if (
-            path.name not in files
-            and path.is_file()
-            and path.name in earlier
-            and earlier[path.name] == _checksum(path)
-        ):
-            _remove_unless_read(path, inputs)
+    earlier = EarlierReport.of(folder)
+    # A saved result is never removed. It stays listed, so that a later report of its kind may replace it.
+    kept = {name: found for name, found in earlier.files.items() if name.endswith(FILE_NAME)}
+    listed = kept | {name: checksum(content) for name, content in contents.items()}
+    contents[PAGE_NAME] = sealed(document(_title(results, title), blocks, listed).encode(), command)
+    require_no_overwrite([folder / name for name in contents], inputs)
+    if not overwrite:
+        earlier.require_room(contents, archives)
+    for name, content in contents.items():
+        write_whole(folder / name, content)
+    for name in earlier.files.keys() - kept.keys() - contents.keys():
+        _remove_unless_read(folder / name, inputs)
     return folder / PAGE_NAME
 
 
@@ -127,16 +121,6 @@ def with_relation_names(frame: pd.DataFrame, result: Any) -> pd.DataFrame:
     )
 
 
-def inputs_of(settings: Mapping[str, Any]) -> list[str]:
-    """The files that the settings name, which another process may have been the one to read."""
-    paths = [settings[name] for name in ("data", "judgements") if isinstance(settings.get(name), str)]
-    paths += [name for listed in paths if ", " in listed for name in listed.split(", ")]  # several sources
-    for nested in settings.values():
-        if isinstance(nested, Mapping):
-            paths += inputs_of(nested)
-    return paths
-
-
 def _title(results: Mapping[str, Any], given: str) -> str:
     main = next(iter(results.values()))
     kind = type(main).__name__
@@ -144,20 +128,6 @@ def _title(results: Mapping[str, Any], given: str) -> str:
     names = [given] if given else [heading or in_words for heading in results]
     model = str(main.settings.get("model", "")).rpartition("/")[2]
     return ", ".join(names[:2]) + (" and more" if len(names) > 2 else "") + (f": {model}" if model else "")
-
-
-def _files_of_report(folder: Path) -> dict[str, str]:
-    """The checksums that an earlier page lists in its head."""
-    try:
-        head = (folder / PAGE_NAME).read_text("utf-8").partition("</head>")[0]
-        listed = re.search('<meta name="relrecall-files" content="([^"]*)"', head)
-        return dict(json.loads(html.unescape(listed[1]))) if listed else {}
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
-def _checksum(path: Path) -> str:
-    return xxhash.xxh3_64_hexdigest(path.read_bytes())
 
 
 def _remove_unless_read(path: Path, inputs: Iterable[str | Path]) -> None:

@@ -16,11 +16,12 @@ from relrecall.datasets.facts import Fact, Facts, LeftOut
 from relrecall.errors import RelrecallError, warnings_of, warnings_so_far
 from relrecall.models.editing.edits import Edit, edits_from_settings
 from relrecall.models.load import ModelLike
-from relrecall.results.archive import archive_path, register, write_archive
+from relrecall.results.archive import archive_bytes, archive_path, register
 from relrecall.results.exports import PAPER_SUFFIXES, Rows, as_latex, export
+from relrecall.results.overwriting import require_same_kind
 from relrecall.results.phrases import distinct_labels
-from relrecall.results.reports import inputs_of, whole_page, write_report
-from relrecall.runs.files import require_no_overwrite
+from relrecall.results.reports import whole_page, write_report
+from relrecall.runs.files import require_no_overwrite, write_whole
 from relrecall.runs.progress import in_notebook
 from relrecall.views.blocks import Block, Heading, Headline, Table
 from relrecall.views.charts import is_figure
@@ -33,10 +34,13 @@ for record in (Example, Fact, Facts, LeftOut):
     register(record)
 
 
-def by_label(results: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+def by_label(results: Sequence[Any] | Mapping[Any, Any]) -> dict[str, Any]:
     """The results by the user's own names; for a list, by their models' labels."""
     if isinstance(results, Mapping):
-        return dict(zip(map(str, results), results.values(), strict=True))
+        for label in (str, repr):  # 1 and "1" are two names
+            if len(labelled := {label(name): each for name, each in results.items()}) == len(results):
+                return labelled
+        raise RelrecallError(f"Some of the names {list(results)} read alike. Give each result its own.")
     return dict(zip(distinct_labels([result.settings for result in results]), results, strict=True))
 
 
@@ -148,6 +152,7 @@ class Result:
         title: str | None = None,
         rows: Rows = None,
         columns: Sequence[str] | None = None,
+        overwrite: bool = False,
     ) -> Path:
         """Write one figure or table for a paper, and return its path. No browser is needed.
 
@@ -159,33 +164,38 @@ class Result:
             title: A title in place of the figure's own, or "" for none. A LaTeX table gets it as its caption.
             rows: How many of the table's first rows; or a slice, or a list of places from 0. By default all.
             columns: Which of its columns, in order. By default all.
+            overwrite: Whether a table may replace any file but an input. By default it replaces only a CSV file
+                with its own header, or a LaTeX file that holds nothing but an exported table.
         """
-        return export(
-            self, Path(path).expanduser(), figure, width, title, table=table, rows=rows, columns=columns
-        )
+        place = Path(path).expanduser()
+        return export(self, place, figure, width, title, overwrite, table=table, rows=rows, columns=columns)
 
-    def report(self, folder: str | os.PathLike[str]) -> Path:
+    def report(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write `report.html`, the tables as CSV and `result.zip`, and return the page's path.
 
         Args:
-            folder: Where to write them. It is made if need be. An earlier report's files there are removed,
-                unless they were changed since. No input file is written over.
+            folder: Where to write them. It is made if need be. An earlier report of the same kind is replaced.
+            overwrite: Whether any file but an input may be replaced. By default only those may that an earlier
+                report lists and that are unchanged, and no saved result of another kind.
         """
-        return write_report(Path(folder), {"": self})
+        return write_report(Path(folder), {"": self}, overwrite=overwrite)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write one file that `relrecall.load` reads, and return its path.
 
         Args:
-            path: The file, or a folder to write `result.zip` in. No input file is written over. A name that ends
-                as a picture's does, or in .csv or .tex, gets the main figure or table instead, as from `export`.
-                The ending of another kind of table or page, such as .xlsx or .html, is refused.
+            path: The file, or a folder to write `result.zip` in. A name that ends as a picture's does, or in .csv
+                or .tex, gets the main figure or table instead, as from `export`. The ending of another kind of
+                table or page, such as .xlsx, .json or .html, is refused.
+            overwrite: Whether any file but an input may be replaced. By default only a result of this kind may.
         """
         target = archive_path(path)
         if target.suffix.lower() in PAPER_SUFFIXES:
-            return self.export(target)
-        require_no_overwrite([target], inputs_of(self.settings))
-        write_archive(target, self)
+            return self.export(target, overwrite=overwrite)
+        require_no_overwrite([target])
+        if not overwrite:
+            require_same_kind(target, type(self))
+        write_whole(target, archive_bytes(self))
         return target
 
     def with_model(self, model: ModelLike) -> Self:

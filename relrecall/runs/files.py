@@ -53,3 +53,8 @@ def replacing(path: Path) -> Iterator[Path]:
         else:
             fix = "Choose a place you can write to (RELRECALL_CACHE_DIR moves the cache)"
         raise RelrecallError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content)
