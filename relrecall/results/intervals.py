@@ -1,12 +1,15 @@
 """The uncertainty of a mean, and how it is written."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence, Set, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
+
+from relrecall.errors import RelrecallError
 
 
 class Interval(NamedTuple):
@@ -26,12 +29,75 @@ def standard_error(values: Any) -> float:
 
 
 class Mean(NamedTuple):
-    """Each has the shape of one observation."""
+    """A mean, the ends of its 95% interval, and how many values it is of. Each has the shape of one observation."""
 
     value: np.ndarray
     low: np.ndarray
     high: np.ndarray
     observations: np.ndarray
+
+
+def interval(values: Any, clusters: Any = None) -> Mean:
+    """The mean over the first axis and its 95% interval, as (value, low, high, observations).
+
+    It is the interval of relrecall's own tables: the t interval for independent values, and Wilson's for booleans.
+    With a single cluster, the ends are NaN.
+
+    Args:
+        values: [observation, ...]: a list, an array, a tensor, a column or a table. NaNs are left out. To compare two
+            conditions, give each observation's difference.
+        clusters: Each observation's label, such as its subject, in the same order. Those with one label may be
+            alike, and do not count as independent. By default all are independent.
+    """
+    numbers, is_share = _numbers(values)
+    mean = clustered_mean(numbers, () if clusters is None else [_labels(clusters, values)], is_share=is_share)
+    return Mean(*(part[()] for part in mean))  # a number where there is no other axis
+
+
+def _numbers(values: Any) -> tuple[np.ndarray, bool]:
+    """As floats, and whether they were booleans."""
+    if isinstance(values, list | tuple):
+        values = [each.tolist() if hasattr(each, "tolist") else each for each in values]
+    try:
+        given = np.array(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
+        present = given[~pd.isna(given)]
+        if any(isinstance(each, str) for each in present):
+            raise TypeError
+        numbers = np.where(pd.isna(given), np.nan, given).astype(float)
+    except (TypeError, ValueError):
+        raise RelrecallError(
+            f"values must be numbers, with the same shape for each observation, not {values!r:.60}."
+        ) from None
+    if not numbers.ndim or not len(numbers):
+        raise RelrecallError(
+            "values holds no observations. Give one for each fact or prompt, along the first axis."
+        )
+    if np.isinf(numbers).any():
+        raise RelrecallError("values holds an infinity, so it has no mean. Set it to NaN to leave it out.")
+    return numbers, all(isinstance(each, bool | np.bool_) for each in present)
+
+
+def _labels(clusters: Any, values: Any) -> list[Any]:
+    if (
+        isinstance(clusters, str | Mapping | Set)
+        or getattr(clusters, "ndim", 1) != 1
+        or not isinstance(clusters, Sized)
+    ):
+        raise RelrecallError(
+            f"clusters must be one label for each observation, such as table['subject'], not {clusters!r:.60}."
+        )
+    if len(clusters) != len(values):
+        raise RelrecallError(
+            f"There are {len(values):,} observations along the first axis of values, and {len(clusters):,} labels in "
+            "clusters. Give one label for each."
+        )
+    is_indexed = isinstance(clusters, pd.Series) and isinstance(values, pd.Series | pd.DataFrame)
+    if is_indexed and not clusters.index.equals(values.index):  # type: ignore[attr-defined]
+        raise RelrecallError("values and clusters have different indexes. Take both from the same rows.")
+    labels = [each.item() if getattr(each, "ndim", 1) == 0 else each for each in clusters]  # type: ignore[attr-defined]
+    if not all(isinstance(each, Hashable) for each in labels) or pd.Series(labels, dtype=object).isna().any():
+        raise RelrecallError("A label in clusters is missing, or is a list. Give texts, numbers or tuples.")
+    return labels
 
 
 def clustered_mean(
@@ -70,12 +136,14 @@ def paired_mean(differences: Any, clusters: Sequence[Any], *, is_share: bool = F
     """The mean of each fact's difference, as `clustered_mean` gives it under one clustering.
 
     Two shares may differ in no fact by chance. So, as Bonett and Price do, their interval is that of these facts
-    with one more that changes each way.
+    with one more that changes each way. As a cluster's facts may all change together, those two are whole clusters.
     """
     mean = clustered_mean(differences, [clusters])
     if not is_share or not mean.observations:
         return mean
-    widened = clustered_mean([*differences, -1, 1], [[*clusters, object(), object()]])
+    sizes = np.array(list(Counter(clusters).values()))
+    weights = [*np.ones(sizes.sum()), *[(sizes**2).sum() / sizes.sum()] * 2]  # the size of a fact's cluster
+    widened = clustered_mean([*differences, -1, 1], [[*clusters, object(), object()]], weights)
     return mean._replace(
         low=np.fmin(widened.low, mean.value).clip(-1), high=np.fmax(widened.high, mean.value).clip(max=1)
     )
@@ -158,9 +226,8 @@ def mean_over_first_axis(
 
 
 def fact_clusters(facts: pd.DataFrame) -> list[Any]:
-    """One clustering, in which rows of one subject and relation are together. A row with no subject is its prompt's."""
-    subjects = facts["subject"].where(facts["subject"] != "", facts["prompt"])
-    return [list(zip(facts["relation"], subjects, strict=True))]
+    """One clustering, in which a subject's rows are together, whatever their relation. Failing that, a prompt's are."""
+    return [list(facts["subject"].where(facts["subject"] != "", facts["prompt"]))]
 
 
 def wilson_interval(share: float, trials: float, quantile: float) -> Interval:
