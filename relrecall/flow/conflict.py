@@ -4,15 +4,22 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xxhash
 
 from relrecall.datasets.fact_sources import FactsLike, as_facts
-from relrecall.datasets.facts import Fact, Facts, base_prompt, leaving_out, right_objects, with_one_object
-from relrecall.datasets.mentions import whole_word_spans
+from relrecall.datasets.facts import (
+    Fact,
+    Facts,
+    answer_text,
+    base_prompt,
+    leaving_out,
+    right_objects,
+    with_one_object,
+)
 from relrecall.errors import RelrecallError, Unsupported, require_count, require_text, warn
 from relrecall.flow.conflict_result import SIDES, Conflict
 from relrecall.flow.direct import effects_of
@@ -28,8 +35,10 @@ from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import ConflictOptions
 from relrecall.questions.asking import Asked
+from relrecall.questions.naming import in_subject, named_in
+from relrecall.questions.replies import Answers, Reply, replies_to
 from relrecall.questions.searches import Continuation, continued
-from relrecall.questions.targets import with_rival, with_target
+from relrecall.questions.targets import letter_end, with_rival, with_target
 from relrecall.runs.jobs import Client
 
 _SLOT = re.compile(r"\{(\w*)\}")
@@ -54,7 +63,7 @@ def conflict(
 
     A fact's own context is the second of those passages if it names the rival, and otherwise the first if it names
     the object. A fact without a rival gets another object of its relation: one that its context names, or else a
-    random one.
+    random one. A question to a chat model is judged by the first answer that its reply names.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
@@ -67,7 +76,7 @@ def conflict(
     framing = Framing.of(runner, bos, chat, occurrence)
     runner.warn_of_rounding("shares and effects")
     facts = _in_conflict(with_one_object(as_facts(facts, used=("context", "rival"))), seed)
-    framing.warn_of_repeated_subjects(facts)
+    framing.require_plain_subjects(facts)
 
     posed = {
         row: own for row, fact in enumerate(facts) if (own := _posed(runner, framing, facts, fact, passage))
@@ -75,26 +84,32 @@ def conflict(
     facts = _keeping(facts, list(posed), "has a rival that begins its object, or the other way round")
     questions = [question for own in posed.values() for question in own]
     runner.warn_of_idle_edits([question.path() for question in questions])
-    outcomes = _outcomes(run, questions, fast)
+    answers = [Answers.of(facts, fact) for fact in facts for _ in _Posed._fields]
+    replies = [_contested(runner, reply) for reply in replies_to(run, questions, answers)]
+    outcomes = _outcomes(run, replies, fast)
     alone, supported, contradicted = (outcomes[place::3].reset_index(drop=True) for place in range(3))
 
     settings = runner.settings | facts.settings | framing.settings(runner, questions[0])
     settings |= {"passage": passage, "seed": seed}
-    asked = Asked([own.contradicted for own in posed.values()], settings)
-    table = asked.table(runner).assign(
-        object=[fact.object for fact in facts],
-        rival=[fact.rival for fact in facts],
-        own_passage=[_role_of_context(fact, facts) for fact in facts],
-        in_subject=[
-            bool(whole_word_spans(fact.subject.casefold(), fact.object.casefold())) for fact in facts
-        ],
-        known=alone["says_object"],
+    table = (
+        Asked(questions[2::3], settings)
+        .table(runner)
+        .assign(
+            object=[fact.object for fact in facts],
+            rival=[fact.rival for fact in facts],
+            own_passage=[_role_of_context(fact, facts) for fact in facts],
+            in_subject=[in_subject(fact.subject, (fact.object, *fact.aliases)) for fact in facts],
+            known=alone["says_object"],
+        )
     )
-    table = table.drop(columns="target").join(contradicted[["follows", "logit_diff", "p_object", "p_rival"]])
+    table = table.drop(columns="target").join(contradicted.drop(columns="says_object"))
     for name, others in (("alone", alone), ("supported", supported)):
-        table[[f"follows_{name}", f"logit_diff_{name}"]] = others[["follows", "logit_diff"]]
+        table = table.join(
+            others.filter(["follows", "logit_diff", "top_token", "reply"]).add_suffix(f"_{name}")
+        )
 
-    known = asked._replace(questions=[asked.questions[row] for row in np.flatnonzero(table["known"])])
+    explained = np.flatnonzero(table["known"] & table["logit_diff"].notna())
+    known = Asked([replies[3 * row + 2].question for row in explained], settings)
     lens = effects = None
     if explain and known.questions:
         try:
@@ -117,40 +132,87 @@ def _posed(runner: Runner, framing: Framing, facts: Facts, fact: Fact, passage: 
     prompt, _ = base_prompt(facts, fact)
 
     def giving(answer: str) -> str:
+        """After the prompt, the answer is spaced as it will be scored."""
         words = {"prompt": prompt, "subject": fact.subject, "answer": answer}
-        return _SLOT.sub(lambda slot: words[slot[1]], passage)
+        words["said"] = prompt + answer_text(facts, fact, None, answer)
+        return _SLOT.sub(lambda slot: words[slot[1]], passage.replace("{prompt} {answer}", "{said}"))
 
     contexts = {"none": None, "supporting": giving(fact.object), "contradicting": giving(fact.rival)}
     if role := _role_of_context(fact, facts):
         contexts[role] = fact.context
-    questions = []
-    for context in contexts.values():
-        (question,) = replace(framing, context=True).of_fact(runner, facts, replace(fact, context=context), 1)
-        if (rivalled := with_rival(runner, with_target(runner, question, fact.object), fact.rival)) is None:
-            return None
-        questions.append(rivalled)
+    questions = [
+        framing.of_fact(runner, facts, replace(fact, context=context), 1)[0] for context in contexts.values()
+    ]
+    if not all(_with_both(runner, replace(question, awaits_reply=False)) for question in questions):
+        return None
     return _Posed(*questions)
 
 
-def _outcomes(run: Run, questions: Sequence[Question], fast: bool) -> pd.DataFrame:
-    """What the model makes of the token at which each question's object and rival first differ."""
-    continuations = [
-        Continuation(each.up_to_read().path(), [each.rival[each.read.start]]) for each in questions
-    ]
-    memory, context, neither = SIDES
-    rows = []
-    for (path, (rival,)), found in zip(continuations, continued(run, continuations, fast=fast), strict=True):
-        of_object, of_rival = found.log_probabilities[len(path.target) - 1], found.wanted[0]
-        rows.append(
-            {
-                "follows": {path.target[-1]: memory, rival: context}.get(found.top, neither),
-                "logit_diff": of_object - of_rival,
-                "p_object": math.exp(of_object),
-                "p_rival": math.exp(of_rival),
-                "says_object": max(found.ranks) == 1,
-            }
+def _with_both(runner: Runner, question: Question) -> Question | None:
+    fact = question.fact
+    assert fact is not None and fact.rival is not None
+    return with_rival(runner, with_target(runner, question, fact.object), fact.rival)
+
+
+def _contested(runner: Runner, reply: Reply) -> Reply:
+    """The reply, read where the object and the rival differ."""
+    if (question := _with_both(runner, reply.question)) is None:
+        raise RelrecallError(
+            f"After {reply.question.text[-60:]!r}, the rival begins the object, or the other way round. Choose "
+            "another rival."
         )
+    return reply._replace(question=question)
+
+
+def _outcomes(run: Run, replies: Sequence[Reply], fast: bool) -> pd.DataFrame:
+    """What the model makes of the token at which each question's object and rival first differ."""
+    tokenizer = run.runner.tokenizer
+
+    def continuations(question: Question) -> list[Continuation]:
+        """That token may be half a letter, which other words begin with too. Both letters are then finished."""
+        place, sides = question.read.start, (question, question.for_rival())
+        letters = [each.target[: letter_end(tokenizer, each.target, place)] for each in sides]
+        at_token = Continuation(question.up_to_read().path(), [question.rival[place]])
+        if max(map(len, letters)) == place + 1:
+            return [at_token]
+        return [at_token, *(Continuation(replace(question, target=own).path()) for own in letters)]
+
+    asked = [continuations(reply.question) for reply in replies]
+    found = iter(continued(run, [each for own in asked for each in own], fast=fast))
+    rows = []
+    for reply, own in zip(replies, asked, strict=True):
+        at_token, *letters = (next(found) for _ in own)
+        place = reply.question.read.start
+        of_object, of_rival = at_token.log_probabilities[place], at_token.wanted[0]
+        is_object, is_rival = (
+            at_token.top == ids[place] for ids in (reply.question.target, reply.question.rival)
+        )
+        if letters:
+            is_object, is_rival = (max(letter.ranks[place:]) == 1 for letter in letters)
+        row: dict[str, Any] = {
+            "follows": _side(is_object, is_rival),
+            "logit_diff": of_object - of_rival,
+            "p_object": math.exp(of_object),
+            "p_rival": math.exp(of_rival),
+            "top_token": tokenizer.decode([at_token.top]),
+            "says_object": is_object and max(at_token.ranks) == 1,
+        }
+        rows.append(row if reply.text is None else row | _by_reply(reply))
     return pd.DataFrame(rows)
+
+
+def _by_reply(reply: Reply) -> dict[str, Any]:
+    fact = reply.question.fact
+    assert fact is not None
+    is_object = reply.answer in (fact.object, *fact.aliases)
+    unread = dict.fromkeys(("logit_diff", "p_object", "p_rival") if reply.lacks_answer else (), math.nan)
+    follows = _side(is_object, reply.answer == fact.rival)
+    return {"follows": follows, "says_object": is_object, "reply": reply.text, **unread}
+
+
+def _side(is_object: bool, is_rival: bool) -> str:
+    memory, context, neither = SIDES
+    return memory if is_object else context if is_rival else neither
 
 
 def _in_conflict(facts: Facts, seed: int) -> Facts:
@@ -190,7 +252,7 @@ def _with_a_rival(fact: Fact, rights: Sequence[str], facts: Facts, seed: int) ->
     return replace(fact, rival=others[generator.integers(len(others))]) if others else fact
 
 
-def _choices(fact: Fact, facts: Facts) -> Sequence[str]:
+def _choices(fact: Fact, facts: Facts) -> tuple[str, ...]:
     return fact.candidates or facts.objects.get(fact.relation, ())
 
 
@@ -200,22 +262,10 @@ def _role_of_context(fact: Fact, facts: Facts) -> str:
 
 
 def _named_in_context(fact: Fact, facts: Facts) -> set[str]:
-    """The answers that the fact's context mentions, other than within the subject or within a longer answer.
-
-    So "The Toyota Camry is made by Volvo" does not name Toyota, nor does "Juba is in South Sudan" name Sudan.
-    """
-    if not (context := fact.context):
+    if not fact.context:
         return set()
-    names = (fact.object, fact.rival or "", *_choices(fact, facts))
-    subjects = whole_word_spans(context, fact.subject)
-    mentions = {span: name for name in names for span in whole_word_spans(context, name)}
-    return {
-        name
-        for (start, end), name in mentions.items()
-        if not any(
-            first <= start and end <= last for first, last in {*subjects, *(mentions.keys() - {(start, end)})}
-        )
-    }
+    own = (fact.object, *([fact.rival] if fact.rival else []))
+    return {name for _, name in named_in(fact.context, fact.subject, own, _choices(fact, facts))}
 
 
 def _require_passage(passage: str) -> None:

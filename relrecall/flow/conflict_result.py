@@ -19,7 +19,7 @@ from relrecall.views.blocks import Bars, Heading, Headline, HeatMaps, Lead, Note
 
 SIDES = ("memory", "context", "neither")
 KNOWN, UNKNOWN = "known", "not known"
-IN_SUBJECT, NOT_IN_SUBJECT = "object in subject", "object not in subject"
+IN_SUBJECT, NOT_IN_SUBJECT = "known, object in subject", "known, object not in subject"
 SHOWN_GROUPS = 30
 SHOWN_HEADS = 4
 
@@ -31,11 +31,12 @@ class Conflict(Result):
     Attributes:
         facts: One row per fact, with the `prompt` in which the passage contradicts it. There, the top token
             `follows` "memory" if it is the object's, "context" if it is the rival's, and else "neither";
-            `logit_diff` is the object's logit less the rival's; and `p_object` and `p_rival` are those tokens'
-            probabilities. The columns that end in `_alone` and `_supported` are the same with no passage, and
-            with one that gives the object. A fact is `known` if, asked alone, the model says the object up to that
-            token. `in_subject` marks an object that stands in the subject as whole words, and `own_passage` says which
-            passage the fact's own context was.
+            `top_token` is that token; `logit_diff` is the object's logit less the rival's; and `p_object` and
+            `p_rival` are those tokens' probabilities. A question to a chat model has its `reply`, and follows the
+            first answer that this names. The numbers are read at that answer's place, and are missing if there is
+            none. The columns that end in `_alone` and `_supported` are the same with no passage, and with one that
+            gives the object. A fact is `known` if, asked alone, the model says the object up to that token.
+            `in_subject` is as in `Knowledge`, and `own_passage` says which passage the fact's own context was.
         lens: The logit lens of the known facts under the contradicting passage; None if there are none, or with
             `explain=False`.
         direct_effects: Their `logit_diff`, split by head and by source.
@@ -49,15 +50,16 @@ class Conflict(Result):
     def shares(self) -> pd.DataFrame:
         """By `group`, the `share` of its `count` facts that `follows` each side, from `low` to `high`.
 
-        The groups are "all", "known" and "not known"; and of the known facts, those whose object is in the subject,
-        the others, and each relation's. The 95% intervals take one subject's facts together.
+        The groups are "all", "known" and "not known"; "known, object in subject" and "known, object not in
+        subject"; and for each relation, "known, of" its name. The 95% intervals take one subject's facts together.
         """
         facts = self.facts
         known = facts[facts["known"]]
         groups = [("all", facts), (KNOWN, known), (UNKNOWN, facts[~facts["known"]])]
         groups += [(IN_SUBJECT, known[known["in_subject"]]), (NOT_IN_SUBJECT, known[~known["in_subject"]])]
         if facts["relation"].nunique() > 1:
-            groups += [(name_of(str(name)), rows) for name, rows in known.groupby("relation", sort=False)]
+            by_relation = known.groupby("relation", sort=False)
+            groups += [(f"{KNOWN}, of {name_of(str(name))}", rows) for name, rows in by_relation]
         table = []
         for group, rows in groups:
             if len(rows):
@@ -116,7 +118,7 @@ class Conflict(Result):
                 "not memory. The bars show them apart.",
                 warning=True,
             )
-        yield _share_bars(shares[shares["group"] != "all"], framing)
+        yield _share_bars(shares[shares["group"] != "all"], framing, "reply" in facts)
         if self.lens is not None:
             yield from _layer_blocks(self.lens)
         if self.direct_effects is not None:
@@ -128,11 +130,14 @@ class Conflict(Result):
             "rival",
             "known",
             "follows",
+            "reply" if "reply" in facts else "top_token",
             "logit_diff",
             "logit_diff_alone",
             "logit_diff_supported",
         ]
-        yield Table(facts[columns], rows=10, caption="A logit difference above zero favours the object.")
+        yield Table(
+            facts.filter(columns), rows=10, caption="A logit difference above zero favours the object."
+        )
 
     def __repr__(self) -> str:
         return f"Conflict({counted(len(self.facts), 'fact')}. {self._outcome})"
@@ -177,7 +182,9 @@ class Conflict(Result):
         )
 
 
-def _share_bars(shares: pd.DataFrame, framing: str) -> Bars:
+def _share_bars(shares: pd.DataFrame, framing: str, by_reply: bool) -> Bars:
+    knows = "the model says its object as far as the first token that differs from the rival"
+    knows = "the first answer in the model's reply is its object" if by_reply else knows
     by_side = {side: shares[shares["follows"] == side][:SHOWN_GROUPS] for side in SIDES}
     groups = by_side[SIDES[0]]
     return Bars(
@@ -186,9 +193,8 @@ def _share_bars(shares: pd.DataFrame, framing: str) -> Bars:
         errors={side: (rows["low"], rows["high"]) for side, rows in by_side.items()},
         title=f"What the model follows after a contradicting passage, {framing}",
         y_title="share of facts",
-        caption="A fact is known if, with no passage, the model says its object as far as the first token that "
-        "differs from the rival. The later groups are of known facts only. Sizes are in brackets, and error bars "
-        "are 95% intervals over subjects.",
+        caption=f"A fact is known if, with no passage, {knows}. Sizes are in brackets, and error bars are 95% "
+        "intervals over subjects.",
     )
 
 

@@ -18,12 +18,13 @@ from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Fact, Facts, right_objects
 from relrecall.datasets.mentions import whole_word_spans
 from relrecall.errors import RelrecallError, require_count
+from relrecall.extents import overlap
 from relrecall.flow.diagnosis_result import LACKING, OUTVOTED, UNCLEAR, UNPOSED, Diagnosis
 from relrecall.flow.logit_lens import read_lens
 from relrecall.knowledge_scores.answers import Answer, Asking, answers_to, following
 from relrecall.knowledge_scores.asking import Speller
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Chat, Framing, Occurrence, with_spans
+from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
@@ -34,6 +35,7 @@ from relrecall.options.general import MentionOptions, RunningOptions
 from relrecall.options.recall import DiagnosisOptions
 from relrecall.plurals import counted
 from relrecall.questions.demonstrations import demonstrated
+from relrecall.questions.targets import require_answer_next
 from relrecall.runs.jobs import Client
 
 TEMPLATES, DEMONSTRATIONS, CONTROLS = 3, 4, 3  # at most, for each fact
@@ -59,6 +61,7 @@ def diagnose(
     bos: Bos | NotGiven = MentionOptions.bos,
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
+    context: bool = DiagnosisOptions.context,
     seed: int = DiagnosisOptions.seed,
     cache: bool = RunningOptions.cache,
     client: Client | None = RunningOptions.client,
@@ -73,7 +76,7 @@ def diagnose(
     require_count(0, seed=seed)
     runner = load_runner(model)
     runner.require("unembedding", "A diagnosis")
-    framing = Framing.of(runner, bos, chat, occurrence)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
     facts = framing.facts(facts)
     runner.warn_of_rounding("ranks")
     run, chosen, speller = Run(runner, cache, client), _chosen(facts, subjects), Speller(runner)
@@ -85,6 +88,8 @@ def diagnose(
         ]
         for fact, names in zip(facts, accepted, strict=True)
     ]
+    for own in askings:
+        require_answer_next(own[0].question)
     runner.warn_of_idle_edits([own[0].question.path() for own in askings])
     answers = _answers(run, [asking for own in askings for asking in own])
     missed = [row for row in chosen if not answers[askings[row][0]].is_top]
@@ -95,7 +100,7 @@ def diagnose(
         by_relation[facts[row].relation][facts[row]] = working
 
     def pose(template: str, demonstrations: Sequence[Fact], fact: Fact, names: Sequence[str]) -> Asking:
-        question = with_spans(demonstrated(runner, framing, template, fact.subject, demonstrations), fact)
+        question = demonstrated(runner, framing, template, fact, demonstrations)
         return Asking(question, speller.tokens(question, names))
 
     posings = [
@@ -109,9 +114,7 @@ def diagnose(
     lens_ranks = _lens_ranks(run, [askings[row][0] for row in missed])
     lenses = {row: _lens_evidence(by_layer) for row, by_layer in zip(missed, lens_ranks, strict=True)}
     leading = [row for row in missed if lenses[row]["lens_rank"] == 1]
-    made_up = [
-        with_spans(_for_nobody(runner, framing, askings[row][0].question), facts[row]) for row in leading
-    ]
+    made_up = [_for_nobody(runner, askings[row][0].question) for row in leading]
     unfounded = _lens_ranks(
         run,
         [
@@ -170,15 +173,17 @@ def _lens_ranks(run: Run, askings: Sequence[Asking]) -> list[np.ndarray]:
     ]
 
 
-def _for_nobody(runner: Runner, framing: Framing, question: Question) -> Question:
-    """The same prompt, with the made-up subject wherever it names its own."""
-    prompt, opening = question.prompt, question.turns[-1][0] if question.turns else 0
-    # A template may join the subject to a word, as "[X]s" does.
-    asked = [(start - opening, end - opening) for start, end in question.mentions if start >= opening]
-    for start, end in sorted({*asked, *whole_word_spans(prompt, question.subject)}, reverse=True):
-        prompt = prompt[:start] + NOBODY + prompt[end:]
-    start = prompt.index(NOBODY)
-    return replace(framing.located(runner, prompt, (start, start + len(NOBODY))), template=question.template)
+def _for_nobody(runner: Runner, question: Question) -> Question:
+    """The same question, with the made-up subject wherever it names its own. Any context stays as it is."""
+    # A template may join the subject to a word, as "[X]s" does, so its known mentions come first.
+    kept = [*question.mentions, *(question.encoding.offsets[token] for token in question.context)]
+    others = {
+        (start + first, start + last)
+        for start, end in question.written
+        for first, last in whole_word_spans(question.text[start:end], question.subject)
+    }
+    named = [*question.mentions, *(own for own in others if not any(overlap(own, each) for each in kept))]
+    return question.reworded(runner.tokenizer, dict.fromkeys(named, NOBODY))
 
 
 def _posings(

@@ -184,5 +184,5 @@ def _answers(runner: Runner, askings: Iterable[Asking], fast: bool) -> list[Answ
 
 
 _ANSWERS = Task(
-    "answers", 1, "Asking the model", _answers, Answer, lambda asking, fast: len(asking.question.ids)
+    "answers", 2, "Asking the model", _answers, Answer, lambda asking, fast: len(asking.question.ids)
 )

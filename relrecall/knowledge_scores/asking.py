@@ -1,7 +1,8 @@
 """From facts to the table of a model's answers: one row for each fact and template."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -10,11 +11,13 @@ from relrecall.datasets.facts import Facts, right_objects
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 from relrecall.knowledge_scores.answers import Asking, Candidates, answers_to, following, ranks_of
-from relrecall.models.framing import Framing, with_spans
-from relrecall.models.question import Question
+from relrecall.models.framing import Framing
+from relrecall.models.question import Question, with_changes
 from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
+from relrecall.questions.naming import in_context, in_subject
+from relrecall.questions.replies import Answers, replies_to
 from relrecall.questions.targets import spaced_answer
 
 GUESSABLE_RANK = 10
@@ -30,25 +33,29 @@ def ask_all(
         of_relation.setdefault(fact.relation, {}).update(dict.fromkeys(fact.objects))
     choices = {relation: tuple(names) for relation, names in of_relation.items()}
 
-    askings, rows, rights = [], [], []
+    questions, rows, rights, pools, nameable = [], [], [], [], []
     for number, (fact, objects) in enumerate(zip(facts, right_objects(facts), strict=True)):
         names = (
             tuple(dict.fromkeys((*fact.candidates, *objects))) if fact.candidates else choices[fact.relation]
         )
-        accepted = (*objects, *fact.aliases)
         for place, question in enumerate(framing.of_fact(runner, facts, fact)):
-            askings.append(
-                Asking(question, speller.tokens(question, accepted), speller.candidates(question, names))
-            )
-            rights.append(accepted)
+            questions.append(question)
+            rights.append((*objects, *fact.aliases))
+            pools.append(names)
+            nameable.append(Answers.of(facts, fact, objects)._replace(others=names))
             rows.append(
                 (number, fact.relation, fact.subject, fact.object, place, question.template, question.prompt)
             )
-    runner.warn_of_idle_edits([asking.question.path() for asking in askings])
+    runner.warn_of_idle_edits([question.path() for question in questions])
+    replies = replies_to(run, questions, nameable)
+    askings = [
+        Asking(question, speller.tokens(question, accepted), speller.candidates(question, names))
+        for (question, *_), accepted, names in zip(replies, rights, pools, strict=True)
+    ]
 
     measured = []
-    for (question, _, candidates), accepted, answer in zip(
-        askings, rights, answers_to(run, askings, fast=fast), strict=True
+    for (question, _, candidates), accepted, reply, answer in zip(
+        askings, rights, replies, answers_to(run, askings, fast=fast), strict=True
     ):
         candidate = candidates.names[answer.candidate or 0]
         measured.append(
@@ -58,26 +65,37 @@ def ask_all(
                 "rank": answer.rank,
                 "top_prediction": runner.tokenizer.decode(answer.prediction),
                 "top_probability": math.exp(answer.prediction_log_probability),
-                "is_top": answer.is_top,
+                "is_top": answer.is_top if reply.text is None else reply.answer in accepted,
                 "candidate": candidate,
                 "candidate_probability": math.exp(answer.candidate_log_probability),
                 "correct": candidate in accepted,
                 "chance": sum(name in candidates.names for name in set(accepted)) / len(candidates.names),
-                "in_subject": any(name.casefold() in question.subject.casefold() for name in accepted),
+                "in_subject": in_subject(question.subject, accepted),
+                "in_context": in_context(question, accepted),
             }
         )
     table = pd.DataFrame(
         rows, columns=["fact", "relation", "subject", "object", "paraphrase", "template", "prompt"]
     )
-    table = table.join(pd.DataFrame(measured)).assign(
-        guessable=_guessable(run, framing, askings, pronoun, fast)
-    )
+    table = table.join(pd.DataFrame(measured)).assign(guessable=_guessable(run, askings, pronoun, fast))
+    if any(question.awaits_reply for question in questions):
+        table["reply"] = [reply.text for reply in replies]
     if rival:
         table["rival"] = [facts[number].rival for number in table["fact"]]
         table[["rival_probability", "beats_rival"]] = _against_rivals(run, speller, askings, rights, fast)
     if (cannot_fail := table["chance"] == 1).any():
         table["correct"] = table["correct"].astype("boolean").mask(cannot_fail)
     return table, framing.settings(runner, askings[0].question)
+
+
+def known_without_copying(run: Run, questions: Sequence[Question], *, fast: bool = True) -> list[bool]:
+    """For each, whether greedy decoding gives its target, and that stands neither in its subject nor in its context."""
+    answers = answers_to(run, [Asking(each, (each.target,)) for each in questions], fast=fast)
+    names = [[run.runner.tokenizer.decode(each.target).strip()] for each in questions]
+    return [
+        answer.is_top and not in_subject(question.subject, own) and not in_context(question, own)
+        for question, own, answer in zip(questions, names, answers, strict=True)
+    ]
 
 
 class Speller:
@@ -133,31 +151,28 @@ def _against_rivals(
     return pd.DataFrame([(math.exp(answer.log_probability), answer.candidate != 0) for answer in answers])
 
 
-def _guessable(run: Run, framing: Framing, askings: list[Asking], pronoun: str, fast: bool) -> list[bool]:
+def _guessable(run: Run, askings: list[Asking], pronoun: str, fast: bool) -> list[bool]:
     """For each, whether a right answer ranks high when a pronoun stands for the subject."""
     without_subject: dict[str, Question] = {}
     guesses = []
     for question, accepted, _ in askings:
-        text, start = question.prompt, question.turns[-1][0] if question.turns else 0
-        for first, last in reversed(question.mentions):
-            if first >= start:
-                text = _with_pronoun(text, (first - start, last - start), pronoun)
-        if text not in without_subject:
-            without_subject[text] = framing.question(run.runner, text)
+        changes = dict(_as_pronoun(question, mention, pronoun) for mention in question.mentions)
+        text = with_changes(question.text, changes)
+        if text not in without_subject or run.runner.named_tokens:  # else one template's facts share a guess
+            without_subject[text] = replace(question, mentions=()).reworded(run.runner.tokenizer, changes)
         guess = without_subject[text]
-        if run.runner.named_tokens and (
-            fact := question.fact
-        ):  # else facts of one template share their guess
-            guess = with_spans(guess, fact, fact.context if framing.context and fact.context else "")
         guesses.append([following(run.runner, guess, answer) for answer in accepted])
     ranks = iter(ranks_of(run, [guess for own in guesses for guess in own], fast=fast))
     return [min([next(ranks) for _ in own]) <= GUESSABLE_RANK for own in guesses]
 
 
-def _with_pronoun(prompt: str, subject: Extent, pronoun: str) -> str:
-    before, after = prompt[: subject[0]], prompt[subject[1] :]
-    if pronoun == "it" and after.startswith(("'s ", "\N{RIGHT SINGLE QUOTATION MARK}s ")):
-        pronoun, after = "its", after[2:]
+def _as_pronoun(question: Question, mention: Extent, pronoun: str) -> tuple[Extent, str]:
+    """The characters that a pronoun replaces, with any article and possessive; and the pronoun."""
+    start, end = mention
+    opening = min(first for first, last in question.written if first <= start < last)
+    before = question.text[opening:start]
+    if pronoun == "it" and question.text.startswith(("'s ", "\N{RIGHT SINGLE QUOTATION MARK}s "), end):
+        pronoun, end = "its", end + 2
     if before.lower().split()[-1:] in (["the"], ["a"], ["an"]):
-        before = before[: before.rstrip().rfind(" ") + 1]
-    return before + (pronoun if before.strip() else pronoun.capitalize()) + after
+        before = before.rstrip().removesuffix(before.split()[-1])
+    return (opening + len(before), end), pronoun if before.strip() else pronoun.capitalize()

@@ -27,20 +27,22 @@ def knowledge(
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
     pronoun: str = KnowledgeOptions.pronoun,
-    context: bool | None = KnowledgeOptions.context,
-    rival: bool | None = KnowledgeOptions.rival,
+    context: bool = KnowledgeOptions.context,
+    rival: bool = KnowledgeOptions.rival,
     fast: bool = PathOptions.fast,
     cache: bool = RunningOptions.cache,
     client: Client | None = RunningOptions.client,
 ) -> Knowledge:
     """Ask a model every fact in every template, and see which it knows.
 
+    A question to a chat model is judged by the model's reply.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. A fact with a prompt of its own is asked in that alone.
     """
     require_text(pronoun=pronoun)
-    if not isinstance(rival, bool | None):
+    if not isinstance(rival, bool):
         raise RelrecallError(
             f"rival must be True or False, not {rival!r:.60}. Give the facts a rival of their own."
         )
@@ -48,7 +50,7 @@ def knowledge(
     framing = Framing.of(runner, bos, chat, occurrence, context)
     facts = framing.facts(facts, rival)
     runner.warn_of_rounding("ranks and accuracies")
-    return knowledge_of(Run(runner, cache, client), facts, framing, pronoun, rival=bool(rival), fast=fast)
+    return knowledge_of(Run(runner, cache, client), facts, framing, pronoun, rival=rival, fast=fast)
 
 
 def knowledge_of(

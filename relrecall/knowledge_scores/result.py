@@ -25,6 +25,7 @@ from relrecall.views.blocks import Bars, Heading, Headline, Histograms, Lead, No
 Criterion = Literal["top", "candidate"]
 Templates = Literal["first", "all", "any"]
 METRICS = ("accuracy", "consistency", "consistent_accuracy", "top_accuracy")
+FLAGS = ["in_subject", "in_context", "guessable"]
 ALL_RELATIONS = "mean over relations"
 SHOWN_RELATIONS = 50
 SHOWN_ANSWERS = 8
@@ -48,8 +49,11 @@ class Knowledge(Result):
             tokens, and its `rank`, from 1, as in `LogitLens`; the `top_prediction`; `is_top`, whether greedy decoding
             gives the object and ends it there; the likeliest of the relation's objects, the `candidate`, and whether
             that is `correct`. That is missing where no candidate is wrong, so that its `chance` is 1. Of several
-            right objects, the best counts. Two flags mark answers that need no recall: `in_subject`, and
-            `guessable` (in the top 10 with a pronoun for the subject). With `rival=True`, there are also the
+            right objects, the best counts. Three flags mark answers that may need no recall: `in_subject` (it
+            begins a word there), `in_context` (it stands in the passage, or elsewhere in the question) and
+            `guessable` (in the top 10 with a pronoun for the subject). A question to a chat model has its `reply`.
+            `is_top` then says whether the first answer that this names is right, and the rest is read at that
+            answer's place, or at the reply's start if it names none. With `rival=True`, there are also the
             `rival`, its `rival_probability`, and whether the object's is higher: `beats_rival`.
         relations: One row per `relation`. On the candidate: `accuracy` (right on the first template),
             `consistency` (the share of pairs of templates that agree) and `consistent_accuracy` (right on all).
@@ -79,25 +83,25 @@ class Knowledge(Result):
             rows.append((ALL_RELATIONS, metric, mean, *interval))
         return pd.DataFrame(rows, columns=["relation", "metric", "value", "low", "high"])
 
-    def known(self, *, by: Criterion = "top", templates: Templates = "first", flagged: bool = True) -> Facts:
+    def known(self, *, by: Criterion = "top", templates: Templates = "first", flagged: bool = False) -> Facts:
         """The facts that the model knows, ready for any analysis.
 
         Args:
             by: "top": greedy decoding gives the object. "candidate": it is the likeliest of the relation's objects.
             templates: On which it must: the "first", "all" of them, or "any".
-            flagged: If false, an answer that may need no recall does not count.
+            flagged: Whether an answer counts that could be copied from the question, or guessed without the subject.
         """
         return self._chosen(is_known(self, by, templates, flagged), f"known by {by}, on {templates}")
 
     def unknown(
         self, *, by: Criterion = "top", templates: Templates = "first", flagged: bool = True
     ) -> Facts:
-        """The facts that `known` leaves out.
+        """The facts that the model gets wrong. A right answer that is flagged is by default neither this nor known.
 
         Args:
             by: As in `known`.
             templates: As in `known`.
-            flagged: As in `known`.
+            flagged: If false, the facts whose right answers are flagged are given too.
         """
         return self._chosen(~is_known(self, by, templates, flagged), f"not known by {by}, on {templates}")
 
@@ -178,9 +182,11 @@ class Knowledge(Result):
             if metrics
             else "no relation has two candidates"
         )
+        n_said, n_known = (is_known(self, "top", "first", flagged).sum() for flagged in (True, False))
+        flagged = f", {n_said - n_known} of them flagged" if n_known < n_said else ""
         return (
-            f"Knowledge({self.settings['model']} says {len(self.known())} of {counted(len(self.facts), 'object')} "
-            f"unaided; {among}{self._guesses and '. '}{self._guesses})"
+            f"Knowledge({self.settings['model']} says {n_said} of {counted(len(self.facts), 'object')} "
+            f"unaided{flagged}; {among}{self._guesses and '. '}{self._guesses})"
         )
 
     @property
@@ -212,8 +218,9 @@ def over_relations(result: Knowledge) -> str:
 
 def describe_said(first: pd.DataFrame) -> str:
     """From the rows of `Knowledge.prompts` for the first template."""
-    text = f"Unaided, its next words are the object for {share_of(first['is_top'].sum(), len(first))}"
-    if n_flagged := (first["is_top"] & (first["in_subject"] | first["guessable"])).sum():
+    says = "its reply gives" if "reply" in first else "its next words are"
+    text = f"Unaided, {says} the object for {share_of(first['is_top'].sum(), len(first))}"
+    if n_flagged := (first["is_top"] & first[FLAGS].any(axis=1)).sum():
         text += f", and {n_flagged:,} of those may need no recall"
     return f"{text}."
 
@@ -225,18 +232,21 @@ def _answer_tables(first: pd.DataFrame) -> Page:
     table = first.assign(
         unaided=first["is_top"].map(words),
         choice=first["correct"].astype(object).map(words).fillna(""),
-        flag=np.select([first["in_subject"], first["guessable"]], ["in subject", "guessable"], ""),
+        flag=np.select([first[flag] for flag in FLAGS], [flag.replace("_", " ") for flag in FLAGS], ""),
     )
-    columns = ["prompt", "object", "probability", "rank", "top_prediction", "unaided", "candidate", "choice"]
+    said, meaning = ("top_prediction", "the model's very next words are")
+    if "reply" in first:
+        said, meaning = ("reply", "the first answer in the reply is")
+    columns = ["prompt", "object", "probability", "rank", said, "unaided", "candidate", "choice"]
     for is_said, verb, own in ((False, "does not say", columns), (True, "says", [*columns, "flag"])):
         if len(rows := table[table["is_top"] == is_said]):
             yield Heading(f"{counted(len(rows), 'fact')} whose object it {verb}")
             yield Table(
                 rows[own],
                 rows=SHOWN_ANSWERS,
-                caption="On the first template, wrong choices first. Under unaided, right means that the model's very "
-                "next words are the object. Under choice, it means that the candidate is."
-                + " A flag marks an answer that may need no recall: it is in the subject, or guessable."
+                caption="On the first template, wrong choices first. Under unaided, right means that "
+                f"{meaning} the object. Under choice, it means that the candidate is."
+                + " A flag marks an answer that may need no recall: it is in the subject or the context, or guessable."
                 * is_said,
             )
 
@@ -248,7 +258,7 @@ def is_known(result: Knowledge, by: Criterion, templates: Templates, flagged: bo
     prompts = result.prompts
     is_right = prompts["is_top" if by == "top" else "correct"].fillna(False)
     if not flagged:
-        is_right = is_right & ~prompts["in_subject"] & ~prompts["guessable"]
+        is_right = is_right & ~prompts[FLAGS].any(axis=1)
     return is_right.groupby(prompts["fact"]).agg(templates).to_numpy(bool)
 
 

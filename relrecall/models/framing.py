@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import regex
 
@@ -13,40 +13,40 @@ from relrecall.datasets.facts import Fact, Facts, all_prompts, has_ambiguous_sub
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.errors import RelrecallError, require_bos, require_count, require_text, warn
 from relrecall.extents import Extent, overlap
+from relrecall.models import chats
+from relrecall.models.chats import Chat, Framed, Messages, Piece, Turn, is_chat
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
-from relrecall.models.running.tokenizer import OWN_BOS, Bos, Tokenizer
+from relrecall.models.running.tokenizer import AS_WRITTEN, Bos, Tokenizer
 from relrecall.options import NOT_GIVEN, NotGiven
 from relrecall.plurals import counted
 
-Prompt = str | Sequence[Mapping[str, str]]  # a text, or a chat's messages
-Chat = bool | str
+Prompt = str | Messages
 Occurrence = int | Literal["all"] | None
-_STAND_IN = "\ue000{}\ue001"  # so that no template ever sees a user's text
-
-
-class _Framed(NamedTuple):
-    text: str
-    parts: list[Extent]  # what the user wrote. The prompt itself is the last.
-    is_chat: bool
+FACT_SLOTS = ("context", "subject", "relation", "object", "rival")
 
 
 @dataclass(frozen=True)
 class Framing:
+    """How texts and facts become questions. docs/prompts.md gives the rules."""
+
     bos: Bos
     chat: Chat = False
     occurrence: Occurrence = None
-    context: bool | None = False  # whether a fact's context stands before its prompt; None if nobody said
+    context: bool = True  # whether a fact's context is used
+    chat_decides: bool = field(default=False, compare=False)  # whether `bos` is for plain text alone
 
     def __post_init__(self) -> None:
         require_bos(self.bos)
-        if not isinstance(self.chat, bool | str):
+        if is_chat(self.chat):
+            chats.turns_of(self.chat)  # for its error
+        elif not isinstance(self.chat, bool | str):
             raise RelrecallError(
-                "chat must be True, for the prompt as the user's turn, or the text of a user's turn to which the "
-                f"prompt opens the answer; not {self.chat!r:.60}."
+                "chat must be True, for the prompt as the user's turn; the text of a user's turn, to which the "
+                f"prompt opens the answer; or a list of messages. {self.chat!r:.60} is none of those."
             )
-        if not isinstance(self.context, bool | None):
+        if not isinstance(self.context, bool):
             raise RelrecallError(
                 f"context must be True or False, not {self.context!r:.60}. Give a passage as Fact(..., context=...)."
             )
@@ -60,166 +60,222 @@ class Framing:
         bos: Bos | NotGiven = NOT_GIVEN,
         chat: Chat | NotGiven = NOT_GIVEN,
         occurrence: Occurrence = None,
-        context: bool | None = False,
+        context: bool | None = True,
     ) -> "Framing":
         """A call's own keywords; for those that it left out, the model's; and for the rest, the defaults."""
         chosen = {**runner.framing, **given(bos=bos, chat=chat)}
-        return cls(chosen.get("bos", True), chosen.get("chat", False), occurrence, context)
+        context = True if context is None else context
+        return cls(
+            chosen.get("bos", True), chosen.get("chat", False), occurrence, context, "bos" not in chosen
+        )
 
     @classmethod
     def saved_in(cls, settings: Mapping[str, Any]) -> "Framing":
-        """The framing that a result was made with. Results that name no token were made with the tokenizer's own."""
+        """The framing that a result was made with."""
         bos = settings.get("bos")
-        return cls(settings.get("bos_token", OWN_BOS) or True if bos else bos, settings.get("chat", False))
+        return cls(bos and settings.get("bos_token") or bos, settings.get("chat", False))
+
+    def opening(self, *, in_chat: bool) -> Bos:
+        """The `bos` for a plain text, or for one in a chat template."""
+        return AS_WRITTEN if in_chat and self.chat_decides else self.bos
+
+    def check(self, runner: Runner) -> None:
+        """Raise now if the model cannot be asked in this way."""
+        slots = chats.slots_in(chats.turns_of(self.chat))
+        self._question(runner, self._framed(runner, "A", dict.fromkeys(slots, "A")), [])
 
     def question(self, runner: Runner, prompt: Prompt, subject: str | None = None) -> Question:
         """The question in a typed prompt."""
-        framed = self._framed(runner, prompt if is_chat(prompt) else clean_prompt(prompt))
         if subject is None:
-            return self._question(runner, framed, [])
+            return self._question(runner, self._framed(runner, _typed(prompt, {}), {}), [])
         require_text(subject=subject)
-        subject = unicodedata.normalize("NFC", subject)
-        mentions = _mentions(framed, subject) if subject.strip() else []
-        if not mentions:
-            try:
-                find_mentions(framed.text[slice(*framed.parts[-1])], subject, "subject")
-            except RelrecallError as error:
-                raise RelrecallError(f"Cannot locate the subject: {error}") from None
-        return self._question(runner, framed, self._chosen(mentions, subject, framed))
+        values = {"subject": unicodedata.normalize("NFC", subject)}
+        prompt = _typed(prompt, values)
+        framed = self._framed(runner, prompt, values)
+        return self._question(runner, framed, self._found(framed, values["subject"]))
 
     def verbatim(self, runner: Runner, prompt: Prompt) -> Question:
         """The question in a text that is run just as it was given, as the verbs do."""
-        return self._question(runner, self._framed(runner, prompt), [])
+        return self._question(runner, self._framed(runner, prompt, {}), [])
 
-    def located(self, runner: Runner, prompt: str, subject: Extent, before: str = "") -> Question:
+    def located(self, runner: Runner, prompt: str, subject: Extent, fact: Fact | None = None) -> Question:
         """The question in a prompt whose subject's place is known. `occurrence` overrules that, if it recurs.
 
-        `before` is put before the prompt, and its mentions of the subject do not count.
+        A `fact` brings its context and its spans, and fills the chat's slots.
         """
-        framed = self._framed(runner, before + prompt)
-        opening, name = framed.parts[-1][0], prompt[slice(*subject)]
-        start = opening + len(before)
-        meant = (start + subject[0], start + subject[1])
-        others = [] if self.occurrence is None else _mentions(framed, name)
-        mentions = sorted(
-            [
-                meant,
-                *(other for other in others if not overlap(other, meant) and not opening <= other[0] < start),
-            ]
-        )
-        return self._question(
-            runner, framed, self._chosen(mentions, name, framed) if mentions[1:] else mentions
-        )
+        name = prompt[slice(*subject)]
+        framed = self._framed(runner, prompt, self._values(fact) | {"subject": name})
+        meant = [(start + subject[0], start + subject[1]) for start, _ in framed.slots["prompt"]]
+        mentions = sorted([*meant, *framed.slots.get("subject", ())])
+        if self.occurrence is not None:
+            others = [each for each in _mentions(framed, name) if not _touches(each, mentions)]
+            mentions = sorted([*mentions, *others])
+            mentions = self._chosen(mentions, name, framed) if mentions[1:] else mentions
+        return self._question(runner, framed, mentions, fact)
 
     def recovered(self, runner: Runner, text: str, subject: str) -> Question:
         """The question in a text that this framing made, as a result's table keeps it."""
-        before, _, after = self._framed(runner, _STAND_IN).text.partition(_STAND_IN)
-        prompt = text.removeprefix(before).removesuffix(after)
+        for context in (None, "\ue003"):
+            values = {"subject": subject, "context": context or ""}
+            pattern = re.escape(self._framed(runner, "\ue002", values).text)
+            pattern = pattern.replace("\ue002", "(?P<prompt>.*)").replace("\ue003", "(?P<context>.*)")
+            if parts := regex.fullmatch(pattern, text, regex.DOTALL):
+                break
+        else:
+            raise RelrecallError(
+                f"{runner.name} has another chat template than the one that this was run in."
+            )
+        prompt = parts["prompt"]
         start = prompt.index(subject)
+        place = next(iter(whole_word_spans(prompt, subject)), (start, start + len(subject)))
         return self.located(
-            runner, prompt, next(iter(whole_word_spans(prompt, subject)), (start, start + len(subject)))
+            runner, prompt, place, Fact(subject, "", "", context=context and parts["context"])
         )
 
     def of_fact(self, runner: Runner, facts: Facts, fact: Fact, count: int | None = None) -> list[Question]:
         """A fact's question in each of its templates, or in the first `count`. They have no target yet."""
-        context = (fact.context or "") if self.context else ""
-        before = f"{context} " if context[-1:].strip() else context
+        if runner.named_tokens:  # to a verb, only an edit makes it matter which mention is meant
+            self.require_plain_subjects([fact])
         return [
-            with_spans(
-                replace(self.located(runner, *prompt, before), fact=fact, template=template), fact, context
-            )
+            replace(self.located(runner, *prompt, fact), fact=fact, template=template)
             for template, prompt in all_prompts(facts, fact)[:count]
         ]
 
     def facts(self, source: Any, rival: object = False) -> Facts:
-        """The facts to ask. `rival` is true if their own rivals are used, and None if nobody said whether to."""
-        choices = {"context": self.context, "rival": rival}
-        used = [name for name, choice in choices.items() if choice is True]
-        facts = as_facts(source, used)
-        for name in used:
-            facts = having(facts, name)
-        unused = [
-            name
-            for name, choice in choices.items()
-            if (choice is None or choice is False) and any(getattr(fact, name) for fact in facts)
-        ]
-        for name in (name for name in unused if choices[name] is None):
-            warn(
-                f"The facts' {name} is not used. Pass {name}=True to use it, or {name}=False if that is meant."
+        """The facts to ask. `rival` is true if their own rivals are used."""
+        slots = chats.slots_in(chats.turns_of(self.chat))
+        uses = {"context": self.context, "rival": rival is True or "rival" in slots}
+        facts = as_facts(source, [name for name, is_used in uses.items() if is_used])
+        facts = having(facts, "rival") if uses["rival"] else facts
+        has_context = any(fact.context for fact in facts)
+        if self.context and "context" in slots and not has_context:
+            raise RelrecallError(
+                "The chat has a slot for {context}, and no fact has one. Add a context column, or pass "
+                "context=False to leave the slot empty."
             )
-        settings = {name: value for name, value in facts.settings.items() if name != "unused"}
-        facts = replace(facts, settings=settings | ({"unused": unused} if unused else {}))
-        self.warn_of_repeated_subjects(facts)
-        return facts
+        self.require_plain_subjects(facts)
+        settings = {
+            name: value for name, value in facts.settings.items() if name not in ("context", "unused")
+        }
+        if has_context:
+            settings |= {"context": True} if self.context else {"unused": ["context"]}
+        return replace(facts, settings=settings)
 
-    def warn_of_repeated_subjects(self, facts: Facts) -> None:
-        repeating = [fact for fact in facts if has_ambiguous_subject(fact)]
-        if repeating and self.occurrence is None:
-            warn(
-                f"{len(repeating)} of {len(facts)} prompts name their subject more than once, such as "
-                f"{repeating[0].prompt!r:.80}. The first mention is taken. To choose, pass occurrence= (a number from "
-                "1, or 'all'), or give the facts a subject_offset."
+    def require_plain_subjects(self, facts: Iterable[Fact]) -> None:
+        """Refuse prompts that name their subject twice, unless something says which mention is meant."""
+        if self.occurrence is None and (repeating := list(filter(has_ambiguous_subject, facts))):
+            raise RelrecallError(
+                f"{counted(len(repeating), 'prompt names its', 'prompts name their')} subject more than once, as in "
+                f"{repeating[0].prompt!r:.80}. Say which mention is meant: pass occurrence= (--occurrence; 1 is the "
+                "first, and 'all' is every one), or give the facts a subject_offset."
             )
 
     def settings(self, runner: Runner, question: Question) -> dict[str, Any]:
         """What a result records. `bos` says whether there was one, whatever was asked for."""
         bos = question.ids[: runner.tokenizer.bos_length(question.ids, self.bos)]
+        chat = self.chat if isinstance(self.chat, bool | str) else list(map(dict, self.chat))
         optional = {
             "bos_token": bos_token(runner.tokenizer, bos),
-            "chat": self.chat or bool(question.turns),
+            "chat": chat or bool(question.turns),
             "occurrence": self.occurrence,
-            "context": self.context,
+            "context": bool(question.context),
         }
         return {"bos": bool(bos)} | {name: value for name, value in optional.items() if value}
 
-    def _chosen(self, mentions: list[Extent], subject: str, framed: _Framed) -> list[Extent]:
-        if self.occurrence == "all" or (self.occurrence is None and len(mentions) == 1):
+    def _values(self, fact: Fact | None) -> dict[str, str]:
+        """What a fact puts in each slot."""
+        if fact is None:
+            return {}
+        own = {name: value for name in FACT_SLOTS if (value := getattr(fact, name))}
+        context = fact.context if self.context and fact.context and fact.context.strip() else ""
+        return {**fact.spans, **own, "context": context}
+
+    def _found(self, framed: Framed, subject: str) -> list[Extent]:
+        """The subject's mentions, where nothing marks it. Its slots count, and so does one mention beside them."""
+        mentions = _mentions(framed, subject) if subject.strip() else []
+        slots = framed.slots.get("subject", []) if subject.strip() else []
+        others = [mention for mention in mentions if not _touches(mention, slots)]
+        if not slots and not others:
+            try:
+                find_mentions(framed.text[slice(*_prompt_in(framed))], subject, "subject")
+            except RelrecallError as error:
+                raise RelrecallError(f"Cannot locate the subject: {error}") from None
+        mentions = sorted([*slots, *others])
+        return (
+            mentions
+            if self.occurrence is None and not others[1:]
+            else self._chosen(mentions, subject, framed)
+        )
+
+    def _chosen(self, mentions: list[Extent], subject: str, framed: Framed) -> list[Extent]:
+        if self.occurrence == "all":
             return mentions
         if self.occurrence is None or self.occurrence > len(mentions):
-            prompt = " / ".join(framed.text[slice(*part)] for part in framed.parts)
+            prompt = " / ".join(framed.text[slice(*turn)] for turn in framed.turns) or framed.text
             raise RelrecallError(
                 f"{subject!r} occurs {counted(len(mentions), 'time')} in {prompt[-100:]!r}. Pass occurrence= "
                 f"from 1 (the first) to {len(mentions)}, or 'all'."
             )
         return [mentions[self.occurrence - 1]]
 
-    def _question(self, runner: Runner, framed: _Framed, mentions: Sequence[Extent]) -> Question:
-        return Question.of(
-            runner.tokenizer, framed.text, self.bos, mentions, framed.parts if framed.is_chat else ()
+    def _question(
+        self, runner: Runner, framed: Framed, mentions: Sequence[Extent], fact: Fact | None = None
+    ) -> Question:
+        prompt = _prompt_in(framed)
+        turns = [*(turn for turn in framed.turns if turn != prompt), prompt] if framed.turns else []
+        question = Question.of(
+            runner.tokenizer, framed.text, self.opening(in_chat=bool(turns)), mentions, turns
         )
+        question = replace(question, gap=framed.gap, awaits_reply=framed.awaits_reply)
+        return question if fact is None else with_spans(question, fact, framed.slots)
 
-    def _framed(self, runner: Runner, prompt: Prompt) -> _Framed:
-        if not isinstance(prompt, str):
-            if isinstance(self.chat, str) and self.chat != runner.framing.get("chat"):
-                raise RelrecallError("These messages are a chat already. Leave chat out.")
-            return _in_chat_template(runner, _turns(prompt))
+    def _framed(self, runner: Runner, prompt: Prompt, values: Mapping[str, str]) -> Framed:
         if not prompt:
             raise RelrecallError("A prompt is empty. Give some text.")
-        if self.chat is True:
-            return _in_chat_template(runner, [("user", prompt)])
-        if self.chat:
-            return _in_chat_template(runner, [("user", self.chat), ("assistant", prompt)])
-        return _Framed(prompt, [(0, len(prompt))], is_chat=False)
+        if isinstance(prompt, str):
+            turns = self._turns({**values, "prompt": prompt})
+        elif not isinstance(self.chat, bool) and self.chat != runner.framing.get("chat"):
+            raise RelrecallError("These messages are a chat already. Leave chat out.")
+        else:
+            turns = _own_turns(prompt)
+        turns = chats.with_context(turns, values.get("context", ""))
+        if isinstance(prompt, str) and not self.chat:
+            return chats.as_plain_text(turns)
+        return chats.in_chat_template(runner, turns)
+
+    def _turns(self, values: Mapping[str, str]) -> list[Turn]:
+        turns = chats.turns_of(self.chat)
+        for name in chats.slots_in(turns):
+            if name not in values and (name != "context" or self.context):
+                raise RelrecallError(_unfilled(name, "the chat"))
+        return [Turn(role, chats.filled(content, {"context": "", **values})) for role, content in turns]
 
 
-def with_spans(question: Question, fact: Fact, context: str = "") -> Question:
-    """The question, with the tokens of its context, of the rival's mentions in that, and of the fact's own spans."""
-    start = question.turns[-1][0] if question.turns else 0
+def with_spans(
+    question: Question, fact: Fact, slots: Mapping[str, Sequence[Extent]] | None = None
+) -> Question:
+    """The question, with the tokens of its context, of the rival's mentions in that, and of the fact's own spans.
 
-    def tokens_of(words: str, text: str) -> tuple[int, ...]:
+    `slots` say where the fact's texts stand. By default there is only its prompt.
+    """
+    slots = slots or {"prompt": question.written[-1:]}
+
+    def tokens_of(words: str, *names: str) -> tuple[int, ...]:
         return question.tokens_in(
-            (start + first, start + last) for first, last in whole_word_spans(text, words)
+            (start + first, start + last)
+            for name in names
+            for start, end in slots.get(name, ())
+            for first, last in whole_word_spans(question.text[start:end], words)
         )
 
-    named = {name: tokens_of(words, question.prompt) for name, words in fact.spans.items()}
-    if not context:
+    named = {name: tokens_of(words, "context", "prompt", name) for name, words in fact.spans.items()}
+    if "context" not in slots:
         return replace(question, named=named)
     if fact.rival:
-        of_object = tokens_of(fact.object, context) if fact.rival in fact.object else ()
-        named["rival"] = tuple(token for token in tokens_of(fact.rival, context) if token not in of_object)
-    return replace(
-        question, context=question.tokens_in([(start, start + len(context.rstrip()))]), named=named
-    )
+        of_object = tokens_of(fact.object, "context") if fact.rival in fact.object else ()
+        named["rival"] = tuple(token for token in tokens_of(fact.rival, "context") if token not in of_object)
+    passages = [(start, start + len(question.text[start:end].rstrip())) for start, end in slots["context"]]
+    return replace(question, context=question.tokens_in(passages), named=named)
 
 
 def given(**keywords: Any) -> dict[str, Any]:
@@ -230,11 +286,6 @@ def given(**keywords: Any) -> dict[str, Any]:
 def bos_token(tokenizer: Tokenizer, opening: Ids) -> str | None:
     """The text by which `bos=` names this opening; None if it is not one token."""
     return str(tokenizer.source.convert_ids_to_tokens(opening[0])) if len(opening) == 1 else None
-
-
-def is_chat(prompt: object) -> bool:
-    is_list = isinstance(prompt, list | tuple) and len(prompt) > 0
-    return is_list and isinstance(prompt[0], Mapping) and "role" in prompt[0]  # type: ignore[index]
 
 
 def clean_prompt(prompt: object) -> str:
@@ -250,43 +301,58 @@ def clean_prompt(prompt: object) -> str:
     return trimmed
 
 
-def _turns(messages: Sequence[Mapping[str, str]]) -> list[tuple[str, str]]:
-    for message in messages:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise RelrecallError(
-                f"Each message needs a role and a content, as text. {message!r:.60} has not."
-            )
-    *earlier, last = messages
-    turns = [(message["role"], unicodedata.normalize("NFC", message["content"])) for message in earlier]
-    return [*turns, (last["role"], clean_prompt(last["content"]))]
+def _typed(prompt: Prompt, values: Mapping[str, str]) -> Prompt:
+    """A typed prompt, cleaned and with its subject's slots filled."""
+
+    def filled(text: str) -> str:
+        for name in chats.slots_in([("", text)]):
+            if name in FACT_SLOTS and name not in values:
+                raise RelrecallError(_unfilled(name, f"the prompt {text!r:.80}"))
+        pattern = rf"\{{(\{{(?:{'|'.join(FACT_SLOTS)})\}})\}}|\{{subject\}}"
+        return re.sub(pattern, lambda slot: slot[1] or values["subject"], text)
+
+    if not is_chat(prompt):
+        return filled(clean_prompt(prompt))
+    return [{"role": role, "content": filled(content)} for role, content in chats.roles_and_contents(prompt)]
 
 
-def _in_chat_template(runner: Runner, turns: Sequence[tuple[str, str]]) -> _Framed:
-    """A last turn of the assistant's is left open. After any other, the template asks for the answer."""
-    if not runner.tokenizer.source.chat_template:
-        raise RelrecallError(f"{runner.name} has no chat template. Give a plain prompt, and leave chat out.")
-    is_continued = turns[-1][0] == "assistant"
-    stand_ins = [(role, _STAND_IN.format(number)) for number, (role, _) in enumerate(turns)]
-    rendered = runner.tokenizer.render_chat(stand_ins, ask_for_answer=not is_continued) or ""
-    pieces = re.split(_STAND_IN.format(r"(\d+)"), rendered)
-    if pieces[1::2] != [str(number) for number in range(len(turns))]:
-        roles = ", ".join(role for role, _ in turns)
-        raise RelrecallError(
-            f"The chat template of {runner.name} does not take the turns {roles}. Use others."
-        )
-    text, parts = "", []
-    for scaffold, (_, content) in zip(pieces[::2], turns, strict=False):
-        parts.append((len(text + scaffold), len(text + scaffold + content)))
-        text += scaffold + content
-    return _Framed(text if is_continued else text + pieces[-1], parts, is_chat=True)
+def _own_turns(messages: Messages) -> list[Turn]:
+    """The turns of a prompt that is a chat. All their words are the prompt's."""
+    *earlier, (role, last) = chats.roles_and_contents(messages)
+    turns = [*earlier, (role, clean_prompt(last))]
+    if not any(content for _, content in turns):
+        raise RelrecallError("A prompt is empty. Give some text.")
+    return [Turn(role, [Piece(content, "prompt")] if content else []) for role, content in turns]
 
 
-def _mentions(framed: _Framed, subject: str) -> list[Extent]:
-    """Not in the template's own words."""
-    return [
+def _unfilled(name: str, where: str) -> str:
+    fix = (
+        f"The slots are {{prompt}}, a fact's {', '.join(f'{{{slot}}}' for slot in FACT_SLOTS)}, and its spans"
+    )
+    if name in FACT_SLOTS:
+        fix = f"Ask facts that have their {name}" + ", or give an analysis subject=" * (name == "subject")
+    return f"Nothing fills {{{name}}} in {where}. {fix}. For the braces themselves, write {{{{{name}}}}}."
+
+
+def _prompt_in(framed: Framed) -> Extent:
+    """The prompt's characters, with those of a context that stands right before it."""
+    start, end = framed.slots["prompt"][-1]
+    for first, last in framed.slots.get("context", ()):
+        is_in_one_turn = not framed.turns or any(own <= first and end <= stop for own, stop in framed.turns)
+        if is_in_one_turn and last <= start and not framed.text[last:start].strip():
+            return first, end
+    return start, end
+
+
+def _mentions(framed: Framed, subject: str) -> list[Extent]:
+    """Not in the template's own words, nor in a context."""
+    mentions = [
         (start + first, start + last)
-        for start, end in framed.parts
+        for start, end in framed.turns or [(0, len(framed.text))]
         for first, last in whole_word_spans(framed.text[start:end], subject)
     ]
+    return [mention for mention in mentions if not _touches(mention, framed.slots.get("context", ()))]
+
+
+def _touches(extent: Extent, others: Iterable[Extent]) -> bool:
+    return any(overlap(extent, other) for other in others)

@@ -17,12 +17,12 @@ class Question:
     Attributes:
         encoding: The prompt as the model gets it, with any BOS and chat template.
         bos: How its opening was chosen.
-        turns: In a chat, the characters that the user wrote. The prompt itself is the last.
+        turns: In a chat, the characters that the user wrote. Those of the prompt itself come last.
         mentions: The subject's characters.
         subject_tokens: Their tokens.
         subject_range: The last mention's tokens, as (first, one past the last).
         prefix: The tokens of the BOS and of the chat template.
-        context: Those of a passage before the prompt.
+        context: Those of a fact's passage.
         named: By name, those of the rival's mentions in that passage, and of the fact's own spans.
         target: The answer's tokens.
         rival: Those of an answer to compare it with.
@@ -30,6 +30,8 @@ class Question:
         is_guess: Whether the target is only the model's own top prediction, as none was given.
         fact: The fact that it came from.
         template: That fact's template, which decides the space before an answer.
+        gap: That space, where a chat template or the model's own reply has decided it.
+        awaits_reply: Whether the model's reply is still to come, so that an answer may stand anywhere in it.
     """
 
     encoding: Encoding
@@ -47,6 +49,8 @@ class Question:
     is_guess: bool = False
     fact: Fact | None = None
     template: str = ""
+    gap: str | None = None
+    awaits_reply: bool = False
 
     @classmethod
     def of(
@@ -85,8 +89,19 @@ class Question:
 
     @property
     def prompt(self) -> str:
-        """The text without any chat template."""
+        """The prompt itself, after any context that stands right before it."""
         return self.text[slice(*self.turns[-1])] if self.turns else self.text
+
+    @property
+    def written(self) -> tuple[Extent, ...]:
+        """The characters that are not a chat template's."""
+        return self.turns or ((0, len(self.text)),)
+
+    @property
+    def subject_offset(self) -> int | None:
+        """The character of `prompt` at which the subject's last mention there starts; None if it has none."""
+        first, last = self.written[-1]
+        return max((start - first for start, end in self.mentions if first <= start < last), default=None)
 
     @property
     def subject(self) -> str:
@@ -145,6 +160,48 @@ class Question:
         """What the engine runs. To an edit, a subject that ends the prompt includes the last token."""
         return Path(self.ids, self.target, self.spans | {"subject": self.subject_tokens}, marks or {})
 
+    def followed_by(
+        self, tokenizer: Tokenizer, opening: str, mentions: Sequence[Extent], gap: str
+    ) -> "Question":
+        """This question, with the opening of its reply. `mentions` are the subject's in that."""
+        end = len(self.text)
+        changed = Question.of(
+            tokenizer,
+            self.text + opening,
+            self.bos,
+            [*self.mentions, *((end + first, end + last) for first, last in mentions)],
+            [(end, end + len(opening)), *self.turns] if opening else self.turns,
+        )
+        return replace(
+            changed, context=self.context, named=self.named, fact=self.fact, template=self.template, gap=gap
+        )
+
+    def reworded(self, tokenizer: Tokenizer, changes: Mapping[Extent, str]) -> "Question":
+        """This question with other words in some places, and its spans where they then stand. It has no target."""
+
+        def moved(extents: Iterable[Extent]) -> list[Extent]:
+            return [(_moved(start, changes), _moved(end, changes)) for start, end in extents]
+
+        text = with_changes(self.text, changes)
+        changed = Question.of(tokenizer, text, self.bos, moved(self.mentions), moved(self.turns))
+
+        def carried(tokens: Sequence[int]) -> tuple[int, ...]:
+            before = [self.encoding.offsets[token] for token in tokens]
+            touched = [change for change in changes if any(overlap(change, own) for own in before)]
+            kept = [own for own in before if not any(overlap(change, own) for change in touched)]
+            extents = moved([*kept, *touched])
+            offsets = enumerate(changed.encoding.offsets)
+            return tuple(token for token, own in offsets if any(overlap(own, extent) for extent in extents))
+
+        return replace(
+            changed,
+            context=carried(self.context),
+            named={name: carried(tokens) for name, tokens in self.named.items()},
+            template=self.template,
+            gap=self.gap,
+            awaits_reply=self.awaits_reply,
+        )
+
     def up_to_read(self) -> "Question":
         """This question, without the tokens of its target that follow those that are read."""
         return replace(self, target=self.target[: self.read.stop])
@@ -157,3 +214,13 @@ class Question:
         """The text of each token up to `last`, or of the first `count` tokens of the prompt and its target."""
         of_target = self.target[: (self.last + 1 if count is None else count) - len(self.ids)]
         return (*tokenizer.pieces(self.encoding), *(tokenizer.decode([token]) for token in of_target))
+
+
+def with_changes(text: str, changes: Mapping[Extent, str]) -> str:
+    for (start, end), words in sorted(changes.items(), reverse=True):
+        text = text[:start] + words + text[end:]
+    return text
+
+
+def _moved(place: int, changes: Mapping[Extent, str]) -> int:
+    return place + sum(len(words) - (end - start) for (start, end), words in changes.items() if end <= place)

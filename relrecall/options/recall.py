@@ -19,9 +19,9 @@ def name_and_tokens(text: str) -> tuple[str, str | list[int]]:
 class ContextOptions:
     """The question"""
 
-    context: bool | None = option(
-        None,
-        "Whether each fact's own context stands before its prompt. By default it does not, and a warning says so.",
+    context: bool = option(
+        True,
+        "Whether a fact's own context is given to the model: before its prompt, or in the user's turn of a chat.",
         action=argparse.BooleanOptionalAction,
     )
 
@@ -43,18 +43,14 @@ class RivalOptions(ContextOptions):
 class KnowledgeOptions(ContextOptions):
     """Asking"""
 
-    rival: bool | None = option(
-        None,
-        "Whether each fact's own rival is scored too. By default it is not, and a warning says so.",
-        action=argparse.BooleanOptionalAction,
-    )
+    rival: bool = option(False, "Score each fact's own rival too.", action=argparse.BooleanOptionalAction)
     pronoun: str = option(
         "it", "What stands for the subject, to see whether the answer can be guessed without it."
     )
 
 
 @dataclass(frozen=True)
-class DiagnosisOptions:
+class DiagnosisOptions(ContextOptions):
     """Diagnosing"""
 
     subjects: str | Sequence[str] | None = option(None, "Diagnose only these subjects' facts.")

@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from relrecall.datasets.fact_sources import FactsLike
-from relrecall.datasets.facts import Facts, with_one_object
+from relrecall.datasets.facts import Facts, leaving_out, with_one_object
 from relrecall.datasets.named_facts import NAMED_FACTS
 from relrecall.datasets.readers.sources import DATA_SUFFIXES
 from relrecall.datasets.templates import warn_of_unfilled_slots
 from relrecall.errors import RelrecallError, warn
-from relrecall.models.framing import Framing, Prompt, is_chat
+from relrecall.models.chats import is_chat
+from relrecall.models.framing import Framing, Prompt
 from relrecall.models.question import Question
+from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.plurals import counted
 from relrecall.questions.predictions import with_top_predictions
-from relrecall.questions.targets import NO_DIFFERENCE, Target, with_rival, with_target
+from relrecall.questions.replies import Answers, Reply, replies_to
+from relrecall.questions.targets import NO_DIFFERENCE, OPEN_THE_TURN, Target, with_rival, with_target
 
 PromptsOrFacts = Prompt | Sequence[Prompt] | FactsLike
 Subjects = str | Sequence[str] | None  # one for all prompts, or one for each
@@ -85,12 +88,13 @@ def ask(
             raise RelrecallError("Facts bring their own subjects and objects. Leave subject and target out.")
         asked = ask_facts(runner, framing, source, rival, whole=whole)
     else:
-        if framing.context or rival is True:
+        if rival is True:
             raise RelrecallError(
-                "context=True and rival=True take what facts carry. Give Fact(subject, object, '', prompt, "
-                "context=..., rival=...) in place of the prompt."
+                "rival=True takes the rivals that facts carry. For a prompt, give the rival's text."
             )
-        asked = ask_prompts(runner, framing, prompts, subject, target, whole=whole)
+        asked = ask_prompts(
+            runner, framing, prompts, subject, target, rival if has_rival else None, whole=whole
+        )
         runner.warn_of_idle_edits([question.path() for question in asked.questions])
     if not has_rival:
         return asked
@@ -111,12 +115,19 @@ def ask_facts(
     *,
     whole: bool = False,
 ) -> Asked:
-    """Each fact that has one object, in its own prompt or its first template. `rival` only chooses the facts."""
+    """Each fact that has one object, in its own prompt or its first template. `rival` only chooses the facts.
+
+    A question to a chat model is read where its reply names an answer. Facts whose replies name none are left out.
+    """
     facts = with_one_object(framing.facts(source, rival))
-    questions = [
-        with_target(runner, framing.of_fact(runner, facts, fact, 1)[0], fact.object, whole=whole)
-        for fact in facts
-    ]
+    questions = [framing.of_fact(runner, facts, fact, 1)[0] for fact in facts]
+    replies = replies_to(Run(runner), questions, [Answers.of(facts, fact) for fact in facts])
+    if not (kept := [row for row, reply in enumerate(replies) if not reply.lacks_answer]):
+        raise RelrecallError(_unanswered(replies[0], facts[0].object))
+    questions = [with_target(runner, replies[row].question, facts[row].object, whole=whole) for row in kept]
+    facts = leaving_out(
+        facts, kept, "gets a reply that names no answer (open the assistant's turn to keep it)"
+    )
     runner.warn_of_idle_edits([question.path() for question in questions])
     return _asked(runner, framing, questions, facts, whole=whole)
 
@@ -127,15 +138,20 @@ def ask_prompts(
     prompts: Sequence[Any],
     subject: Subjects,
     target: Targets,
+    rival: Rivals = None,
     *,
     whole: bool = False,
 ) -> Asked:
-    """Typed prompts. One that has no target follows the model's top prediction."""
-    warn_of_unfilled_slots(prompt for prompt in prompts if isinstance(prompt, str))
+    """Typed prompts. One that has no target follows the model's top prediction.
+
+    A question to a chat model is read where its reply names the target, or else the `rival`, which is not set here.
+    """
     subjects, targets = for_each(prompts, "subject", subject), for_each(prompts, "target", target)
     questions = [
         framing.question(runner, prompt, name) for prompt, name in zip(prompts, subjects, strict=True)
     ]
+    warn_of_unfilled_slots(question.prompt for question in questions)
+    questions = _at_answers(runner, questions, targets, for_each(prompts, "rival", rival))
     untargeted = [question for question, own in zip(questions, targets, strict=True) if own is None]
     predicted = iter(with_top_predictions(runner, untargeted, whole=whole))
     questions = [
@@ -167,8 +183,9 @@ def for_each(prompts: Sequence[Any], name: str, given: Any) -> list[Any]:
         isinstance(values[0], Integral) or getattr(values[0], "ndim", None) == 0
     ):
         if len(values) == len(prompts) > 1:
-            warn(
-                f"{name}={values!r:.60} is taken as the token ids of one answer. For one number each, give texts."
+            raise RelrecallError(
+                f"{name}={values!r:.60} could be one answer's token ids, or one number for each prompt. Give numbers "
+                "as texts, and token ids as one list for each prompt."
             )
         return [values] * len(prompts)
     if len(values) != len(prompts):
@@ -196,8 +213,32 @@ def prompts_in(source: Any, *, is_asked_about: bool) -> list[Any] | None:
     if any(map(_names_facts, texts)):
         return None
     if doubtful := [text for text in texts if text.lower().endswith(DATA_SUFFIXES)]:
-        warn(f"There is no file {doubtful[0]!r:.80}, so that text is taken as a prompt.")
+        raise RelrecallError(
+            f"There is no file {doubtful[0]!r:.80}. If that text is a prompt, give its subject= or target= too."
+        )
     return list(listed)
+
+
+def _at_answers(
+    runner: Runner, questions: Sequence[Question], targets: Sequence[Any], rivals: Sequence[Any]
+) -> list[Question]:
+    """Token ids and top predictions are of the very next token, so only a target in words is looked for."""
+    places = [place for place, target in enumerate(targets) if isinstance(target, str) and target.strip()]
+    names = [[own.strip() for own in (targets[at], rivals[at]) if isinstance(own, str)] for at in places]
+    replies = replies_to(Run(runner), [questions[place] for place in places], list(map(Answers, names)))
+    placed = list(questions)
+    for place, reply in zip(places, replies, strict=True):
+        if reply.lacks_answer:
+            raise RelrecallError(_unanswered(reply, targets[place]))
+        placed[place] = reply.question
+    return placed
+
+
+def _unanswered(reply: Reply, answer: str) -> str:
+    return (
+        f"The model's reply to {reply.question.prompt[-80:]!r} is {reply.text!r:.120}, which has no place for "
+        f"{answer!r}. {OPEN_THE_TURN}"
+    )
 
 
 def _names_facts(text: str) -> bool:

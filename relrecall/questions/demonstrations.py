@@ -11,11 +11,15 @@ from relrecall.models.runner import Runner
 
 
 def demonstrated(
-    runner: Runner, framing: Framing, template: str, subject: str, facts: Sequence[Fact]
+    runner: Runner, framing: Framing, template: str, asked: str | Fact, facts: Sequence[Fact]
 ) -> Question:
-    """One filled template and object on each line, and then the subject's prompt. It is not among them."""
+    """One filled template and object on each line, and then the subject's prompt. It is not among them.
+
+    A fact that is `asked` brings its context, which stands before all the lines.
+    """
+    subject, own = (asked.subject, asked) if isinstance(asked, Fact) else (asked, None)
     lines = [(fill(template, fact.subject)[0], fact.object) for fact in facts if fact.subject != subject]
     opening = "".join(f"{text}{spaced_in(template, text, name)}\n" for text, name in lines)
     text, (start, end) = fill(template, subject)
-    question = framing.located(runner, opening + text, (len(opening) + start, len(opening) + end))
+    question = framing.located(runner, opening + text, (len(opening) + start, len(opening) + end), own)
     return replace(question, template=template)

@@ -9,7 +9,7 @@ import regex
 import torch
 
 from relrecall.datasets.mentions import is_inside_word
-from relrecall.errors import warn
+from relrecall.errors import RelrecallError
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.question import Question
 from relrecall.models.resuming import Task
@@ -24,7 +24,7 @@ from relrecall.questions.searches import (
     run_search,
     together,
 )
-from relrecall.questions.targets import NUMBER, SIGNS, read_tokens, with_target
+from relrecall.questions.targets import NUMBER, PART_OF_A_LETTER, SIGNS, read_tokens, with_target
 
 LONGEST_PREDICTION = 12  # tokens
 # Spaces and signs belong to what follows them. A line break is a prediction of its own.
@@ -57,7 +57,7 @@ def after(
 def prediction(
     runner: Runner, question: Question, first: Continued | None = None, *, any_number: bool = True
 ) -> Search[Prediction]:
-    """Find the top prediction: greedily, past any spaces, and to the end of a number.
+    """Find the top prediction: greedily, past any spaces, and to the end of a letter or a number.
 
     Each further token costs a pass. Unless `any_number`, a first token that shows a digit is enough.
     """
@@ -65,7 +65,8 @@ def prediction(
     steps = [first] if first is not None else (yield [after(tokenizer, question)])
     most_steps = min(LONGEST_PREDICTION, tokenizer.max_tokens + 1 - len(question.ids))
     tokens: Ids = (steps[0].top,)
-    if not any_number and not OPENING.fullmatch(tokenizer.decode(tokens)):
+    text = tokenizer.decode(tokens)
+    if not any_number and not OPENING.fullmatch(text) and not _lacks_a_letter(text):
         most_steps = 1
     while len(tokens) < most_steps and is_unfinished(tokenizer.decode(tokens)):
         steps += yield [after(tokenizer, question, tokens)]
@@ -110,7 +111,7 @@ def top_predictions(runner: Runner, questions: Sequence[Question]) -> list[Predi
 
 
 PREDICTIONS = Task(
-    "predictions", 1, "Predicting", top_predictions, Prediction, lambda question: len(question.ids)
+    "predictions", 2, "Predicting", top_predictions, Prediction, lambda question: len(question.ids)
 )
 
 
@@ -130,8 +131,9 @@ def with_top_rivals(
 ) -> list[Question]:
     """The questions, each with the likeliest other token at `last` as its rival; if given, on one of `prompts`."""
     if any(len(question.read) > 1 for question in questions):
-        warn(
-            "A target is a number of several tokens, and the default rival is one token. Name one with rival=."
+        raise RelrecallError(
+            "A target is a number or a letter of several tokens, and the default rival is one token. Name one with "
+            "rival=."
         )
     paths = [question.path() for question in questions]
     if prompts:
@@ -153,7 +155,13 @@ def with_top_rivals(
 def is_unfinished(text: str) -> bool:
     """Whether a prediction that begins with this text goes on."""
     without_separator = text[:-1] if text[-1:] in SEPARATORS else text
-    return bool(text and (OPENING.fullmatch(text) or NUMBER.fullmatch(without_separator)))
+    return bool(
+        text and (OPENING.fullmatch(text) or NUMBER.fullmatch(without_separator) or _lacks_a_letter(text))
+    )
+
+
+def _lacks_a_letter(text: str) -> bool:
+    return text.lstrip().startswith(PART_OF_A_LETTER)
 
 
 def _separators(tokenizer: Tokenizer) -> list[int]:

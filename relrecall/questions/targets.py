@@ -18,6 +18,12 @@ from relrecall.models.running.tokenizer import Tokenizer
 Target = str | Sequence[int]  # a text, or token ids
 SIGNS = r"[\p{Sc}+\-\N{MINUS SIGN}]{0,2}"  # and currency symbols
 NUMBER = regex.compile(rf"\s*{SIGNS}\.?\d+([.,]\d+)*")
+PART_OF_A_LETTER = "\N{REPLACEMENT CHARACTER}"  # what such a token decodes to
+OPEN_THE_TURN = (
+    "Open the assistant's turn so that the answer comes next: with chat='What is the capital of {subject}?', the "
+    "prompt 'The capital of France is' opens it. To read the reply's very first word, end the messages with "
+    "{'role': 'assistant', 'content': ''}."
+)
 NO_DIFFERENCE = "the target and the rival are the same, or one begins the other"
 
 
@@ -25,7 +31,8 @@ def with_target(runner: Runner, question: Question, target: Target, *, whole: bo
     """The question, following this answer. With `whole`, all its tokens are read."""
     ids = target_ids(runner, question, target)
     runner.tokenizer.require_fit(len(question.ids) + len(ids) - 1, question.text)
-    return replace(question, target=ids, read=read_tokens(runner.tokenizer, ids, whole=whole))
+    read = read_tokens(runner.tokenizer, ids, whole=whole)
+    return replace(question, target=ids, read=read, awaits_reply=False)
 
 
 def with_rival(runner: Runner, question: Question, rival: Target) -> Question | None:
@@ -37,16 +44,36 @@ def with_rival(runner: Runner, question: Question, rival: Target) -> Question | 
 
 
 def read_tokens(tokenizer: Tokenizer, target: Ids, *, whole: bool = False) -> range:
-    """The places in a target that are read: its first token that is not blank, and the rest of a number."""
+    """The places in a target that are read: its first token that is not blank, and the rest of a letter or number."""
     texts = (tokenizer.decode([token]) for token in target)
     start = next((place for place, text in enumerate(texts) if text.strip()), 0)
     if whole:
         return range(start, len(target))
     number = NUMBER.match(tokenizer.decode(target))
-    stop = start + 1
+    stop = letter_end(tokenizer, target, start)
     while number and len(tokenizer.decode(target[:stop])) < number.end():
         stop += 1
     return range(start, stop)
+
+
+def letter_end(tokenizer: Tokenizer, target: Ids, place: int) -> int:
+    """One past the token that finishes the first letter to which the token at `place` adds."""
+
+    def n_letters(stop: int) -> int:
+        return len("".join(tokenizer.decode(target[:stop]).replace(PART_OF_A_LETTER, "").split()))
+
+    if PART_OF_A_LETTER not in tokenizer.decode(target[: place + 1]):
+        return place + 1
+    before = max(map(n_letters, range(place + 1)))
+    return next((stop for stop in range(place + 1, len(target)) if n_letters(stop) > before), len(target))
+
+
+def require_answer_next(question: Question) -> None:
+    if question.awaits_reply:
+        raise RelrecallError(
+            f"This reads the answer at the next token, and a chat model's reply to {question.prompt[-80:]!r} need not "
+            f"begin with it. {OPEN_THE_TURN}"
+        )
 
 
 def common_start(answers: Sequence[Ids]) -> Ids:
@@ -61,16 +88,19 @@ def target_ids(runner: Runner, question: Question, target: Target) -> Ids:
         return _given_ids(runner, target)
     if not target.strip():
         raise RelrecallError("The target is empty. Give its text, or leave it out for the top prediction.")
+    require_answer_next(question)
     text = spaced_answer(question, unicodedata.normalize("NFC", target.rstrip()))
     return runner.tokenizer.continuation(question.text, text)
 
 
 def spaced_answer(question: Question, name: str) -> str:
     """The answer, with the space that the template puts before it; without one, that would stand before a word."""
-    opens_a_turn = bool(question.turns) and question.turns[-1][1] < len(question.text)
+    if question.gap is not None:
+        return question.gap + name
+    ends_otherwise = question.written[-1][1] < len(question.text)
     fact = question.fact
     has_no_slot = fact is not None and fact.prompt is not None and fact.space_before_object is None
-    if not question.template or opens_a_turn or has_no_slot:
+    if not question.template or ends_otherwise or has_no_slot:
         return spaced(question.text, name)
     return spaced_in(question.template, question.text, name)
 

@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 import xxhash
 from tokenizers import Tokenizer as Backend
+from tokenizers.processors import TemplateProcessing
 
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent, overlap
@@ -21,6 +22,7 @@ MAX_PROMPT_TOKENS = 4096
 MAX_PROMPT_CHARACTERS = 100_000
 PINNED_DATE = datetime(2024, 7, 26)  # LLaMA 3.1's own default
 END_OF_TEXT = "<|endoftext|>"
+AS_WRITTEN = ""  # as `bos`: nothing is added or removed
 OWN_BOS = "bos_token"  # as `bos`: the tokenizer's `bos_token`, even if that opens a chat's turns
 PRIVATE = "\U0010fffd"
 Bos = bool | str | None
@@ -47,7 +49,10 @@ class Encoding:
 
 
 class Tokenizer:
-    """A private copy of a Hugging Face tokenizer, which TransformerLens's changes to it cannot reach."""
+    """A private copy of a Hugging Face tokenizer, which TransformerLens's changes to it cannot reach.
+
+    It can be called as that one can, and has its other methods, such as `batch_decode`. Only `encode` is its own.
+    """
 
     def __init__(self, source: Any, context: int, vocabulary: int | None = None) -> None:
         """`context` and `vocabulary` are the model's limits, in tokens."""
@@ -67,6 +72,7 @@ class Tokenizer:
         self._own_bos = self.bos or (() if source.bos_token_id is None else (source.bos_token_id,))
         # Post-processing would add the BOS a second time, and trim offsets to zero width.
         self._backend.post_processor = None
+        self._by_opening: dict[tuple[int, ...], Any] = {}
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor))
         self._controls = {
@@ -77,6 +83,15 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
+
+    def __call__(self, *texts: Any, **options: Any) -> Any:
+        """What Hugging Face's tokenizer gives, with the opening that `encode` gives a text."""
+        return self._hugging_face(*texts, **options)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # as when it is copied or unpickled
+            raise AttributeError(name)
+        return getattr(self._hugging_face, name)
 
     @property
     def base_vocabulary(self) -> int:
@@ -125,8 +140,8 @@ class Tokenizer:
         """
         if not isinstance(bos, str):
             return self.bos if bos is None else self._start_of_text if bos else ()
-        if bos == OWN_BOS:
-            return self._own_bos
+        if bos in (OWN_BOS, AS_WRITTEN):
+            return self._own_bos if bos else ()
         if (token := self._backend.token_to_id(bos)) is None:
             raise RelrecallError(
                 f"bos={bos!r} is no token of this model. Give True, False, None or a token's text."
@@ -170,9 +185,12 @@ class Tokenizer:
             )
         return after[len(before) :]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Any, skip_special_tokens: bool = False) -> str:
         """The text of `ids` in mid-sentence, where SentencePiece keeps their leading space."""
-        text = self._backend.decode([*self._anchor, *ids], skip_special_tokens=False)
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        text = self._backend.decode(
+            [*self._anchor, *([ids] if isinstance(ids, int) else ids)], skip_special_tokens
+        )
         return str(text[self._anchor_length :])
 
     @functools.cached_property
@@ -213,7 +231,7 @@ class Tokenizer:
             "tokenizer= with another template, or with none."
         )
 
-    def render_chat(self, turns: Sequence[tuple[str, str]], *, ask_for_answer: bool = False) -> str | None:
+    def render_chat(self, turns: Sequence[tuple[str, str]]) -> str | None:
         """(role, content) pairs in the chat template, with its date pinned. None if it refuses them."""
         today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
         template = re.sub(
@@ -223,7 +241,6 @@ class Tokenizer:
             text = self.source.apply_chat_template(
                 [{"role": role, "content": content} for role, content in turns],
                 tokenize=False,
-                add_generation_prompt=ask_for_answer,
                 chat_template=template,
                 enable_thinking=False,
                 date_string=f"{PINNED_DATE:%d %b %Y}",
@@ -260,6 +277,17 @@ class Tokenizer:
         if any(a[1][1] > b[1][1] for a, b in pairwise(result)):
             raise RelrecallError("The tokenizer's offsets run backwards. Give load_model another tokenizer=.")
         return result
+
+    @property
+    def _hugging_face(self) -> Any:
+        if self.bos not in self._by_opening:
+            own = self._by_opening[self.bos] = copy.deepcopy(self.source)
+            opening = {"id": "bos", "ids": list(self.bos), "tokens": own.convert_ids_to_tokens(self.bos)}
+            own.backend_tokenizer.post_processor = TemplateProcessing(
+                single="bos $A", pair="bos $A $B:1", special_tokens=[opening]
+            )
+            own.pad_token = own.pad_token or own.eos_token
+        return self._by_opening[self.bos]
 
     @functools.cached_property
     def _start_of_text(self) -> tuple[int, ...]:
