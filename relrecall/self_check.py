@@ -144,8 +144,12 @@ def _batching_error(runner: Runner) -> float:
 
 def _tracing_error(model: Model, kind: Kind) -> float:
     try:
-        fast = trace(model, "Paris is", subject="Paris", kind=kind, samples=1, threshold=-1)
-        plain = trace(model, "Paris is", subject="Paris", kind=kind, samples=1, threshold=-1, fast=False)
+        fast, plain = (
+            trace(
+                model, "Paris is", subject="Paris", kind=kind, samples=1, threshold=-1, fast=each, cache=False
+            )
+            for each in (True, False)
+        )
     except RuntimeError:
         return math.inf
     return relative_error(fast.p_restored, plain.p_restored)

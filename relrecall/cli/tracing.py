@@ -8,16 +8,15 @@ import relrecall as rr
 from relrecall.cli.command import TRACING_MODEL, Analysis, DataAnalysis, Results
 from relrecall.errors import RelrecallError
 from relrecall.options import REQUIRED, option
-from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions
+from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, ContextOptions
 from relrecall.options.tracing import (
     ConsistencyOptions,
-    FactTraceOptions,
-    MeasuringOptions,
     NoiseOptions,
     PairOptions,
     RepairOptions,
     RestoringOptions,
+    SecondPromptOptions,
     TraceOptions,
 )
 
@@ -28,8 +27,7 @@ NOISING = (NoiseOptions, RestoringOptions, MentionOptions, MemoryOptions)
 class Trace(Analysis, name="trace"):
     """Causal trace of a prompt. Several prompts or kinds are compared."""
 
-    takes = (AnswerOptions, TraceOptions, MeasuringOptions, *NOISING, PathOptions)
-    several = ("kind",)
+    takes = (AnswerOptions, TraceOptions, SecondPromptOptions, *NOISING, PathOptions, RunningOptions)
     default_model = TRACING_MODEL
 
     prompt: Sequence[str] = option(REQUIRED, "The text up to the answer.", heading="The question")
@@ -37,9 +35,9 @@ class Trace(Analysis, name="trace"):
         None,
         "Corrupt with subjects of the same relation, drawn from these facts.",
         metavar="DATA",
-        heading="The trace",
+        heading="Corrupting the subject",
     )
-    encoding: str | None = option(None, "That file's encoding.", heading="The trace")
+    encoding: str | None = option(None, "That file's encoding.", heading="Corrupting the subject")
 
     def run(self) -> Results:
         options = self.given(*self.takes)
@@ -47,19 +45,16 @@ class Trace(Analysis, name="trace"):
             if "swap" in options:
                 raise RelrecallError("Give --swap or --swap-from, not both.")
             options["swap"] = rr.load_facts(self.swap_from, encoding=self.encoding)
-        model, kinds, traces = self.load_model(), options.pop("kind", [TraceOptions.kind]), []
+        model, traces = self.load_model(), []
+        options.setdefault("kinds", ["resid"])
         for prompt in self.prompt:
-            for kind in kinds:
-                own = dict(options)
-                if kind in ("resid", "head") and len(kinds) > 1:  # the window is for the other kinds
-                    own["window"] = None
-                traces.append(rr.trace(model, prompt, kind=kind, **own))
-                options.setdefault("target", traces[0].target_ids)  # compared maps must trace one target
+            traces += rr.trace(model, prompt, **options)
+            options.setdefault("target", traces[0].target_ids)  # compared maps must trace one target
         return {"Causal trace": traces[0] if len(traces) == 1 else rr.compare(traces)}
 
 
 @dataclass(kw_only=True)
-class Study(DataAnalysis):
+class Noising(DataAnalysis):
     takes: ClassVar[tuple[type, ...]] = NOISING
     default_model = TRACING_MODEL
 
@@ -68,7 +63,7 @@ class Study(DataAnalysis):
 
 
 @dataclass(kw_only=True)
-class Consistency(Study, name="consistency"):
+class Consistency(Noising, name="consistency"):
     """Whether paraphrases get the same answer, and by the same route."""
 
     takes = (ConsistencyOptions, PairOptions)
@@ -94,23 +89,34 @@ class Consistency(Study, name="consistency"):
 
 
 @dataclass(kw_only=True)
-class TraceFacts(Study, name="trace-facts"):
+class TraceFacts(Noising, name="trace-facts"):
     """Total effects of many facts, and their maps averaged by token role."""
 
-    takes = (ContextOptions, FactTraceOptions, MeasuringOptions)
+    takes = (ContextOptions, TraceOptions, PathOptions)
 
-    effects_only: bool = option(False, "Measure total effects, and trace nothing.", heading="The traces")
+    effects_only: bool = option(
+        False, "Measure total effects, and trace nothing.", heading="Restoring states"
+    )
+    with_swap: bool = option(
+        False,
+        "Also corrupt each fact with other subjects of its relation, and compare the two maps.",
+        heading="Corrupting the subject",
+    )
 
     def run(self) -> Results:
         facts = self.load_facts()
         options = self.study_options(*self.takes)
         if self.effects_only:
             options["kinds"] = []
+        if self.with_swap:
+            if "swap" in options:
+                raise RelrecallError("Give --swap or --with-swap, not both.")
+            options["swap"] = True
         return {"Known facts": rr.trace_facts(self.load_model(), facts, **options)}
 
 
 @dataclass(kw_only=True)
-class Repair(Study, name="repair"):
+class Repair(Noising, name="repair"):
     """Patch states into the paraphrases that fail. --seed also seeds the noise."""
 
     takes = (RepairOptions, PairOptions)

@@ -1,5 +1,6 @@
 """The options of causal tracing."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,9 +27,15 @@ class NoiseOptions(SamplingOptions):
 
     noise_std: Any = option(
         None,
-        "The standard deviation of the noise. By default three times that of the embeddings of the vocabulary. For "
-        'facts, "subjects" takes those of the subjects instead.',
+        "The standard deviation of the noise. By default three times that of the embeddings of the vocabulary. "
+        '"subjects" takes those of the subjects instead.',
         type=number_or("subjects", float),
+    )
+    shared_noise: bool | None = option(
+        None,
+        "Whether all subjects get the same draws, as in the code of ROME. By default typed prompts do. Facts do not, "
+        "since an interval over facts covers the draws only if each subject has its own.",
+        action=argparse.BooleanOptionalAction,
     )
 
 
@@ -42,9 +49,23 @@ class RestoringOptions:
 
 
 @dataclass(frozen=True)
-class MeasuringOptions(RestoringOptions):
+class TraceOptions(RestoringOptions):
     """Restoring states"""
 
+    kind: Any = option(
+        None,
+        'What to restore: the output of a block ("resid"), of its MLP ("mlp"), of its attention ("attn"), or of one '
+        'head at a time ("head"), which gives a map of layers and heads.',
+        flag=None,
+    )
+    kinds: Any = option(
+        None,
+        'Several of "resid", "mlp", "attn" and "head", with a map for each. By default a prompt gets "resid", and '
+        "facts get the first three, unless a sublayer is severed.",
+        flag="kind",
+        nargs="+",
+    )
+    subject_only: bool = option(False, "Restore the subject's tokens only.")
     sever: Any = option(
         None,
         'While the residual of a token is restored, hold its "mlp" or "attn" outputs at their corrupted values. As '
@@ -52,7 +73,8 @@ class MeasuringOptions(RestoringOptions):
     )
     token: Any = option(
         None,
-        'Restore at this one token: a position, or "subject" for its last. For "head", by default the last.',
+        'Restore at this one token: a position, which counts from the end if negative; "subject", for its last token; '
+        'or in Python a Span, for its last. For "head", by default the last token.',
         type=number_or("subject"),
     )
     measure: Any = option(
@@ -67,47 +89,25 @@ class MeasuringOptions(RestoringOptions):
         nargs="?",
         const=True,
     )
+    swap: Any = option(
+        None,
+        "Corrupt with these other subjects, and compare the map with that of noise. In Python, also facts to draw them "
+        "from; True draws from the facts that are traced. Each fact takes those of its subject's length in tokens.",
+        nargs="+",
+        metavar="SUBJECT",
+        heading="Corrupting the subject",
+    )
 
 
 @dataclass(frozen=True)
-class TraceOptions:
-    """The trace"""
+class SecondPromptOptions:
+    """Corrupting the subject"""
 
-    kind: Any = option(
-        "resid",
-        'What to restore: the output of a block ("resid"), of its MLP ("mlp"), of its attention ("attn"), or of one '
-        'head at a time ("head"), which gives a map of layers and heads.',
-    )
-    subject_only: bool = option(False, "Restore the subject's tokens only.")
-    swap: Any = option(
-        None,
-        "Corrupt with these other subjects instead of noise. In Python, also facts to draw them from.",
-        nargs="+",
-        metavar="SUBJECT",
-    )
     corrupted_prompt: Any = option(
         None,
         "A second prompt of as many tokens, as the corrupted run. The tokens that differ then count as the "
         "subject's.",
         metavar="PROMPT",
-    )
-
-
-@dataclass(frozen=True)
-class FactTraceOptions:
-    """The traces"""
-
-    kinds: Any = option(
-        None,
-        'The states to restore, with one map for each: by default "resid", "mlp" and "attn", or when severing, the '
-        'first. "head" is averaged by layer and head.',
-        flag="kind",
-        nargs="+",
-    )
-    swap: bool = option(
-        False,
-        "Also trace each fact with other subjects of its relation swapped in, and compare the two maps.",
-        flag="with-swap",
     )
 
 

@@ -1,15 +1,17 @@
 """How a subject is corrupted: by ROME's noise on its embeddings, or by other words in its place."""
 
 import functools
+import itertools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from jaxtyping import Float
 from torch import Tensor
 
@@ -32,17 +34,51 @@ EMBEDDED_AT_ONCE = 2048
 _default_levels: "weakref.WeakKeyDictionary[Tracker, tuple[object, float]]" = weakref.WeakKeyDictionary()
 
 
+class _Mark(NamedTuple):
+    """Which vector of noise a token gets."""
+
+    subject: str
+    n_tokens: int
+    draw: int
+    place: int
+
+
 @dataclass(frozen=True)
 class Noise:
+    """Unless `shared_noise`, each subject has draws of its own. Subjects are then independent, so that an interval
+    over them also covers the draws.
+    """
+
     noise_std: float
     samples: int
     seed: int
+    shared_noise: bool = True
 
     def __post_init__(self) -> None:
         require_count(samples=self.samples)
         require_count(0, seed=self.seed)
         if self.seed >= 2**32:
             raise RelrecallError(f"seed must be under 2**32, not {self.seed}.")
+        if not isinstance(self.shared_noise, bool):
+            raise RelrecallError(f"shared_noise must be True or False, not {self.shared_noise!r:.60}.")
+
+    @classmethod
+    def of(
+        cls,
+        runner: Runner,
+        questions: Iterable[Question],
+        noise_std: float | str | None,
+        samples: int,
+        seed: int,
+        shared_noise: bool,
+    ) -> "Noise":
+        """The noise that a user's options ask for."""
+        subjects = (question.subject for question in questions)
+        return cls(noise_level(runner, noise_std, subjects), samples, seed, shared_noise)
+
+    def seed_of(self, subject: str) -> int:
+        """It follows the subject's text, so that neither the wording nor the other facts of a run change it."""
+        return self.seed if self.shared_noise else xxhash.xxh32_intdigest(subject.encode(), int(self.seed))
 
     def patches(self, batch: Batch) -> list[Patch]:
         """What adds the noise to a batch of `noised` paths."""
@@ -50,11 +86,8 @@ class Noise:
         if not marks:
             return []
         distinct = {each: place for place, each in enumerate(dict.fromkeys(marks.values()))}
-        vectors = [
-            _draws(self, n_subject, batch.runner.d_model)[draw, place] for n_subject, draw, place in distinct
-        ]
         places = upload([distinct[each] for each in marks.values()], batch.runner.device)
-        noise = upload(torch.stack(vectors), batch.runner.device)[places]
+        noise = upload(self._vectors(distinct, batch.runner.d_model), batch.runner.device)[places]
         tokens = batch.numbered(list(marks))
 
         embeddings: list[Tensor] = []
@@ -66,11 +99,9 @@ class Noise:
         def add_in_proportion(layer: int, inputs: Tensor) -> Tensor:
             """A per-layer embedding would tell its block the subject's ids, so it is drowned as deeply."""
             own, width = tokens.of(inputs), inputs.shape[-1]
-            drawn = [
-                _draws(self, n_subject, width, layer)[draw, place] for n_subject, draw, place in distinct
-            ]
+            drawn = self._vectors(distinct, width, layer)
             share = _size(own) / _size(embeddings[0]).to(own.device)
-            change = share * upload(torch.stack(drawn), own.device)[places.to(own.device)]
+            change = share * upload(drawn, own.device)[places.to(own.device)]
             return inputs.index_put(tokens.beside(inputs), own + change.to(own))
 
         layers = range(batch.runner.n_layers) if batch.runner.network.having("layer_input") else ()
@@ -79,43 +110,52 @@ class Noise:
         ]
         return [Patch(("resid_pre", 0), add), *by_layer]
 
+    def _vectors(
+        self, marks: Collection[_Mark], width: int, layer: int | None = None
+    ) -> Float[Tensor, "mark width"]:
+        count = self.samples * (1 + max(mark.draw for mark in marks) // self.samples)
+        draws = {
+            (subject, n_tokens): _draws(
+                self.noise_std, self.seed_of(subject), (count, n_tokens, width), layer
+            )
+            for subject, n_tokens in {(mark.subject, mark.n_tokens) for mark in marks}
+        }
+        return torch.stack([draws[mark.subject, mark.n_tokens][mark.draw, mark.place] for mark in marks])
 
-def noised(question: Question, draw: int) -> Path:
-    """The question's path under one draw of noise. There are twice as many draws as samples."""
-    n_subject = len(question.subject_tokens)
+
+def noised(question: Question, draw: int, subject: str | None = None) -> Path:
+    """The question's path under one draw of its own subject's noise, or of another's."""
+    tokens, subject = question.subject_tokens, subject or question.subject
     return question.path(
-        {token: (n_subject, draw, place) for place, token in enumerate(question.subject_tokens)}
+        {token: _Mark(subject, len(tokens), draw, place) for place, token in enumerate(tokens)}
     )
 
 
 @functools.lru_cache(maxsize=64)
 def _draws(
-    noise: Noise, n_subject: int, width: int, layer: int | None = None
+    noise_std: float, seed: int, shape: tuple[int, int, int], layer: int | None
 ) -> Float[Tensor, "draw subject_token width"]:
-    """ROME's own stream, so that results match its code's. Its severed traces use the second half.
+    """ROME's own stream, so that results match its code's. Its severed traces go on to as many draws again.
 
     Each `layer` has another stream, for its own embeddings.
     """
-    stream = np.random.RandomState(noise.seed if layer is None else [noise.seed, layer])
-    return torch.from_numpy(noise.noise_std * stream.randn(2 * noise.samples, n_subject, width)).float()
+    stream = np.random.RandomState(seed if layer is None else [seed, layer])
+    return torch.from_numpy(noise_std * stream.randn(*shape)).float()
 
 
 def _size(vectors: Float[Tensor, "token width"]) -> Float[Tensor, "token 1"]:
     return vectors.float().square().mean(-1, keepdim=True).sqrt()
 
 
-def noise_level(runner: Runner, noise_std: float | str | None, facts: Facts | None = None) -> float:
+def noise_level(runner: Runner, noise_std: float | str | None, subjects: Iterable[str] = ()) -> float:
     """Three standard deviations of the vocabulary's embeddings, or of the `"subjects"`' (ROME's way)."""
     if noise_std is None:
         return _vocabulary_level(runner)
-    if noise_std == "subjects" and facts is not None:
-        tokenizer = runner.tokenizer
-        subjects = (tokenizer.encode(fact.subject, [(0, len(fact.subject))]) for fact in facts)
-        return _level(runner, [token for subject in subjects for token in subject.ids[len(tokenizer.bos) :]])
+    if noise_std == "subjects":
+        encoded = (runner.tokenizer.encode(subject, [(0, len(subject))], bos=False) for subject in subjects)
+        return _level(runner, [token for subject in encoded for token in subject.ids])
     if not isinstance(noise_std, Real) or not 0 <= float(noise_std) < math.inf:
-        raise RelrecallError(
-            f"noise_std must be a number from 0 up (or 'subjects', in a study), not {noise_std!r}."
-        )
+        raise RelrecallError(f"noise_std must be a number from 0 up, or 'subjects', not {noise_std!r}.")
     return float(noise_std)
 
 
@@ -156,15 +196,17 @@ def where_they_differ(runner: Runner, question: Question, second: Question) -> Q
 
 
 def draw_subjects(
-    runner: Runner, question: Question, facts: Facts, count: int, seed: int, relation: str | None = None
+    runner: Runner, question: Question, facts: Facts, noise: Noise, relation: str | None = None
 ) -> list[str]:
-    """Up to `count` subjects of the same relation and token length, with another object."""
+    """For each sample, if there are enough: a subject of the same relation and token length, with another object."""
     pool = other_subjects(question.subject, facts, relation)
-    drawn: list[str] = []
-    for place in np.random.default_rng(seed).permutation(len(pool)):
-        if len(drawn) < count and _one_for_one(runner, question, pool[place]) is not None:
-            drawn.append(pool[place])
-    return drawn
+    order = np.random.default_rng(noise.seed_of(question.subject)).permutation(len(pool))
+    return list(itertools.islice(fitting(runner, question, (pool[place] for place in order)), noise.samples))
+
+
+def fitting(runner: Runner, question: Question, others: Iterable[str]) -> Iterator[str]:
+    """Those of the other subjects that take the place of the question's own, token for token."""
+    return (other for other in others if other != question.subject and _one_for_one(runner, question, other))
 
 
 def other_subjects(subject: str, facts: Facts, relation: str | None = None) -> list[str]:

@@ -15,13 +15,14 @@ from relrecall.results.result import Page, Result, shared_settings
 from relrecall.tracing.phrases import the_gate
 from relrecall.tracing.result import (
     Trace,
+    describe_strongest,
     effect_blocks,
     effect_maps,
     gate_in_brief,
-    restored_in_words,
     rows_compared,
+    what_was_restored,
 )
-from relrecall.tracing.similarity import MetricName, Scorer, Values, metric_title, require_metric
+from relrecall.tracing.similarity import MetricName, Similarities, Values, metric_title, require_metric
 from relrecall.views.blocks import HeatMaps, Lead, Map, Note, Table
 
 SHOWN_MAPS = 6
@@ -35,11 +36,13 @@ class Comparison(Result):
     Attributes:
         traces: The traces, in the order given.
         similarities: [trace, trace]: the metric over the subjects' tokens; NaN for maps of different sizes.
+        metric: That metric.
         names: The traces' own names, if they were given as a dict.
     """
 
     traces: tuple[Trace, ...]
     similarities: pd.DataFrame
+    metric: MetricName
     names: tuple[str, ...] = ()
 
     def summary(self) -> dict[str, Any]:
@@ -69,12 +72,14 @@ class Comparison(Result):
                 f"{number}. {label}:" if len(set(labels)) > 1 else f"{number}."
                 for number, label in enumerate(labels, 1)
             ]
-            yield effect_maps(self.traces, [f"{name}:" for name in self.names] or numbered)
+            titles = [f"{name}:" for name in self.names] or numbered
+            yield effect_maps(self.traces, titles)
+            for title, trace in zip(titles, self.traces, strict=True):
+                yield Note(f"{title} {describe_strongest(trace)}")
         if count > SHOWN_MAPS or (count > 2 and not is_one_question):
             yield HeatMaps(
                 [Map(self.similarities, rows=list(self.similarities.index), columns=self._names)],
-                title=f"Similarity over {rows_compared(self.traces[0].settings)}: "
-                f"{metric_title(self.settings['metric'])}",
+                title=f"Similarity over {rows_compared(self.traces)}: {metric_title(self.metric)}",
                 x_title="trace",
                 y_title="trace",
                 unit="similarity",
@@ -86,7 +91,7 @@ class Comparison(Result):
     def __repr__(self) -> str:
         lines = [f"Comparison({len(self.traces)} traces. {self._finding})"]
         for name, trace in zip(self._names[:SHOWN_MAPS], self.traces, strict=False):
-            asked = f"{trace.prompt[-70:]!r} -> {trace.target!r}, {restored_in_words(trace.settings)}"
+            asked = f"{trace.prompt[-70:]!r} -> {trace.target!r}, {what_was_restored(trace)}"
             lines.append(f"{name}: {asked}; {gate_in_brief(trace)}")
         if len(self.traces) > SHOWN_MAPS:
             lines.append("...")
@@ -98,7 +103,7 @@ class Comparison(Result):
 
     @property
     def _finding(self) -> str:
-        rows, metric = rows_compared(self.traces[0].settings), metric_title(self.settings["metric"])
+        rows, metric = rows_compared(self.traces), metric_title(self.metric)
         matrix = self.similarities.to_numpy()
         pairs = pd.Series(matrix[0, 1:] if len(matrix) == 2 else matrix[~np.eye(len(matrix), dtype=bool)])
         text = f"Over {rows}, the maps' {'mean ' * (len(pairs) > 1)}{metric} is {if_defined(pairs.mean(), '.3f')}."
@@ -117,7 +122,7 @@ class Comparison(Result):
         }
         columns["reaches_gate"] = [trace.recalled for trace in traces]
         yield Table(pd.DataFrame({"trace": self._names, "model": models} | columns))
-        if under := [trace.settings["threshold"] for trace in traces if not trace.recalled]:
+        if under := [trace.threshold for trace in traces if not trace.recalled]:
             gate = the_gate(under[0]) if len(set(under)) == 1 else "their gates"
             yield Note(
                 f"{counted(len(under), 'total effect is', 'total effects are')} under {gate}.", warning=True
@@ -133,13 +138,14 @@ def compare_traces(
         raise RelrecallError(
             "These traces cannot share a scale. Compare heads with heads, all in one measure."
         )
-    score, places = Scorer(traces, metric, values), range(len(traces))
+    score, places = Similarities(traces, metric, values), range(len(traces))
     matrix = [score((row, column) for column in places) for row in places]
     labels = list(names) or _labels(traces)
     return Comparison(
         settings=shared_settings(traces) | {"metric": metric, "values": values},
         traces=tuple(traces),
         similarities=pd.DataFrame(matrix, index=pd.Index(labels, name="trace"), columns=labels),
+        metric=metric,
         names=tuple(names),
     )
 
@@ -151,8 +157,7 @@ def _labels(traces: Sequence[Trace]) -> list[str]:
             "model": model,
             "prompt": trace.prompt.strip(),
             "target": trace.target.strip(),
-            "kind": trace.kind
-            + (f", {trace.settings['sever']} severed" if "sever" in trace.settings else ""),
+            "kind": trace.kind + (f", {trace.sever} severed" if trace.sever else ""),
         }
         for trace, model in zip(traces, label_models([trace.settings for trace in traces]), strict=True)
     ]

@@ -41,6 +41,5 @@ def warn_of_rounding(runner: Runner, p_clean: Any, p_corrupted: Any, threshold: 
         )
         warn(
             f"In {runner.compute_dtype}, {which} so near the threshold {threshold} that rounding can decide the "
-            "gate. Load the model with compute_dtype='float32' (--compute-dtype), which keeps the weights' size, "
-            "or with dtype='float32'."
+            "gate. Load the model without compute_dtype (--compute-dtype): dtype alone keeps the weights small."
         )

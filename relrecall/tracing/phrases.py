@@ -1,6 +1,7 @@
 """Words that the pages of traces share. The gate is a paper's rule, and is stated as one, with its numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,10 @@ import pandas as pd
 from relrecall.options.tracing import SamplingOptions
 from relrecall.results.peaks import Peak, head_names, in_layers, leaders
 from relrecall.results.phrases import decimals
-from relrecall.views.blocks import Map
+from relrecall.views.blocks import Map, Note
+
+STRONGEST = "The strongest cell"
+STRONGEST_AT_SUBJECT = "The strongest cell of the subject's last token"
 
 
 def the_gate(threshold: float) -> str:
@@ -36,10 +40,35 @@ def describe_change(before: float, after: float) -> str:
     return f"falls by {share}, from {first} to {second}"
 
 
-def map_caption(panels: Sequence[Map], *, of_heads: bool) -> str:
-    cell, state = ("head", "it") if of_heads else ("cell", "that state")
-    outline = f" The strongest {cell} is outlined." if any(panel.marked for panel in panels) else ""
-    return f"The bluer a {cell}, the more of the target comes back when {state} alone is restored.{outline}"
+def restored_in_words(kind: str, window: int, sever: str | None) -> str:
+    words = "heads" if kind == "head" else f"{kind}, window {window}"
+    return f"{words}, {sever} severed" if sever else words
+
+
+def outlined_among(panel: Map, rows: Sequence[int]) -> Map:
+    """The panel with the largest cell of these rows marked, if that is above zero."""
+    peak = Peak.of(np.nan_to_num(np.asarray(panel.values, dtype=float)[list(rows)]))
+    return replace(panel, marked=(rows[peak.place[0]], peak.place[1])) if peak.value > 0 else panel
+
+
+def map_caption(panels: Sequence[Map], outlined: str, windows: Collection[int], *, of_heads: bool) -> str:
+    """`outlined` says which cell is."""
+    if max(windows) == 1:
+        restored = "it alone is restored" if of_heads else "that state alone is restored"
+    else:
+        width = f"a window of {max(windows)} layers" if len(windows) == 1 else "its map's window"
+        restored = f"that token's states are restored in {width} around that layer"
+    outline = f" {outlined} is outlined." if any(panel.marked for panel in panels) else ""
+    return f"The bluer a {'head' if of_heads else 'cell'}, the more of the target comes back when {restored}.{outline}"
+
+
+def shared_noise_notes(settings: Mapping[str, Any]) -> list[Note]:
+    """What the intervals of a result over many subjects leave out."""
+    text = (
+        "All subjects got the same draws of noise. So the intervals cover the choice of facts but not the draws, and "
+        "another seed may give numbers outside them. By default each subject has draws of its own."
+    )
+    return [Note(text, warning=True)] if settings["shared_noise"] else []
 
 
 def effect_at(peak: Peak) -> str:

@@ -1,6 +1,6 @@
 """A causal trace's numbers, and how they are shown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,14 +19,18 @@ from relrecall.results.phrases import decimals, describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.tracing.gate import NON_FACTUAL
 from relrecall.tracing.phrases import (
+    STRONGEST,
+    STRONGEST_AT_SUBJECT,
     beside_gate,
     describe_change,
     describe_restored_heads,
     effect_at,
     map_caption,
+    outlined_among,
+    restored_in_words,
     the_gate,
 )
-from relrecall.tracing.restoring.restoration import Restoration, Runs
+from relrecall.tracing.restoring.restoration import Kind, Restoration, Runs, Sever
 from relrecall.views.blocks import Headline, HeatMaps, Lead, Map, Note, Table
 
 Measure = Literal["probability", "log_prob", "logit_diff"]
@@ -64,6 +68,12 @@ class Trace(Result):
         target_ids: That text's tokens.
         tokens: The text of each of the prompt's tokens, and of any that the target has before the one that is read.
         subject_range: The subject's tokens, as (first, one past the last).
+        kind: The states that were restored: "resid", "mlp", "attn" or "head".
+        window: How many layers were restored at once.
+        sever: The sublayer that was held meanwhile, if any.
+        rows: The positions of the tokens that the maps' rows stand for.
+        measure: What the effects are differences of: "probability", "log_prob" or "logit_diff".
+        threshold: The gate on the total effect.
         p_clean: The target's probability without corruption.
         corrupted_samples: [sample]: its probability under each corruption.
         restored_samples: [sample, token, layer]: the same with that token's clean state put back at that layer.
@@ -81,6 +91,12 @@ class Trace(Result):
     target_ids: tuple[int, ...]
     tokens: tuple[str, ...]
     subject_range: tuple[int, int]
+    kind: Kind
+    window: int
+    sever: Sever | None
+    rows: list[int]
+    measure: Measure
+    threshold: float
     p_clean: float
     corrupted_samples: Float[Tensor, " sample"]
     restored_samples: Float[Tensor, "sample token layer"]
@@ -94,31 +110,6 @@ class Trace(Result):
     def subject_tokens(self) -> list[int]:
         """The tokens that were corrupted."""
         return [*self.earlier_mentions, *range(*self.subject_range)]
-
-    @property
-    def kind(self) -> str:
-        """The states that were restored: "resid", "mlp", "attn" or "head"."""
-        return str(self.settings["kind"])
-
-    @property
-    def measure(self) -> str:
-        """What the effects are differences of: "probability", "log_prob" or "logit_diff"."""
-        return str(self.settings.get("measure", "probability"))
-
-    @property
-    def window(self) -> int:
-        """How many layers were restored at once."""
-        return int(self.settings["window"])
-
-    @property
-    def rows(self) -> Sequence[int]:
-        """The tokens that the maps' rows stand for."""
-        restoration = Restoration.saved_in(self.settings)
-        if (token := restoration.token) is not None:
-            return self.subject_tokens[-1:] if token == "subject" else [token % len(self.tokens)]
-        if not restoration.subject_only:
-            return range(len(self.tokens))
-        return self.subject_tokens if self.earlier_mentions else range(*self.subject_range)
 
     @property
     def p_corrupted(self) -> float:
@@ -141,26 +132,35 @@ class Trace(Result):
         return standard_error(self._runs.corrupted.tolist())
 
     @property
+    def effect_samples(self) -> Float[Tensor, "sample token layer"]:
+        """[sample, token, layer]: the indirect effect under each corruption."""
+        runs = self._runs
+        return (
+            runs.restored
+            - (runs.corrupted[:, None] if runs.unrestored is None else runs.unrestored)[..., None]
+        )
+
+    @property
     def indirect_effect(self) -> Float[Tensor, "token layer"]:
         """[token, layer]: `p_restored - p_corrupted`, or the same in another `measure`. See `unrestored_samples`."""
-        return self._effects_by_sample.mean(0)
+        return self.effect_samples.mean(0)
 
     @property
     def indirect_effect_error(self) -> Float[Tensor, "token layer"]:
         """[token, layer]: the standard error of each sample's own difference; NaN with one sample."""
         samples = len(self.restored_samples)
-        squares = (self._effects_by_sample - self.indirect_effect).square().sum(0)
+        squares = (self.effect_samples - self.indirect_effect).square().sum(0)
         return (squares / (samples * (samples - 1))).sqrt()
 
     @property
     def recalled(self) -> bool:
         """Whether the total effect, in probability, reaches the threshold. That is a gate, and no proof either way."""
-        return bool(self.p_clean - self.p_corrupted >= self.settings["threshold"])
+        return bool(self.p_clean - self.p_corrupted >= self.threshold)
 
     @property
     def verdict(self) -> str:
         """What corruption does to the target's probability, and on which side of the gate that falls."""
-        threshold, effect = self.settings["threshold"], self.p_clean - self.p_corrupted
+        threshold, effect = self.threshold, self.p_clean - self.p_corrupted
         text = (
             f"With {_corruption(self)}, the probability {describe_change(self.p_clean, self.p_corrupted)}. That total "
             f"effect, {beside_gate(effect, threshold)}, {'reaches' if self.recalled else 'is under'} "
@@ -193,16 +193,8 @@ class Trace(Result):
     def __repr__(self) -> str:
         swap = "" if self.noise_agreement is None else f", agreement with noise {self.noise_agreement:.3f}"
         return (
-            f"Trace({self.prompt[-70:]!r} -> {self.target!r}, {restored_in_words(self.settings)}{swap}. "
+            f"Trace({self.prompt[-70:]!r} -> {self.target!r}, {what_was_restored(self)}{swap}. "
             f"{self.verdict} {describe_strongest(self)})"
-        )
-
-    @property
-    def _effects_by_sample(self) -> Float[Tensor, "sample token layer"]:
-        runs = self._runs
-        return (
-            runs.restored
-            - (runs.corrupted[:, None] if runs.unrestored is None else runs.unrestored)[..., None]
         )
 
     @property
@@ -222,13 +214,8 @@ class Trace(Result):
         }
 
     def _peak_notes(self) -> Page:
-        sentences = [describe_strongest(self)]
-        if _ends_in_the_answer(self) and len(self.rows) > 1 and self.total_effect > 0:
-            sentences += [
-                "The very last cell is the state from which the target is read, so it says little.",
-                _describe_peak(self, "Before the last token, most", slice(-1)),
-            ]
-        yield Note(" ".join(filter(None, sentences)))
+        why = " The very last cell is the state from which the target is read, so it says little."
+        yield Note(describe_strongest(self) + why * (_ends_in_the_answer(self) and self.total_effect > 0))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -265,6 +252,7 @@ def make_trace(
     runs: Runs,
     settings: dict[str, Any],
     measure: Measure,
+    threshold: float = 0.1,
 ) -> Trace:
     """The trace that some runs on the CPU make."""
 
@@ -279,7 +267,7 @@ def make_trace(
     elif measure == "log_prob":
         measured = shaped(*(part[0] for part in runs))
     return (HeadTrace if restoration.kind == "head" else Trace)(
-        settings=settings,
+        settings=settings | restoration.settings,
         prompt=question.text,
         subject=question.subject,
         target=runner.tokenizer.decode(question.target),
@@ -289,6 +277,12 @@ def make_trace(
         earlier_mentions=tuple(
             token for token in question.subject_tokens if token < question.subject_range[0]
         ),
+        kind=restoration.kind,
+        window=restoration.window,
+        sever=restoration.sever,
+        rows=list(restoration.tokens(question)),
+        measure=measure,
+        threshold=threshold,
         p_clean=probabilities.clean,
         corrupted_samples=probabilities.corrupted,
         restored_samples=probabilities.restored,
@@ -317,7 +311,7 @@ def effect_blocks(result: Trace) -> Page:
     if "rival" in settings:
         figures["rival"] = settings["rival"]
     if result.noise_agreement is not None:
-        figures[f"cosine with the noise map, over {rows_compared(settings)}"] = (
+        figures[f"cosine with the noise map, over {rows_compared([result])}"] = (
             f"{result.noise_agreement:.3f}"
         )
     yield Headline(figures)
@@ -328,11 +322,13 @@ def effect_blocks(result: Trace) -> Page:
     yield Note(result.verdict + advice, warning=not result.recalled)
 
 
-def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = ()) -> HeatMaps:
-    """`labels` tell several traces apart."""
+def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = (), *, at_subject: bool = False) -> HeatMaps:
+    """`labels` tell several traces apart. The cell that `describe_strongest` names is outlined, or the subject's."""
     unit = f"indirect effect ({MEASURE_WORDS[traces[0].measure]})"
-    maps = [outlined(_map(trace, label)) for trace, label in zip(traces, labels or [""], strict=True)]
-    caption = map_caption(maps, of_heads=traces[0].kind == "head")
+    maps = [_map(trace, label, at_subject) for trace, label in zip(traces, labels or [""], strict=True)]
+    outlined_cell = STRONGEST_AT_SUBJECT if at_subject else _strongest_in_words(traces)
+    windows = {trace.window for trace in traces}
+    caption = map_caption(maps, outlined_cell, windows, of_heads=traces[0].kind == "head")
     if traces[0].kind == "head":
         return HeatMaps(
             maps,
@@ -360,9 +356,8 @@ def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = ()) -> HeatMaps
     )
 
 
-def restored_in_words(settings: Mapping[str, Any]) -> str:
-    words = "{kind}, window {window}".format_map(settings) if settings["kind"] != "head" else "heads"
-    return f"{words}, {settings['sever']} severed" if settings.get("sever") else words
+def what_was_restored(result: Trace) -> str:
+    return restored_in_words(result.kind, result.window, result.sever)
 
 
 def describe_strongest(result: Trace) -> str:
@@ -370,18 +365,20 @@ def describe_strongest(result: Trace) -> str:
         return "Corruption takes nothing away, so there is nothing to bring back."
     if result.kind == "head":
         return describe_restored_heads(result.to_frame(), result.indirect_effect[None])
+    if _is_last_row_set_aside(result):
+        return _describe_peak(result, "Before the last token, most", slice(-1))
     return _describe_peak(result, "Most", slice(None)) or "No single state brings anything back."
 
 
 def gate_in_brief(result: Trace) -> str:
-    threshold = result.settings["threshold"]
+    threshold = result.threshold
     effect = beside_gate(result.p_clean - result.p_corrupted, threshold)
     return f"total effect {effect}" + ("" if result.recalled else f", under the gate of {threshold:g}")
 
 
-def rows_compared(settings: Mapping[str, Any]) -> str:
-    """What `similarity` reads of such traces."""
-    return "the subject's rows alone" if Restoration.saved_in(settings).token is None else "the whole maps"
+def rows_compared(traces: Sequence[Trace]) -> str:
+    """What `similarity` reads of these traces."""
+    return "the whole maps" if all(len(trace.rows) == 1 for trace in traces) else "the subject's rows alone"
 
 
 def _corruption(result: Trace, *, in_full: bool = False) -> str:
@@ -405,11 +402,26 @@ def _ends_in_the_answer(result: Trace) -> bool:
     return result.kind == "resid" and result.rows[-1] == len(result.tokens) - 1
 
 
-def _map(result: Trace, label: str) -> Map:
+def _strongest_in_words(traces: Sequence[Trace]) -> str:
+    is_set_aside = list(map(_is_last_row_set_aside, traces))
+    if all(is_set_aside):
+        return f"{STRONGEST} before the last token"
+    if any(is_set_aside):
+        return f"{STRONGEST}, which for resid is sought before the last token,"
+    return "The strongest head" if traces[0].kind == "head" else STRONGEST
+
+
+def _is_last_row_set_aside(result: Trace) -> bool:
+    """Such a row ends in the whole effect, whatever the model does, so the strongest cell is sought before it."""
+    has_earlier_rows = result.subject_tokens[0] < result.rows[-1]
+    return _ends_in_the_answer(result) and has_earlier_rows and bool((result.indirect_effect[:-1] > 0).any())
+
+
+def _map(result: Trace, label: str, at_subject: bool) -> Map:
     prompt = (
         result.prompt if len(result.prompt) <= SHOWN_CHARACTERS else f"...{result.prompt[-SHOWN_CHARACTERS:]}"
     )
-    title = f"{prompt} \N{RIGHTWARDS ARROW} {result.target.strip()}; {restored_in_words(result.settings)}"
+    title = f"{prompt} \N{RIGHTWARDS ARROW} {result.target.strip()}; {what_was_restored(result)}"
     if result.kind == "head":
         title += f" at {result.tokens[result.rows[0]]!r}"
     if framing := describe_framing(result.settings):
@@ -418,10 +430,15 @@ def _map(result: Trace, label: str) -> Map:
         title += f"; {gate_in_brief(result)}"
     title = f"{label} {title}".strip()
     if result.kind == "head":
-        return Map(result.indirect_effect.T, title)
+        return outlined(Map(result.indirect_effect.T, title))
     first = next((row for row, token in enumerate(result.rows) if token >= result.subject_tokens[0]), 0)
     labels = []
     for token in result.rows[first:]:
         text = result.tokens[token] or "\N{HORIZONTAL ELLIPSIS}"  # it holds the rest of a letter
         labels.append(f"{text} *" if token in result.subject_tokens else text)
-    return Map(result.indirect_effect[first:], title, labels)
+    panel = Map(result.indirect_effect[first:], title, labels)
+    if result.total_effect <= 0:
+        return panel
+    if at_subject:
+        return outlined_among(panel, [result.rows.index(result.subject_tokens[-1]) - first])
+    return outlined_among(panel, range(len(labels) - _is_last_row_set_aside(result)))

@@ -11,7 +11,6 @@ from skimage import metrics
 from relrecall.errors import RelrecallError, require_choice
 from relrecall.models.analysis import analysis
 from relrecall.options.tracing import SimilarityOptions
-from relrecall.tracing.restoring.restoration import Restoration
 from relrecall.tracing.result import Trace
 
 MetricName = Literal["cosine", "wasserstein", "kl", "ssim", "nrmse", "nmi"]
@@ -48,7 +47,7 @@ def similarity(
     return measured if np.isfinite(measured) else float("nan")
 
 
-class Scorer:
+class Similarities:
     """The similarity of traces by their places in a list; NaN where the maps' sizes differ."""
 
     def __init__(self, traces: Sequence[Any], metric: MetricName, values: Values) -> None:
@@ -74,7 +73,7 @@ def metric_title(metric: MetricName) -> str:
 def subject_map(source: Any, values: str = "indirect_effect") -> np.ndarray:
     if hasattr(source, "subject_range"):
         rows: Any = [row for row, token in enumerate(source.rows) if token in source.subject_tokens]
-        if Restoration.saved_in(source.settings).token is not None:  # there is nothing else to compare
+        if len(source.rows) == 1:  # there is nothing else to compare
             rows = slice(None)
         return np.asarray(getattr(source, values)[rows].double().numpy())
     try:

@@ -23,7 +23,7 @@ def test_the_baseline_is_the_next_draw_with_the_tokens_mlps_held(model):
     found = rr.trace(model, **PROMPT, target=[7], sever="mlp", token="subject", samples=2, noise_std=0.5)
     hf, (start, end) = make_hf("llama"), found.subject_range
     inputs = hf.get_input_embeddings()(
-        torch.tensor([make_tokenizer()(PROMPT["prompt"]).input_ids] * 4)
+        torch.tensor([make_tokenizer()(f"<s>{PROMPT['prompt']}").input_ids] * 4)
     ).detach()
     inputs[:, start:end] += 0.5 * torch.from_numpy(np.random.RandomState(1).randn(4, end - start, 32))
 

@@ -37,7 +37,10 @@ def test_every_row_equals_a_plain_trace(model):
 
     def predicted(prompt, kind):
         ranked = (
-            hf(torch.tensor([model.tokenizer.encode(prompt).ids])).logits[0, -1].topk(10).indices.tolist()
+            hf(torch.tensor([model.tokenizer.encode(prompt, bos=True).ids]))
+            .logits[0, -1]
+            .topk(10)
+            .indices.tolist()
         )
         return next(
             (
@@ -60,6 +63,7 @@ def test_every_row_equals_a_plain_trace(model):
             window=2,
             samples=2,
             subject_only=True,
+            shared_noise=False,
             fast=False,
         )
         base, other = (rr.trace(model, prompt, **options) for prompt in (row.base_prompt, row.prompt))
@@ -132,15 +136,17 @@ def test_a_study_where_nothing_passes_still_reports(model, tmp_path):
 
 @needs_data
 def test_romes_noise_level_on_pararel(gpt2):
-    assert noise_level(runner_of(gpt2), "subjects", rr.load_facts("pararel")) == pytest.approx(
-        0.40, abs=0.005
-    )
+    subjects = [fact.subject for fact in rr.load_facts("pararel")]
+    assert noise_level(runner_of(gpt2), "subjects", subjects) == pytest.approx(0.40, abs=0.005)
 
 
 def with_map(template, values, **changes):
     values = torch.tensor(values, dtype=torch.float32)
     fields = dict(
-        subject_range=(0, len(values)), corrupted_samples=torch.zeros(1), restored_samples=values[None]
+        subject_range=(0, len(values)),
+        rows=list(range(len(values))),
+        corrupted_samples=torch.zeros(1),
+        restored_samples=values[None],
     )
     return replace(template, **fields | changes)
 
@@ -152,12 +158,12 @@ def test_findings_on_planted_maps(study):
         for values, s in ((a, "A"), (a, "A"), (b, "B"), (b, "B"), (b, "A"))
     ]
     keys = [findings.TraceKey(*key) for key in [(0, 0, 7), (0, 1, 7), (1, 0, 7), (1, 1, 7), (0, 0, 8)]]
-    score = findings.Scorer(traces[:4], "cosine", "indirect_effect")
+    score = findings.Similarities(traces[:4], "cosine", "indirect_effect")
     compared = findings.fact_similarity(keys[:4], score, seed=0)
     assert compared.groupby("same_fact")["similarity"].agg(set).to_dict() == {True: {1}, False: {0}}
     assert findings.peak_tokens(traces).to_numpy().tolist() == [[2, 1, 2], [2, 2, 3]]
     assert list(
-        findings.two_objects(keys, findings.Scorer(traces, "cosine", "indirect_effect"))["similarity"]
+        findings.two_objects(keys, findings.Similarities(traces, "cosine", "indirect_effect"))["similarity"]
     ) == [0]
 
     pairs = study.pairs[:2].assign(base_trace=[0, 0], trace=[1, 2], traced=True)
@@ -176,7 +182,6 @@ def test_token_roles(study):
     trace = with_map(
         study.traces[0], [[n] for n in range(9)], subject_range=(1, 5), tokens=tuple("abcdefghi")
     )
-    trace = replace(trace, settings=trace.settings | {"subject_only": False})
     averages = Averages()
     averages.add("noise", Restoration("mlp", 1, False), [trace], clusters=())
     assert list(zip(averages.maps["indirect_effect"], averages.maps["tokens"], strict=True)) == [
@@ -193,7 +198,15 @@ def test_known_facts_equal_single_traces(model):
     facts = rr.load_facts("sample", per_relation=1)
     result = rr.trace_facts(model, facts, kinds=["attn"], threshold=-1, samples=2)
     each = [
-        rr.trace(model, row.prompt, subject=row.subject, target=row.object, kind="attn", samples=2)
+        rr.trace(
+            model,
+            row.prompt,
+            subject=row.subject,
+            target=row.object,
+            kind="attn",
+            samples=2,
+            shared_noise=False,
+        )
         for row in result.facts.itertuples()
     ]
     assert list(result.facts["total_effect"]) == pytest.approx(
@@ -233,7 +246,9 @@ def test_another_subjects_residual_is_patched_in_as_a_hook_would(model, study):
             study.pairs.query("base_prompt == @row.other_prompt").iloc[0],
         )
         assert (
-            donor.relation == pair.relation and donor.subject != pair.subject and donor.target != pair.target
+            donor.relation == pair.relation
+            and donor.subject != pair.subject
+            and donor.target_id != pair.target_id
         )
         state = model.activations(row.other_prompt, "resid", layer=0)[-1]
 
@@ -241,7 +256,7 @@ def test_another_subjects_residual_is_patched_in_as_a_hook_would(model, study):
             output[0, -1] = state
 
         with hf_blocks(hf)[0].register_forward_hook(patch), torch.no_grad():
-            logits = hf(torch.tensor([model.tokenizer.encode(row.prompt).ids])).logits[0, -1]
+            logits = hf(torch.tensor([model.tokenizer.encode(row.prompt, bos=True).ids])).logits[0, -1]
         gains.append(float(logits.softmax(-1)[pair.target_id]) - pair.p_clean)
     assert gains and result.other_subject["gain"][0] == pytest.approx(np.mean(gains), abs=1e-6)
     assert (

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import relrecall as rr
+from relrecall.questions.corruption import Noise
 from relrecall.tracing.studies.controls import COMPARISONS, OTHER_FACT, OTHER_SUBJECT, PARAPHRASE, SEED
 
 TEMPLATES = {"city": ["[X] is in", "[X] lives near"], "job": ["[X] works as", "[X] was a"]}
@@ -37,8 +38,10 @@ def test_each_comparison_changes_one_thing_and_equals_two_plain_traces(model, co
         if subject == NAMES[0]:
             options = dict(kind="mlp", window=1, samples=2, subject_only=True, fast=False)
             targets = [controlled.control_traces[place].target_ids for place in (row.first, row.second)]
-            first = rr.trace(model, row.base_prompt, subject=subject, target=targets[0], **options)
-            seed = 2 if row.comparison == SEED else 1
+            own, seed = (
+                Noise(0, 2, each, False).seed_of(subject) for each in (1, 1 + (row.comparison == SEED))
+            )
+            first = rr.trace(model, row.base_prompt, subject=subject, target=targets[0], seed=own, **options)
             second = rr.trace(model, row.prompt, subject=other, target=targets[1], seed=seed, **options)
             assert row.similarity == pytest.approx(rr.similarity(first, second), abs=1e-3)
 

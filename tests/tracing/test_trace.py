@@ -57,6 +57,7 @@ def test_both_paths_match_romes_own_code(gpt2, kind, window, is_fast):
         kind=kind,
         window=window,
         noise_std=0.4,
+        bos=False,
         fast=is_fast,
     )
     assert (found.p_clean, found.p_corrupted) == pytest.approx((0.39329, 0.00053), abs=1e-4)
@@ -71,13 +72,19 @@ def test_both_paths_match_romes_own_code(gpt2, kind, window, is_fast):
 def test_a_longer_subject_matches_romes_own_code(gpt2, kind, window):
     prompt = "The Space Needle is in the city of"
     assert_is_romes(
-        rr.trace(gpt2, prompt, subject="The Space Needle", kind=kind, window=window, noise_std=0.4)
+        rr.trace(gpt2, prompt, subject="The Space Needle", kind=kind, window=window, noise_std=0.4, bos=False)
     )
 
 
 def test_gpt2s_defaults(gpt2):
     found = rr.trace(
-        gpt2, "Honolulu is the capital of", subject="Honolulu", kind="mlp", subject_only=True, samples=2
+        gpt2,
+        "Honolulu is the capital of",
+        subject="Honolulu",
+        kind="mlp",
+        subject_only=True,
+        samples=2,
+        bos=False,
     )
     assert (found.window, round(found.settings["noise_std"], 2), found.target) == (3, 0.43, " Hawaii")
     assert found.recalled and found.p_restored.shape == (2, 12)
@@ -92,10 +99,10 @@ def test_fast_equals_plain(architecture, style, bos, monkeypatch):
         dict(PROMPT, kind="mlp", window=2, target="capital of"),
         dict(prompt="Oslo is", subject="Oslo", kind="attn", window=3),
     ]
-    expected = [rr.trace(model, **case, samples=2, fast=False) for case in cases]
+    expected = [rr.trace(model, **case, samples=2, bos=bos, fast=False) for case in cases]
     monkeypatch.delattr(dispatch, "trace_plainly")
     for case, slow in zip(cases, expected, strict=True):
-        found = rr.trace(model, **case, samples=2)
+        found = rr.trace(model, **case, samples=2, bos=bos, cache=False)
         assert found.p_clean == pytest.approx(slow.p_clean, rel=1e-4) and (found.tokens[0] == "<s>") == bos
         assert_close(found.corrupted_samples, slow.corrupted_samples, **CLOSE)
         assert_close(found.restored_samples, slow.restored_samples, **CLOSE)
@@ -107,7 +114,7 @@ def test_a_cell_equals_plain_hugging_face_hooks(architecture):
     found = rr.trace(model, **PROMPT, kind="mlp", target="capital of", samples=3)
     embed, (start, end), n = hf.get_input_embeddings(), found.subject_range, len(found.tokens)
     std = 3 * embed(torch.arange(len(model.tokenizer))).std().item()
-    ids = torch.tensor([model.tokenizer.source(PROMPT["prompt"] + " capital of").input_ids] * 4)
+    ids = torch.tensor([model.tokenizer.source(f"<s>{PROMPT['prompt']} capital of").input_ids] * 4)
     inputs = embed(ids).detach()
     inputs[1:, start:end] += std * torch.from_numpy(np.random.RandomState(1).randn(3, end - start, 32))
     hf_blocks(hf)[1].mlp.register_forward_hook(
@@ -149,7 +156,7 @@ def test_zero_noise_has_no_effect_and_the_last_state_restores_all(model, is_fast
 
 
 def test_a_small_budget_runs_smaller_batches_to_the_same_result(model, passes):
-    long = dict(prompt="Lisbon is" + " the" * 30, subject="Lisbon", kind="attn")
+    long = dict(prompt="Lisbon is" + " the" * 30, subject="Lisbon", kind="attn", cache=False)
     expected, largest = rr.trace(model, **long), max(torch.as_tensor(each).numel() for each in passes)
     passes.clear()
     assert_close(rr.trace(model, **long, memory_budget=8e5).p_restored, expected.p_restored, **CLOSE)
@@ -171,7 +178,7 @@ def test_a_small_budget_keeps_one_batch_of_samples_at_a_time(model, monkeypatch)
             counts.append(len(kept))
 
     monkeypatch.setattr(fast, "Past", Counted)
-    rr.trace(model, "Lisbon is" + " the" * 30, subject="Lisbon", kind="attn", memory_budget=8e5)
+    rr.trace(model, "Lisbon is" + " the" * 30, subject="Lisbon", kind="attn", memory_budget=8e5, cache=False)
     assert len(counts) > 1 and max(counts) == 1
 
 
@@ -186,7 +193,11 @@ def test_running_out_of_memory_shrinks_the_batch(model, monkeypatch):
 
     monkeypatch.setattr(Runner, "run", cramped)
     assert_close(
-        (rr.trace(model, **PROMPT).p_restored, rr.extract(model, examples, cache=False).features()), expected
+        (
+            rr.trace(model, **PROMPT, cache=False).p_restored,
+            rr.extract(model, examples, cache=False).features(),
+        ),
+        expected,
     )
 
 
@@ -205,7 +216,7 @@ def test_subjects_in_any_script_get_their_tokens(gpt2, subject, before):
 def test_repeated_missing_and_partial_subjects(model):
     prompt = "Ann of Annapolis met Ann in"
     second = rr.trace(model, prompt, subject="Ann", occurrence=2, subject_only=True)
-    assert "".join(second.tokens[: second.subject_range[0]]).strip() == "Ann of Annapolis met"
+    assert "".join(second.tokens[: second.subject_range[0]]).strip() == "<s>Ann of Annapolis met"
     for options, message in (
         ({"subject": "Ann"}, "occurs 2"),
         ({"subject": "Ann", "occurrence": 3}, "occurs 2"),

@@ -29,7 +29,13 @@ def chance(hf, token, ids=IDS):
 def test_severed_traces_match_romes_own_code(gpt2, case):
     rome = json.loads((DATA.parent / "expected/rome_severed_gpt2.json").read_text())["cases"][case]
     found = rr.trace(
-        gpt2, rome["prompt"], subject=rome["subject"], sever=rome["sever"], token="subject", noise_std=0.4
+        gpt2,
+        rome["prompt"],
+        subject=rome["subject"],
+        sever=rome["sever"],
+        token="subject",
+        noise_std=0.4,
+        bos=False,
     )
     assert (found.target, list(found.rows)) == (rome["target"], [rome["token"]])
     torch.testing.assert_close(found.p_restored[0], torch.tensor(rome["p_restored"]), atol=1e-4, rtol=0)
@@ -54,7 +60,7 @@ def test_the_new_traces_equal_their_plain_paths(architecture):
 def test_patching_heads_from_a_second_prompt_equals_a_plain_loop(model):
     hf, clean = make_hf("llama"), []
     first, second = (
-        torch.tensor([make_tokenizer()(text).input_ids]) for text in ("Oslo is in", "Aslo is in")
+        torch.tensor([make_tokenizer()(text).input_ids]) for text in ("<s>Oslo is in", "<s>Aslo is in")
     )
     handles = [
         block.self_attn.o_proj.register_forward_pre_hook(
@@ -99,12 +105,18 @@ def test_trace_facts_averages_the_new_traces(model):
         each = torch.stack(
             [
                 rr.trace(
-                    model, prompt, subject=fact.subject, target=fact.object, samples=2, **options
+                    model,
+                    prompt,
+                    subject=fact.subject,
+                    target=fact.object,
+                    samples=2,
+                    shared_noise=False,
+                    **options,
                 ).indirect_effect
                 for fact, prompt in zip(FACTS, FACTS.prompts(), strict=True)
             ]
         )
-        result = rr.trace_facts(model, FACTS, kinds=[options.pop("kind")], threshold=-1, samples=2, **options)
+        result = rr.trace_facts(model, FACTS, threshold=-1, samples=2, **options)
         table = result.maps if result.heads is None else result.heads
         assert_near(table["indirect_effect"].to_numpy(copy=True), each.mean(0).flatten(), 1e-3)
         assert table["high"][0] == pytest.approx(

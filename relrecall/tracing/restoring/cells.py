@@ -29,8 +29,8 @@ class FirstPass(NamedTuple):
     by_token: Float[Tensor, "path place"]  # each target token's log-probability
 
 
-class Cell(NamedTuple):
-    """One token to restore, by its numbers in the first pass."""
+class RestoredToken(NamedTuple):
+    """The token of a map's cell, by its numbers in the first pass."""
 
     root: int  # in the corrupted run that is changed
     clean: int
@@ -38,13 +38,13 @@ class Cell(NamedTuple):
     head: int | None
 
 
-class CellGroup:
+class RestoredBranches:
     """Rows of cells that fit one pass. Where there is room, it holds a copy of them for each of several layers."""
 
     def __init__(
         self,
         first: FirstPass,
-        rows: Sequence[Sequence[Cell]],
+        rows: Sequence[Sequence[RestoredToken]],
         paths: Sequence[Sequence[int]],
         restoration: Restoration,
     ) -> None:

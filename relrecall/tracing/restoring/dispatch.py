@@ -37,6 +37,8 @@ def trace_cases(
         return [runs for part in parts for runs in part]
     if fast and len(cases) > 1:  # one long prompt must not slow the others
         return [trace_cases(runner, [case], noise, restorations, memory_budget)[0] for case in cases]
+    if fast and len(restorations) > 1:  # nor one kind the others
+        return [[trace_cases(runner, cases, noise, [each], memory_budget)[0][0] for each in restorations]]
     if fast and not runner.has_hooks:
         return [[trace_in_rows(runner, cases[0], noise, each, memory_budget) for each in restorations]]
     return [[trace_plainly(runner, case, noise, each) for each in restorations] for case in cases]

@@ -26,7 +26,7 @@ from relrecall.models.running.places import Place, every_layer
 from relrecall.questions.corruption import Noise
 from relrecall.runs.resources import readable_size, with_smaller_pieces
 from relrecall.runs.transfers import upload
-from relrecall.tracing.restoring.cells import Cell, CellGroup, FirstPass
+from relrecall.tracing.restoring.cells import FirstPass, RestoredBranches, RestoredToken
 from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
 
 MOST_SHARED_TOKENS = 256  # of the prompts in one tree
@@ -130,9 +130,9 @@ class _SampleRuns:
 
     def restore(self, restoration: Restoration, budget: Budget) -> Iterator[tuple[int, Runs]]:
         """Yield each sample's case, and its runs without the sample axis."""
-        by_sample = [self._readings(case, sample, restoration) for case, sample in self._samples]
+        by_sample = [self._outcomes(case, sample, restoration) for case, sample in self._samples]
         scores = self._scores(
-            [reading for readings in by_sample for reading in readings], restoration, budget
+            [outcome for outcomes in by_sample for outcome in outcomes], restoration, budget
         )
         for (case, sample), own in zip(self._samples, scores.split(list(map(len, by_sample))), strict=True):
             clean, corrupted = (self._paths[case, draw] for draw in (None, sample))
@@ -140,35 +140,37 @@ class _SampleRuns:
             of_clean, of_corrupted = (self._totals[paths[0] : paths[-1] + 1] for paths in (clean, corrupted))
             yield case, Runs(of_clean, of_corrupted, restored=own[..., 1:], unrestored=own[..., 0])
 
-    def _readings(self, case: int, sample: int, restoration: Restoration) -> list[tuple[int, Cell | None]]:
+    def _outcomes(
+        self, case: int, sample: int, restoration: Restoration
+    ) -> list[tuple[int, RestoredToken | None]]:
         """For each answer and row: the path that is restored, and its cell."""
         question, routes = self._cases[case].question, self._first.batch.routes
         draws = (self._cases[case].restored_draw(sample, self._noise, restoration), None, sample)
-        readings: list[tuple[int, Cell | None]] = []
+        outcomes: list[tuple[int, RestoredToken | None]] = []
         for restored, clean, held in zip(*(self._paths[case, draw] for draw in draws), strict=True):
             for token, head in restoration.rows(question, self._runner.n_heads):
-                cell = Cell(routes[restored][token], routes[clean][token], routes[held][token], head)
+                cell = RestoredToken(routes[restored][token], routes[clean][token], routes[held][token], head)
                 # A token before the subject is the same in both runs, so restoring it changes nothing.
-                readings.append((restored, cell if token >= question.subject_tokens[0] else None))
-        return readings
+                outcomes.append((restored, cell if token >= question.subject_tokens[0] else None))
+        return outcomes
 
     def _scores(
-        self, readings: Sequence[tuple[int, Cell | None]], restoration: Restoration, budget: Budget
-    ) -> Float[Tensor, "reading 1+layer"]:
-        """Each reading's log-probability with nothing restored, and then with each layer's window restored."""
+        self, outcomes: Sequence[tuple[int, RestoredToken | None]], restoration: Restoration, budget: Budget
+    ) -> Float[Tensor, "outcome 1+layer"]:
+        """Each outcome's log-probability with nothing restored, and then with each layer's window restored."""
         device = self._runner.device
-        unchanged = self._totals[upload([path for path, _ in readings], device)]
+        unchanged = self._totals[upload([path for path, _ in outcomes], device)]
         scores = unchanged[:, None].repeat(1, 1 + self._runner.n_layers)
         places_by_cell = defaultdict(list)
-        for place, (_, cell) in enumerate(readings):
+        for place, (_, cell) in enumerate(outcomes):
             if cell is not None:
                 places_by_cell[cell].append(place)
         rows = _rows_of_cells(self._first.batch, list(places_by_cell), min(ROW_TOKENS, budget.tokens))
         for some in group_rows([width for width, _ in rows], budget):
             cells = [of_row for _, of_row in rows[some]]
             places = [places_by_cell[cell] for of_row in cells for cell in of_row]
-            paths = [[readings[place][0] for place in of_cell] for of_cell in places]
-            found = CellGroup(self._first, cells, paths, restoration).scores(budget)
+            paths = [[outcomes[place][0] for place in of_cell] for of_cell in places]
+            found = RestoredBranches(self._first, cells, paths, restoration).scores(budget)
             scores.index_copy_(0, upload(list(itertools.chain(*places)), device), found)
         return scores
 
@@ -177,12 +179,10 @@ def _sharing(cases: Sequence[Case]) -> Iterator[tuple[int, ...]]:
     """Runs of cases that are alike up to their subject's end, as paraphrases often are, and can share their cells."""
 
     def opening(number: int) -> object:
-        question = cases[number].question
-        return (
-            number
-            if cases[number].others
-            else (question.ids[: question.subject_tokens[-1] + 1], question.subject_tokens)
-        )
+        question, others, _, noise_of = cases[number]
+        if others:
+            return number
+        return question.ids[: question.subject_tokens[-1] + 1], question.subject_tokens, noise_of
 
     for _, alike in itertools.groupby(range(len(cases)), opening):
         group: list[int] = []
@@ -224,9 +224,11 @@ def _budget(
     )
 
 
-def _rows_of_cells(batch: Batch, cells: Sequence[Cell], most_tokens: int) -> list[tuple[int, list[Cell]]]:
+def _rows_of_cells(
+    batch: Batch, cells: Sequence[RestoredToken], most_tokens: int
+) -> list[tuple[int, list[RestoredToken]]]:
     """Rows of cells from one corrupted run each, with their widths, the widest first."""
-    rows: list[tuple[int, list[Cell]]] = []
+    rows: list[tuple[int, list[RestoredToken]]] = []
     for _, of_run in itertools.groupby(cells, lambda cell: cell.root // batch.width):
         rows.append((0, []))
         for cell in of_run:

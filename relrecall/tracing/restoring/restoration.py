@@ -1,23 +1,27 @@
 """Which states a trace puts back, and what it measures."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count
+from relrecall.models.editing.edits import Span
 from relrecall.models.question import Question
 from relrecall.models.running.passes import Ids, Path, Spans
 from relrecall.questions.corruption import Noise, noised
 
 Kind = Literal["resid", "mlp", "attn", "head"]
 Sever = Literal["mlp", "attn"]
-Token = int | Literal["subject"]
+Position = int | Span | Literal["subject"]
+SUBJECT = Span("subject")
 KINDS: tuple[Kind, ...] = ("resid", "mlp", "attn")  # of whole states
+SUBLAYERS = ("mlp", "attn")
 ROME_WINDOW, ROME_LAYERS = 10, 48
 
 
@@ -27,40 +31,60 @@ class Restoration:
     window: int
     subject_only: bool
     sever: Sever | None = None
-    token: Token | None = None  # the only one to restore
+    token: int | Span | None = None  # the only one to restore
 
     @classmethod
     def of(
         cls,
         n_layers: int,
         kind: Kind,
+        window: int | None = None,
+        *,
+        subject_only: bool = False,
+        sever: Sever | None = None,
+        token: Position | None = None,
+    ) -> "Restoration":
+        """The default window is ROME's, in proportion."""
+        return cls.each_of(n_layers, [kind], window, subject_only=subject_only, sever=sever, token=token)[0]
+
+    @classmethod
+    def each_of(
+        cls,
+        n_layers: int,
+        kinds: Sequence[Kind],
         window: int | None,
         *,
         subject_only: bool,
-        sever: Sever | None = None,
-        token: Token | None = None,
-    ) -> "Restoration":
-        """The default window is ROME's, in proportion. A residual or a head is restored one layer at a time."""
-        require_choice("kind", kind, (*KINDS, "head"))
-        if window is None:
-            window = default_window(n_layers)
-        require_count(window=window)
+        sever: Sever | None,
+        token: Position | None,
+    ) -> list["Restoration"]:
+        """One for each kind. The window is for those that have one."""
+        for kind in kinds:
+            require_choice("kind", kind, (*KINDS, "head"))
+        width = default_window(n_layers) if window is None else window
+        require_count(window=width)
+        if window not in (None, 1) and kinds and not set(kinds) & set(SUBLAYERS):
+            raise RelrecallError(
+                f"A {kinds[0]} trace restores one layer at a time. Leave window out, or use mlp or attn."
+            )
         if sever is not None:
-            require_choice("sever", sever, ("mlp", "attn"))
-            if kind != "resid":
+            require_choice("sever", sever, SUBLAYERS)
+            if set(kinds) - {"resid"}:
                 raise RelrecallError(
                     "sever holds a sublayer while a block's output is restored. Use kind='resid'."
                 )
-        if token not in (None, "subject") and (isinstance(token, bool) or not isinstance(token, Integral)):
-            raise RelrecallError(f"token must be a position, such as -1, or 'subject', not {token!r:.60}.")
-        if kind == "head" and token is None:
-            token = "subject" if subject_only else -1
-        return cls(kind, window if kind in ("mlp", "attn") else 1, subject_only, sever, token)
-
-    @classmethod
-    def saved_in(cls, settings: Mapping[str, Any]) -> "Restoration":
-        """The one that a trace was made with."""
-        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
+        only = _checked(token)
+        of_heads = only if only is not None else SUBJECT if subject_only else -1
+        return [
+            cls(
+                kind,
+                width if kind in SUBLAYERS else 1,
+                subject_only,
+                sever,
+                of_heads if kind == "head" else only,
+            )
+            for kind in kinds
+        ]
 
     @property
     def site(self) -> str:
@@ -68,7 +92,8 @@ class Restoration:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        named = vars(self) | ({"token": self.token.name} if isinstance(self.token, Span) else {})
+        return {name: value for name, value in named.items() if value is not None}
 
     def layers(self, centre: int, n_layers: int) -> range:
         return window_around(centre, self.window, n_layers)
@@ -78,8 +103,14 @@ class Restoration:
         length = question.last + 1
         if self.token is None:
             return question.subject_tokens if self.subject_only else range(length)
-        if self.token == "subject":
-            return question.subject_tokens[-1:]
+        if isinstance(self.token, Span):
+            spans = question.path().spans
+            if not spans.get(self.token.name):
+                present = ", ".join(name for name, tokens in spans.items() if tokens)
+                raise RelrecallError(
+                    f"{question.text[-60:]!r} has no span {self.token.name!r}. Choose one of {present}."
+                )
+            return spans[self.token.name][-1:]
         if not -length <= self.token < length:
             raise RelrecallError(f"There is no token {self.token}: {question.text[-60:]!r} has {length}.")
         return [self.token % length]
@@ -103,15 +134,17 @@ class Case(NamedTuple):
         question: It, and its rival if it has one.
         others: The prompts that stand in its place, one in each sample. With none, it gets noise.
         spans: What edits name, if that is not the question's own spans.
+        noise_of: The subject whose draws of noise it gets, if that is not its own.
     """
 
     question: Question
     others: tuple[Ids, ...] = ()
     spans: Spans | None = None
+    noise_of: str | None = None
 
     @property
     def cache_key(self) -> object:
-        return self.question.cache_key, self.others, self.spans
+        return self.question.cache_key, self.others, self.spans, self.noise_of or self.question.subject
 
     def n_samples(self, noise: Noise) -> int:
         return len(self.others) or noise.samples
@@ -120,7 +153,7 @@ class Case(NamedTuple):
         """The target's path and any rival's, under one draw of the corruption; for None, clean."""
         answers = [self.question, *([self.question.for_rival()] if self.question.rival else [])]
         if draw is not None and not self.others:
-            return [noised(answer, draw) for answer in answers]
+            return [noised(answer, draw, self.noise_of) for answer in answers]
         prompt = self.question.ids if draw is None else self.others[draw]
         return [
             path._replace(prompt=prompt, spans=self.spans or path.spans)
@@ -146,6 +179,29 @@ class Runs(NamedTuple):
     corrupted: Float[Tensor, "answer sample"]
     restored: Float[Tensor, "answer sample row layer"]
     unrestored: Float[Tensor, "answer sample row"]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Runs"]) -> "Runs":
+        """One case's runs for several restorations, with their rows in turn."""
+        _, _, restored, unrestored = zip(*parts, strict=True)
+        return cls(parts[0].clean, parts[0].corrupted, torch.cat(restored, 2), torch.cat(unrestored, 2))
+
+    def split(self, n_rows: list[int]) -> list["Runs"]:
+        """The parts that were `joined`."""
+        parts = zip(self.restored.split(n_rows, 2), self.unrestored.split(n_rows, 2), strict=True)
+        return [Runs(self.clean, self.corrupted, *part) for part in parts]
+
+
+def _checked(token: Any) -> int | Span | None:
+    if isinstance(token, Integral) and not isinstance(token, bool):
+        return int(token)
+    if isinstance(token, str) and token == "subject":
+        return SUBJECT
+    if token is None or isinstance(token, Span):
+        return token
+    raise RelrecallError(
+        f"token must be a position, such as -1, or a span, such as Span('subject'), not {token!r:.60}."
+    )
 
 
 def default_window(n_layers: int) -> int:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from relrecall.results.intervals import clustered_mean, mean_over_first_axis
-from relrecall.tracing.restoring.restoration import Restoration
+from relrecall.tracing.restoring.restoration import SUBJECT, Restoration
 from relrecall.tracing.result import Trace
 
+AT_SUBJECT = "last subject token"
 ROLES = (
     "first subject token",
     "middle subject tokens",
-    "last subject token",
+    AT_SUBJECT,
     "first subsequent token",
     "further tokens",
     "last token",
@@ -74,6 +75,6 @@ def _by_role(trace: Trace, restoration: Restoration) -> tuple[Tensor, Tensor]:
     subject, after = tokens[slice(*trace.subject_range)], tokens[trace.subject_range[1] :]
     parts = (subject[:1], subject[1:-1], subject[-1:], after[:1], after[1:-1], tokens[-1:])
     has_role = torch.tensor(np.array([np.isin(trace.rows, part) for part in parts]), dtype=torch.float32)
-    if restoration.token == "subject":  # or one-token subjects alone would make up the first's row
-        has_role[np.arange(len(ROLES)) != ROLES.index("last subject token")] = 0
+    if restoration.token == SUBJECT:  # or one-token subjects alone would make up the first's row
+        has_role[np.arange(len(ROLES)) != ROLES.index(AT_SUBJECT)] = 0
     return has_role @ trace.indirect_effect, has_role.sum(1)

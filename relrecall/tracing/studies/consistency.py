@@ -23,18 +23,18 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
 from relrecall.options.tracing import ConsistencyOptions, NoiseOptions, PairOptions, RestoringOptions
-from relrecall.questions.corruption import Noise, noise_level
+from relrecall.questions.corruption import Noise
 from relrecall.questions.targets import spaced_answer, target_ids
 from relrecall.runs.jobs import Client
 from relrecall.tracing.gate import NON_FACTUAL, require_threshold, warn_of_rounding
 from relrecall.tracing.restoring.restoration import KINDS, Case, Kind, Restoration
 from relrecall.tracing.result import Trace, make_trace
-from relrecall.tracing.similarity import MetricName, Scorer, Values, require_metric
+from relrecall.tracing.similarity import MetricName, Similarities, Values, require_metric
 from relrecall.tracing.studies import findings
 from relrecall.tracing.studies.consistency_result import Consistency
 from relrecall.tracing.studies.controls import draw_controls, trace_controls
 from relrecall.tracing.studies.findings import TraceKey
-from relrecall.tracing.studies.study import NO_TOKEN, Effects, Paraphrases, Study, warn_of_unused_window
+from relrecall.tracing.studies.study import NO_TOKEN, Effects, Paraphrases, Study
 
 
 @analysis(
@@ -59,6 +59,7 @@ def consistency(
     noise_std: float | str | None = NoiseOptions.noise_std,
     samples: int = NoiseOptions.samples,
     seed: int = NoiseOptions.seed,
+    shared_noise: bool | None = NoiseOptions.shared_noise,
     memory_budget: float | None = MemoryOptions.memory_budget,
     cache: bool = RunningOptions.cache,
     client: Client | None = RunningOptions.client,
@@ -85,15 +86,15 @@ def consistency(
     _require_paraphrases(facts)
     require_choice("kind", kind, KINDS)
     restoration = Restoration.of(runner.n_layers, kind, window, subject_only=True)
-    warn_of_unused_window([kind], window)
     dropped_words = sorted(
         {word.strip() for word in ([non_factual] if isinstance(non_factual, str) else non_factual)}
     )
-    noise = Noise(noise_level(runner, noise_std, facts), samples, seed)
-    study = Study(Run(runner, cache, client), noise, memory_budget)
     paraphrases = _paraphrases(runner, facts, framing)
+    bases = [fact.questions[0] for fact in paraphrases]
+    noise = Noise.of(runner, bases, noise_std, samples, seed, False if shared_noise is None else shared_noise)
+    study = Study(Run(runner, cache, client), noise, memory_budget)
     settings = runner.settings | restoration.settings | vars(noise) | {"threshold": threshold}
-    settings |= framing.settings(runner, paraphrases[0].questions[0])
+    settings |= framing.settings(runner, bases[0])
 
     rows = [
         row
@@ -111,7 +112,7 @@ def consistency(
     )
     warn_of_rounding(runner, *_gated_probabilities(pairs), threshold)
 
-    traced = _Tracer(study, restoration, paraphrases, settings)
+    traced = _TraceMaker(study, restoration, paraphrases, threshold, settings)
     passing = pairs[pairs["traced"]]
     keys = {"base_trace": _keys(passing.assign(paraphrase=0)), "trace": _keys(passing)}
     needed = [key for both in zip(*keys.values(), strict=True) for key in both]
@@ -119,11 +120,11 @@ def consistency(
     place_of = {key: place for place, key in enumerate(traces)}
     for column, column_keys in keys.items():
         pairs[column] = pd.Series([place_of[key] for key in column_keys], index=passing.index, dtype="Int64")
-    score = Scorer(list(traces.values()), metric, values)
+    score = Similarities(list(traces.values()), metric, values)
     pairs["similarity"] = pd.Series(
         score(pairs.loc[passing.index, list(keys)].to_numpy()), index=passing.index
     )
-    drawn = draw_controls(pairs, threshold, seed)
+    drawn = draw_controls(pairs, threshold, noise)
     controls, control_traces = trace_controls(drawn, traced, metric, values) if drawn else (None, ())
 
     return Consistency(
@@ -135,6 +136,9 @@ def consistency(
         fact_similarity=findings.fact_similarity(list(traces), score, seed),
         two_objects=findings.two_objects(list(traces), score),
         traces=tuple(traces.values()),
+        threshold=threshold,
+        metric=metric,
+        values=values,
         controls=controls,
         control_traces=control_traces,
     )
@@ -246,12 +250,13 @@ def _keys(pairs: pd.DataFrame) -> list[TraceKey]:
 
 
 @dataclass(frozen=True)
-class _Tracer:
+class _TraceMaker:
     """Makes each trace once, under the study's seed or the next."""
 
     study: Study
     restoration: Restoration
     paraphrases: Sequence[Paraphrases]
+    threshold: float
     settings: dict[str, Any]
     made: dict[tuple[TraceKey, bool], Trace] = field(default_factory=dict)
 
@@ -264,10 +269,13 @@ class _Tracer:
             replace(self.paraphrases[key.fact].questions[key.template], target=(key.target,))
             for key in missing
         ]
-        by_case = replace(self.study, noise=noise).traces(list(map(Case, questions)), self.restoration)
+        cases = [
+            Case(question, noise_of=key.noise_of) for key, question in zip(missing, questions, strict=True)
+        ]
+        by_case = replace(self.study, noise=noise).traces(cases, self.restoration)
         runner, settings = self.study.run.runner, self.settings | vars(noise)
         for key, question, runs in zip(missing, questions, by_case, strict=True):
             self.made[key, is_reseeded] = make_trace(
-                runner, question, self.restoration, runs, settings, "probability"
+                runner, question, self.restoration, runs, settings, "probability", self.threshold
             )
         return {key: self.made[key, is_reseeded] for key in distinct}

@@ -12,8 +12,9 @@ from relrecall.results.intervals import if_defined, with_interval
 from relrecall.results.phrases import describe_model, framing_in_brackets, share_of
 from relrecall.results.result import Page, Result
 from relrecall.tracing.comparison import Comparison, compare_traces
+from relrecall.tracing.phrases import shared_noise_notes
 from relrecall.tracing.result import Trace
-from relrecall.tracing.similarity import MetricName, metric_title
+from relrecall.tracing.similarity import MetricName, Values, metric_title
 from relrecall.tracing.studies import findings
 from relrecall.tracing.studies.controls import OTHER_FACT, PARAPHRASE, control_overview
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Histograms, Lead, Map, Note, Table
@@ -35,6 +36,9 @@ class Consistency(Result):
         fact_similarity: The similarity of drawn pairs of traces, of one fact or of different ones.
         two_objects: The similarity of two targets' traces on one prompt.
         traces: Every trace that the pairs needed, over the subject's tokens.
+        threshold: The gate on the total effect.
+        metric: How two maps were compared.
+        values: Which maps those were.
         controls: For each `subject` that passes the gate in two facts, one row per `comparison` of one of its traces:
             with another seed's, a paraphrase's, its other fact's, and another subject's in that relation. `first`
             and `second` are places in `control_traces`. None if there is no such subject.
@@ -46,15 +50,11 @@ class Consistency(Result):
     fact_similarity: pd.DataFrame
     two_objects: pd.DataFrame
     traces: tuple[Trace, ...]
+    threshold: float
+    metric: MetricName
+    values: Values
     controls: pd.DataFrame | None = None
     control_traces: tuple[Trace, ...] = ()
-
-    def __post_init__(self) -> None:
-        if "paraphrase_correct" not in self.pairs:  # derived here, so that older saved studies have it too
-            answers = self.pairs["prediction"].fillna("").str.strip()
-            object.__setattr__(
-                self, "pairs", self.pairs.assign(paraphrase_correct=answers == self.pairs["object"])
-            )
 
     @property
     def overview(self) -> pd.DataFrame:
@@ -70,7 +70,7 @@ class Consistency(Result):
         if pair not in self.pairs.index[self.pairs["traced"]]:
             raise RelrecallError(f"Pair {pair} was not traced. Choose a row of pairs whose `traced` is true.")
         both = [self.traces[self.pairs.loc[pair, column]] for column in ("base_trace", "trace")]
-        return compare_traces(both, self.settings["metric"], self.settings["values"])
+        return compare_traces(both, self.metric, self.values)
 
     def summary(self) -> dict[str, Any]:
         return {"counts": self.counts, "overview": self.overview}
@@ -78,9 +78,9 @@ class Consistency(Result):
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = super().tables()
         if self.controls is not None:
-            tables["control_overview"] = control_overview(self.controls, self.settings["metric"])
+            tables["control_overview"] = control_overview(self.controls, self.metric)
         return tables | {
-            "steps": findings.steps(self.pairs, self.settings["threshold"]),
+            "steps": findings.steps(self.pairs, self.threshold),
             "factual_targets": findings.factual_targets(self.pairs),
             "overview": self.overview,
             "base_prompts": findings.base_prompts(self.pairs),
@@ -89,7 +89,7 @@ class Consistency(Result):
         }
 
     def page(self) -> Page:
-        return _page(self.tables(), self.settings, [trace.subject for trace in self.traces])
+        return _page(self)
 
     def __repr__(self) -> str:
         top = self.pairs[self.pairs["target_type"] == "top"]
@@ -98,12 +98,12 @@ class Consistency(Result):
         return (
             f"Consistency({len(top)} pairs; {len(factual)} have a factual top prediction{consistent}; "
             f"{top['traced'].sum()} traced, "
-            f"mean {self.settings['metric']} {if_defined(top['similarity'].mean(), '.3f')})"
+            f"mean {self.metric} {if_defined(top['similarity'].mean(), '.3f')})"
         )
 
 
-def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subjects: Sequence[str]) -> Page:
-    """`subjects` are those of the study's traces."""
+def _page(study: Consistency) -> Page:
+    tables, settings = study.tables(), study.settings
     pairs, base = tables["pairs"], tables["base_prompts"]
     top = pairs[pairs["target_type"] == "top"]
     factual, traced = top[top["factual"]], pairs[pairs["traced"]]
@@ -124,7 +124,7 @@ def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subje
             "Each pair is followed twice: for the base prompt's top prediction, and for its top candidate. "
             "So do not add "
             f"the two: {n_traced:,} different pairs were traced, {len(traced) - n_traced:,} of them for both. The "
-            f"threshold is {settings['threshold']}."
+            f"threshold is {study.threshold}."
         ),
     )
     yield Table(tables["counts"], rows=80, folded_under="The same for each relation")
@@ -158,12 +158,15 @@ def _page(tables: Mapping[str, pd.DataFrame], settings: Mapping[str, Any], subje
             "several, and that figure leaves out what is neither correct nor incorrect."
         )
     if pairs["traced"].any():
-        yield from _similarities(tables, metric_title(settings["metric"]), subjects)
+        yield from shared_noise_notes(settings)
+        yield from _similarities(
+            tables, metric_title(study.metric), [trace.subject for trace in study.traces]
+        )
     else:
         yield Note("No pair passed the total-effect threshold, so nothing was traced.", warning=True)
     yield Table(tables["surviving_targets"], rows=12, folded_under="The commonest targets that were traced")
     if pairs["traced"].any():
-        yield from _controls(tables, settings["metric"])
+        yield from _controls(tables, study.metric)
     yield Heading("Two objects traced on one prompt")
     yield Table(tables["two_objects"], rows=8)
 
@@ -190,7 +193,8 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Seq
             x_title="subject tokens",
             y_title=metric,
             x_ticks=means["subject_tokens"].unique().tolist(),
-            caption="Different facts also have different subjects here, so a gap may come from the subject alone.",
+            caption="Different facts also have different subjects here, so a gap may come from the subject or "
+            "its noise alone.",
         )
     peaks = tables["peak_tokens"].pivot_table("traces", "subject_tokens", "peak_token")
     lengths = range(1, peaks.index.max() + 1)

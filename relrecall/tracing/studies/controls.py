@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from relrecall.questions.corruption import Noise
 from relrecall.results.intervals import mean_intervals, paired_auroc
 from relrecall.tracing.result import Trace
-from relrecall.tracing.similarity import METRICS, MetricName, Scorer, Values
+from relrecall.tracing.similarity import METRICS, MetricName, Similarities, Values
 from relrecall.tracing.studies.findings import TraceKey
 
 SEED, PARAPHRASE, OTHER_FACT, OTHER_SUBJECT = COMPARISONS = (
@@ -24,9 +25,9 @@ SEED, PARAPHRASE, OTHER_FACT, OTHER_SUBJECT = COMPARISONS = (
 )
 
 
-def draw_controls(pairs: pd.DataFrame, threshold: float, seed: int) -> dict[TraceKey, dict[str, TraceKey]]:
+def draw_controls(pairs: pd.DataFrame, threshold: float, noise: Noise) -> dict[TraceKey, dict[str, TraceKey]]:
     """For each subject that passes in two facts, one base prompt's trace, and the trace of each comparison."""
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(noise.seed)
     passing = pairs[pairs["factual"] & (pairs["base_total_effect"] >= threshold)]
     passing = passing.iloc[generator.permutation(len(passing))]
     bases = passing.drop_duplicates(["fact", "target_id"])
@@ -50,7 +51,9 @@ def draw_controls(pairs: pd.DataFrame, threshold: float, seed: int) -> dict[Trac
             }
             strangers = alike[(alike["subject"] != subject) & (alike["relation"] == pair.relation)]
             if len(strangers):
-                drawn[base][OTHER_SUBJECT] = base_of(strangers.iloc[generator.integers(len(strangers))])
+                stranger = base_of(strangers.iloc[generator.integers(len(strangers))])
+                noise_of = None if noise.shared_noise else str(subject)  # only the subject may change
+                drawn[base][OTHER_SUBJECT] = stranger._replace(noise_of=noise_of)
             break
     return drawn
 
@@ -83,7 +86,7 @@ def trace_controls(
         for name, key in others.items()
     ]
     table = pd.DataFrame(rows)
-    score = Scorer(traces, metric, values)
+    score = Similarities(traces, metric, values)
     return table.assign(similarity=score(table[["first", "second"]].to_numpy())), traces
 
 

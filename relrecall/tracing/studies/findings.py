@@ -10,7 +10,7 @@ import pandas as pd
 
 from relrecall.results.intervals import mean_intervals
 from relrecall.tracing.result import Trace
-from relrecall.tracing.similarity import Scorer, subject_map
+from relrecall.tracing.similarity import Similarities, subject_map
 
 COMPARISONS = 800
 FEWEST_COMPARED = 4  # subjects, for an interval. Fewer share nearly all their comparisons.
@@ -20,6 +20,7 @@ class TraceKey(NamedTuple):
     fact: int
     template: int  # 0 is the base one
     target: int  # a token
+    noise_of: str | None = None  # the subject whose draws it gets, if that is not its own
 
 
 def counts(pairs: pd.DataFrame, threshold: float) -> pd.DataFrame:
@@ -125,7 +126,7 @@ def peak_tokens(traces: Sequence[Trace]) -> pd.DataFrame:
     return table.value_counts().rename("traces").sort_index().reset_index()
 
 
-def fact_similarity(keys: Sequence[TraceKey], score: Scorer, seed: int) -> pd.DataFrame:
+def fact_similarity(keys: Sequence[TraceKey], score: Similarities, seed: int) -> pd.DataFrame:
     """Figure 1: paraphrases of one fact, against different subjects with equally many tokens."""
     generator = np.random.default_rng(seed)
     lengths = np.array([len(values) for values in score.maps])
@@ -168,7 +169,7 @@ def similarity_by_length(compared: pd.DataFrame, subjects: Sequence[str]) -> pd.
     return pd.concat(tables).sort_values(by, ascending=[False, True], ignore_index=True)
 
 
-def two_objects(keys: Sequence[TraceKey], score: Scorer) -> pd.DataFrame:
+def two_objects(keys: Sequence[TraceKey], score: Similarities) -> pd.DataFrame:
     """Section 4.3: prompts on which both the top prediction and another top candidate were traced."""
     on_one_prompt, traces = _pairs_alike((key.fact, key.template) for key in keys), score.traces
     rows = [

@@ -19,15 +19,21 @@ from relrecall.results.phrases import (
 )
 from relrecall.results.result import Page, Result
 from relrecall.tracing.phrases import (
+    STRONGEST,
+    STRONGEST_AT_SUBJECT,
     beside_gate,
     describe_at_subject,
     describe_change,
     describe_restored_heads,
     map_caption,
+    outlined_among,
+    restored_in_words,
+    shared_noise_notes,
     the_gate,
 )
-from relrecall.tracing.result import MEASURE_WORDS, restored_in_words
-from relrecall.tracing.studies.averages import ROLES
+from relrecall.tracing.restoring.restoration import Sever
+from relrecall.tracing.result import MEASURE_WORDS, Measure
+from relrecall.tracing.studies.averages import AT_SUBJECT, ROLES
 from relrecall.views.blocks import HeatMaps, Histograms, Lead, Map, Note
 
 
@@ -43,12 +49,18 @@ class KnownFacts(Result):
         heads: For the kind "head", the same by corruption, layer and head.
         effects: By corruption and kind, as in `effects["noise", "mlp"]`: each traced fact's own map, in the order
             of `facts`. It is [fact, role, layer], with NaN for a role that a prompt lacks; or [fact, layer, head].
+        threshold: The gate on the total effect.
+        measure: What the maps are differences of: "probability", "log_prob" or "logit_diff".
+        sever: The sublayer that was held while states were restored, if any.
     """
 
     facts: pd.DataFrame
     maps: pd.DataFrame
     heads: pd.DataFrame | None = None
     effects: dict[tuple[str, str], Tensor] = field(default_factory=dict)
+    threshold: float
+    measure: Measure
+    sever: Sever | None
 
     def summary(self) -> dict[str, Any]:
         return {"facts": self.facts}
@@ -60,6 +72,16 @@ class KnownFacts(Result):
             f"{describe_model(settings)} was given {counted(len(effects), 'fact')}{framing}, with and without noise "
             f"on the subject. {describe_gated(self)}"
         )
+        yield from shared_noise_notes(settings) if len(effects) > 1 else ()
+        for (corruption, kind), own in self.effects.items():
+            if corruption == "swap":
+                continue
+            if kind == "head":
+                yield from (Note(describe_heads(self)), HEAD_NAMES)
+            elif not (at_subject := own[:, ROLES.index(AT_SUBJECT)]).isnan().all():
+                peak = Peak.over(at_subject, traced_clusters(self))
+                yield Note(describe_at_subject(peak, kind))
+        yield from mean_maps(self)
         if len(effects) > 1:
             yield Histograms(
                 {"": {"": effects}},
@@ -69,15 +91,6 @@ class KnownFacts(Result):
                 log=True,
                 caption="To the right, noise takes much probability away. Near zero it does not, or there was little.",
             )
-        for (corruption, kind), own in self.effects.items():
-            if corruption == "swap":
-                continue
-            if kind == "head":
-                yield from (Note(describe_heads(self)), HEAD_NAMES)
-            elif not (at_subject := own[:, ROLES.index("last subject token")]).isnan().all():
-                peak = Peak.over(at_subject, traced_clusters(self))
-                yield Note(describe_at_subject(peak, kind))
-        yield from mean_maps(self)
         agreements = self.facts.filter(like="_agreement")
         if (agreements.count() > 1).any():
             yield Histograms(
@@ -108,7 +121,7 @@ def traced_clusters(result: KnownFacts) -> list[Any]:
 
 def describe_gated(result: KnownFacts) -> str:
     """The total effects, how many reach the gate, and how many the maps are of."""
-    facts, threshold = result.facts, result.settings["threshold"]
+    facts, threshold = result.facts, result.threshold
     effects, n_traced = facts["total_effect"], int(facts["traced"].sum())
     n_passing = int((effects >= threshold).sum())
     if len(facts) == 1:
@@ -141,9 +154,8 @@ def describe_heads(result: KnownFacts) -> str:
 
 
 def mean_maps(result: KnownFacts) -> Iterator[HeatMaps]:
-    settings = result.settings
-    framing = framing_in_brackets(settings)
-    unit = f"indirect effect ({MEASURE_WORDS[settings.get('measure', 'probability')]})"
+    framing = framing_in_brackets(result.settings)
+    unit = f"indirect effect ({MEASURE_WORDS[result.measure]})"
     effect = "Mean indirect effect" if result.facts["traced"].sum() > 1 else "Indirect effect"
 
     def under(corruption: str, kind: str) -> str:
@@ -155,15 +167,16 @@ def mean_maps(result: KnownFacts) -> Iterator[HeatMaps]:
     for (kind, window), cells in result.maps.groupby(["kind", "window"], sort=False):  # a scale for each kind
         but_last = cells.loc[cells["role"] != "last token", "indirect_effect"].abs()
         by_corruption = cells.groupby("corruption", sort=False)
-        panels = [outlined(_role_map(rows, under(name, kind))) for name, rows in by_corruption]
+        panels = [_role_map(rows, under(name, kind)) for name, rows in by_corruption]
+        outlined_cell = STRONGEST_AT_SUBJECT if (cells["role"] == AT_SUBJECT).any() else STRONGEST
         yield HeatMaps(
             panels,
-            title=f"{effect}: {restored_in_words(settings | {'kind': kind, 'window': window})}{framing}",
+            title=f"{effect}: {restored_in_words(kind, window, result.sever)}{framing}",
             x_title="layer",
             y_title="token",
             unit=unit,
             limit=but_last.max() if kind == "resid" and len(but_last) else None,
-            caption=map_caption(panels, of_heads=False),
+            caption=map_caption(panels, outlined_cell, [window], of_heads=False),
         )
     if result.heads is not None:
         by_corruption = result.heads.groupby("corruption", sort=False)
@@ -176,10 +189,15 @@ def mean_maps(result: KnownFacts) -> Iterator[HeatMaps]:
             x_title="layer",
             y_title="head",
             unit=unit,
-            caption=map_caption(panels, of_heads=True),
+            caption=map_caption(panels, "The strongest head", [1], of_heads=True),
         )
 
 
 def _role_map(cells: pd.DataFrame, title: str) -> Map:
     grid = cells.pivot_table("indirect_effect", "role", "layer", sort=False)
-    return Map(grid, title, [role.removesuffix("s").removesuffix(" token") for role in grid.index])
+    panel = Map(grid, title, [role.removesuffix("s").removesuffix(" token") for role in grid.index])
+    return (
+        outlined_among(panel, [grid.index.get_loc(AT_SUBJECT)])
+        if AT_SUBJECT in grid.index
+        else outlined(panel)
+    )

@@ -13,11 +13,12 @@ from relrecall.datasets.readers.rows import Row, convert_rows, whole_number
 from relrecall.datasets.readers.schema import Schema
 from relrecall.datasets.readers.sources import read_rows, source_name
 from relrecall.errors import RelrecallError
-from relrecall.options import documented
+from relrecall.models.analysis import analysis
 from relrecall.options.general import ReadingOptions
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
-from relrecall.tracing.similarity import METRICS, MetricName, Scorer
+from relrecall.tracing.phrases import shared_noise_notes
+from relrecall.tracing.similarity import METRICS, MetricName, Similarities
 from relrecall.tracing.studies.consistency_result import Consistency
 from relrecall.tracing.studies.controls import OTHER_FACT, control_overview
 from relrecall.views.blocks import Bars, Lead, Table
@@ -70,12 +71,13 @@ class MetricChoice(Result):
         caption = "The higher a bar, the better that metric suits these maps."
         yield Bars(list(self.metrics["metric"]), scores, title=title, y_title="score", caption=caption)
         yield Table(self.metrics)
+        yield from shared_noise_notes(self.settings) if "subject_auroc" in self.metrics else ()
 
     def __repr__(self) -> str:
         return f"MetricChoice\n{self.metrics.to_string(index=False, float_format='%.3f')}"
 
 
-@documented(ReadingOptions)
+@analysis(ReadingOptions)
 def choose_metric(
     study: Consistency,
     judgements: str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]] | None = None,
@@ -104,7 +106,7 @@ def choose_metric(
 
 
 def _scores(study: Consistency, metric: MetricName, judged: pd.DataFrame | None) -> dict[str, Any]:
-    score = Scorer(study.traces, metric, study.settings["values"])
+    score = Similarities(study.traces, metric, study.values)
     higher_is_alike = METRICS[metric].higher_is_alike
 
     def likeness(pairs_of_traces: pd.DataFrame) -> np.ndarray:
@@ -122,7 +124,7 @@ def _scores(study: Consistency, metric: MetricName, judged: pd.DataFrame | None)
     }
     if study.controls is not None:
         places = study.controls[["first", "second"]].to_numpy()
-        similarity = Scorer(study.control_traces, metric, study.settings["values"])(places)
+        similarity = Similarities(study.control_traces, metric, study.values)(places)
         overview = control_overview(study.controls.assign(similarity=similarity), metric).set_index(
             "comparison"
         )

@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from relrecall.errors import warn
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.scoring import padded, score_paths
 from relrecall.models.question import Question
@@ -32,7 +31,7 @@ class Paraphrases(NamedTuple):
 
     @property
     def cache_key(self) -> object:
-        return [question.cache_key for question in self.questions], self.candidates
+        return [Case(question).cache_key for question in self.questions], self.candidates
 
 
 class Effects(NamedTuple):
@@ -59,49 +58,42 @@ class Study:
     run: Run
     noise: Noise
     memory_budget: float | None = None
+    fast: bool = True
 
     def effects(self, facts: Sequence[Paraphrases]) -> list[Effects]:
         return self.run.map(_EFFECTS, facts, noise=self.noise)
 
     def total_effects(self, questions: Sequence[Question]) -> list[list[float]]:
         """The clean and the corrupted probability of each question's own target."""
-        return [
-            list(map(float, effect)) for effect in self.run.map(_TOTAL_EFFECTS, questions, noise=self.noise)
-        ]
+        effects = self.run.map(_TOTAL_EFFECTS, list(map(Case, questions)), noise=self.noise)
+        return [list(map(float, effect)) for effect in effects]
 
     def traces(self, cases: Sequence[Case], restoration: Restoration) -> list[Runs]:
+        return [runs for (runs,) in self.restored(cases, [restoration])]
+
+    def restored(self, cases: Sequence[Case], restorations: Sequence[Restoration]) -> list[list[Runs]]:
+        """Each case's runs for each restoration. These share their clean and corrupted runs, and are kept together."""
         runner = self.run.runner
 
-        def value_bytes(case: Case) -> int:
-            return (
-                4
-                * case.n_samples(self.noise)
-                * len(restoration.rows(case.question, runner.n_heads))
-                * runner.n_layers
-            )
+        def n_rows(case: Case) -> list[int]:
+            return [len(restoration.rows(case.question, runner.n_heads)) for restoration in restorations]
 
-        return self.run.map(
-            replace(_TRACES, label=f"Tracing {restoration.kind}"),
+        joined = self.run.map(
+            replace(_TRACES, label=f"Tracing {', '.join(dict.fromkeys(each.kind for each in restorations))}"),
             cases,
             unkeyed={"memory_budget": self.memory_budget},
-            value_bytes=value_bytes,
+            value_bytes=lambda case: 4 * case.n_samples(self.noise) * sum(n_rows(case)) * runner.n_layers,
             noise=self.noise,
-            restoration=restoration,
+            restorations=tuple(restorations),
+            fast=self.fast,  # in the key, or the plain path could not check the fast one
         )
+        return [runs.split(n_rows(case)) for case, runs in zip(cases, joined, strict=True)]
 
 
-def warn_of_unused_window(kinds: Sequence[str], window: int | None) -> None:
-    if window not in (None, 1) and set(kinds) <= {"resid", "head"} and kinds:
-        warn(
-            f"window={window} is ignored: a resid trace restores one layer at a time. "
-            "Leave it out, or use mlp or attn."
-        )
-
-
-def _total_effects(runner: Runner, questions: Sequence[Question], noise: Noise) -> list[TotalEffect]:
+def _total_effects(runner: Runner, cases: Sequence[Case], noise: Noise) -> list[TotalEffect]:
     runner.require("patches", "Tracing")
-    paths = [path for question in questions for path in _clean_and_noised(question, noise)]
-    chances = score_paths(runner, paths, noise.patches).log_probability.exp().view(len(questions), -1)
+    paths = [path for case in cases for path in _clean_and_noised(case.question, noise)]
+    chances = score_paths(runner, paths, noise.patches).log_probability.exp().view(len(cases), -1)
     return list(map(TotalEffect, chances[:, 0], chances[:, 1:].mean(1)))
 
 
@@ -150,9 +142,14 @@ def _effects(runner: Runner, facts: Sequence[Paraphrases], noise: Noise) -> list
 
 
 def _traces(
-    runner: Runner, cases: Sequence[Case], noise: Noise, restoration: Restoration, memory_budget: float | None
+    runner: Runner,
+    cases: Sequence[Case],
+    noise: Noise,
+    restorations: Sequence[Restoration],
+    memory_budget: float | None,
+    fast: bool,
 ) -> list[Runs]:
-    return [runs for (runs,) in trace_cases(runner, cases, noise, [restoration], memory_budget)]
+    return list(map(Runs.joined, trace_cases(runner, cases, noise, restorations, memory_budget, fast=fast)))
 
 
 def _clean_and_noised(question: Question, noise: Noise) -> list[Path]:
@@ -164,11 +161,17 @@ def _noised_tokens(question: Question, noise: Noise) -> int:
 
 
 _TOTAL_EFFECTS = Task(
-    "total effect", 1, "Measuring total effects", _total_effects, TotalEffect, _noised_tokens, "traces"
+    "total effect",
+    2,
+    "Measuring total effects",
+    _total_effects,
+    TotalEffect,
+    lambda case, noise: _noised_tokens(case.question, noise),
+    "traces",
 )
 _EFFECTS = Task(
     "paraphrases' effects",
-    1,
+    2,
     "Measuring total effects",
     _effects,
     Effects,
@@ -177,7 +180,7 @@ _EFFECTS = Task(
 )
 _TRACES = Task(
     "trace",
-    1,
+    2,
     "Tracing",
     _traces,
     Runs,
