@@ -66,7 +66,7 @@ class Noising(DataAnalysis):
 class Consistency(Noising, name="consistency"):
     """Whether paraphrases get the same answer, and by the same route."""
 
-    takes = (ConsistencyOptions, PairOptions)
+    takes = (ContextOptions, ConsistencyOptions, PairOptions)
     prints = "overview"
 
     judgements: str | None = option(
@@ -119,9 +119,9 @@ class TraceFacts(Noising, name="trace-facts"):
 class Repair(Noising, name="repair"):
     """Patch states into the paraphrases that fail. --seed also seeds the noise."""
 
-    takes = (RepairOptions, PairOptions)
+    takes = (ContextOptions, RepairOptions, PairOptions)
 
     def run(self) -> Results:
         facts, model = self.load_facts(), self.load_model()
-        study = rr.consistency(model, facts, **self.study_options(PairOptions))
+        study = rr.consistency(model, facts, **self.study_options(ContextOptions, PairOptions))
         return {"Repair": rr.repair(model, study, client=self.client, **self.given(RepairOptions))}

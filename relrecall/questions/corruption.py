@@ -17,7 +17,6 @@ from torch import Tensor
 
 from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_count
-from relrecall.extents import overlap
 from relrecall.models.engine.batches import Batch
 from relrecall.models.loading.fingerprint import marks
 from relrecall.models.loading.tracking import Tracker
@@ -226,31 +225,7 @@ def other_subjects(subject: str, facts: Facts, relation: str | None = None) -> l
 
 def with_subject(runner: Runner, question: Question, other: str) -> Question:
     """The question about another subject, with its spans in their new places. It has no target yet."""
-
-    def moved(place: int) -> int:
-        return place + sum(len(other) - (end - start) for start, end in question.mentions if end <= place)
-
-    text = question.text
-    for start, end in reversed(question.mentions):
-        text = text[:start] + other + text[end:]
-    mentions, turns = (
-        [(moved(start), moved(end)) for start, end in extents]
-        for extents in (question.mentions, question.turns)
-    )
-    changed = Question.of(runner.tokenizer, text, question.bos, mentions, turns)
-
-    def carried(tokens: Sequence[int]) -> tuple[int, ...]:
-        outside = (
-            question.encoding.offsets[token] for token in tokens if token not in question.subject_tokens
-        )
-        extents = [(moved(start), moved(end)) for start, end in outside]
-        offsets = enumerate(changed.encoding.offsets)
-        kept = {token for token, own in offsets if any(overlap(own, extent) for extent in extents)}
-        touches_subject = not set(tokens).isdisjoint(question.subject_tokens)
-        return tuple(sorted(kept.union(changed.subject_tokens if touches_subject else ())))
-
-    named = {name: carried(tokens) for name, tokens in question.named.items()}
-    return replace(changed, context=question.context, named=named)
+    return question.reworded(runner.tokenizer, dict.fromkeys(question.mentions, other))
 
 
 def _one_for_one(runner: Runner, question: Question, other: str) -> Ids | None:

@@ -139,7 +139,7 @@ def trace(
         raise RelrecallError(
             f"A prompt is a text or a chat's messages, not a {type(prompt).__name__}. For facts, use trace_facts."
         )
-    asked, seconds = ask_prompts(runner, framing, prompts, subject, target), []
+    asked, seconds = ask_prompts(runner, framing, prompts, subject, target, rival), []
     if corrupted_prompt is not None:
         given = [corrupted_prompt] * len(prompts) if is_chat(corrupted_prompt) else corrupted_prompt
         seconds = [framing.question(runner, each) for each in for_each(prompts, "corrupted_prompt", given)]
@@ -155,7 +155,7 @@ def trace_facts(
     model: ModelLike,
     facts: FactsLike,
     *,
-    context: bool | None = ContextOptions.context,
+    context: bool = ContextOptions.context,
     kind: Kind | None = TraceOptions.kind,
     kinds: Sequence[Kind] | None = TraceOptions.kinds,
     window: int | None = TraceOptions.window,

@@ -24,6 +24,7 @@ from relrecall.questions.corruption import (
     where_they_differ,
 )
 from relrecall.questions.predictions import with_top_rivals
+from relrecall.questions.targets import require_answer_next
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import fact_clusters
 from relrecall.tracing.gate import require_threshold, warn_of_rounding
@@ -79,6 +80,10 @@ class Tracer:
         records: dict[int, dict[str, Any]] = {}
         for row, second in enumerate(seconds):
             question = cases[row].question
+            if (
+                not question.awaits_reply
+            ):  # it is read within the model's reply, which the second prompt lacks
+                require_answer_next(second)
             # To an edit, a subject that was given stays the subject, whatever else differs.
             spans = question.path().spans if question.mentions else None
             cases[row] = Case(where_they_differ(self._runner, question, second), (second.ids,), spans)
@@ -180,7 +185,6 @@ class Tracer:
             return cases
         runner, rows, questions = self._runner, list(cases), [case.question for case in cases.values()]
         if not self._has_rival:
-            _require_one_token(runner, questions)
             seconds = [case.others[0] for case in cases.values() if case.others]
             rivalled = dict(enumerate(with_top_rivals(runner, questions, seconds)))
         elif may_leave_out:
@@ -240,16 +244,6 @@ def _subjects_in(swap: Any) -> Facts | list[str]:
             f"swap takes other subjects' names, or facts to draw them from; not {swap!r:.60}."
         )
     return given
-
-
-def _require_one_token(runner: Runner, questions: Sequence[Question]) -> None:
-    """The likeliest other token would be only the start of an answer, such as "19" against "2004"."""
-    for question in questions:
-        if len(question.read) > 1:
-            raise RelrecallError(
-                f"{runner.tokenizer.decode(question.target).strip()!r} is read as several tokens, so no single token "
-                "can be its rival. Name one with rival=, or use measure='log_prob'."
-            )
 
 
 def _require_a_role(restoration: Restoration, cases: Cases) -> None:

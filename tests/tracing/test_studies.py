@@ -311,3 +311,17 @@ def test_a_pair_that_is_traced_for_both_types_of_target_survives_once(study):
     top = study.pairs.query("target_type == 'top' and traced")
     twice = replace(study, pairs=pd.concat([top, top.assign(target_type="candidate")], ignore_index=True))
     assert twice.tables()["surviving_targets"]["pairs"].sum() == len(top) > 0
+
+
+def test_a_study_gives_each_fact_its_context_in_every_wording(model):
+    row = dict(subject="Qx", object="the", relation="r", context="It is far.")
+    facts = rr.load_facts([row], templates=["[X] is in", "[X] was of"])
+    used, unused = (
+        rr.consistency(model, facts, threshold=-1, samples=1, **more) for more in ({}, {"context": False})
+    )
+    assert list(used.pairs.loc[0, ["base_prompt", "prompt"]]) == [
+        "It is far. Qx is in",
+        "It is far. Qx was of",
+    ]
+    assert unused.pairs["prompt"][0] == "Qx was of"
+    assert rr.trace_facts(model, facts, kinds=[]).facts["prompt"][0] == "It is far. Qx is in"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.fact_sources import FactsLike, as_facts
+from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Facts, with_omissions, with_one_object
 from relrecall.datasets.templates import fill, spaced_in
 from relrecall.errors import RelrecallError, require_choice, warn
@@ -22,9 +22,10 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
+from relrecall.options.recall import ContextOptions
 from relrecall.options.tracing import ConsistencyOptions, NoiseOptions, PairOptions, RestoringOptions
 from relrecall.questions.corruption import Noise
-from relrecall.questions.targets import spaced_answer, target_ids
+from relrecall.questions.targets import require_answer_next, spaced_answer, target_ids
 from relrecall.runs.jobs import Client
 from relrecall.tracing.gate import NON_FACTUAL, require_threshold, warn_of_rounding
 from relrecall.tracing.restoring.restoration import KINDS, Case, Kind, Restoration
@@ -38,6 +39,7 @@ from relrecall.tracing.studies.study import NO_TOKEN, Effects, Paraphrases, Stud
 
 
 @analysis(
+    ContextOptions,
     ConsistencyOptions,
     PairOptions,
     NoiseOptions,
@@ -50,6 +52,7 @@ def consistency(
     model: ModelLike,
     facts: FactsLike,
     *,
+    context: bool = ContextOptions.context,
     kind: Kind = ConsistencyOptions.kind,
     window: int | None = RestoringOptions.window,
     threshold: float = NoiseOptions.threshold,
@@ -77,10 +80,8 @@ def consistency(
             Each relation needs two templates or more.
     """
     runner = load_runner(model)
-    framing = Framing.of(runner, bos, chat, occurrence)
-    facts = with_one_object(as_facts(facts))
-    if framing.chat is not True:
-        facts = _spaced_alike(facts)
+    framing = Framing.of(runner, bos, chat, occurrence, context)
+    facts = _spaced_alike(with_one_object(framing.facts(facts)))
     require_metric(metric, values)
     require_threshold(threshold)
     _require_paraphrases(facts)
@@ -184,6 +185,7 @@ def _paraphrases(runner: Runner, facts: Facts, framing: Framing) -> list[Paraphr
     paraphrases = []
     for fact in facts:
         questions = framing.of_fact(runner, facts, replace(fact, prompt=None))
+        require_answer_next(questions[0])
         is_spaced = spaced_answer(questions[0], "object").startswith(" ")
         paraphrases.append(
             Paraphrases(questions, single_tokens(fact.candidates or facts.objects[fact.relation], is_spaced))
