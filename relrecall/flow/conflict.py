@@ -129,7 +129,8 @@ class _Posed(NamedTuple):
 def _posed(runner: Runner, framing: Framing, facts: Facts, fact: Fact, passage: str) -> _Posed | None:
     """The fact's three questions; None if its object and its rival have no token to compare."""
     assert fact.rival is not None
-    prompt, _ = base_prompt(facts, fact)
+    prompt = fact.messages[-1]["content"] if fact.messages else base_prompt(facts, fact)[0]
+    prompt = prompt.replace("{context}", "").strip() if fact.messages else prompt
 
     def giving(answer: str) -> str:
         """After the prompt, the answer is spaced as it will be scored."""

@@ -34,7 +34,7 @@ from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, RunningOptions
 from relrecall.options.recall import DiagnosisOptions
 from relrecall.plurals import counted
-from relrecall.questions.demonstrations import demonstrated
+from relrecall.questions.demonstrations import demonstrated, require_texts
 from relrecall.questions.targets import require_answer_next
 from relrecall.runs.jobs import Client
 
@@ -78,6 +78,7 @@ def diagnose(
     runner.require("unembedding", "A diagnosis")
     framing = Framing.of(runner, bos, chat, occurrence, context)
     facts = framing.facts(facts)
+    require_texts(facts, "A diagnosis")
     runner.warn_of_rounding("ranks")
     run, chosen, speller = Run(runner, cache, client), _chosen(facts, subjects), Speller(runner)
     accepted = [(*objects, *fact.aliases) for fact, objects in zip(facts, right_objects(facts), strict=True)]

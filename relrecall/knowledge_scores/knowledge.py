@@ -72,6 +72,7 @@ def knowledge_of(
     )
     relations = by_relation[[*METRICS, *baselines]].mean()
     relations = relations.assign(facts=by_relation.size(), templates=by_relation["templates"].max())
+    spans = ["spans"] if run.runner.named_tokens else []
     return Knowledge(
         settings=run.runner.settings
         | facts.settings
@@ -80,7 +81,8 @@ def knowledge_of(
         | ({"rival": True} if rival else {}),
         prompts=prompts,
         relations=relations.reset_index(),
-        facts=facts,
+        facts=facts.keeping("candidates", *["context"] * framing.context, *["rival"] * rival, *spans),
+        _given=facts,
     )
 
 

@@ -59,12 +59,14 @@ class Knowledge(Result):
             `consistency` (the share of pairs of templates that agree) and `consistent_accuracy` (right on all).
             `top_accuracy` is the share with `is_top` on the first template. Two baselines stand beside
             `accuracy`: `chance`, and `commonest`, that of always giving the relation's commonest object.
-        facts: The facts that were asked.
+        facts: The facts that were asked, without what was not used of them, such as rivals. `known` gives them whole,
+            unless the result was saved and loaded.
     """
 
     prompts: pd.DataFrame
     relations: pd.DataFrame
     facts: Facts
+    _given: Facts | None = None
 
     @property
     def intervals(self) -> pd.DataFrame:
@@ -200,7 +202,8 @@ class Knowledge(Result):
         )
 
     def _chosen(self, is_chosen: np.ndarray, how: str) -> Facts:
-        return selection(self.facts, is_chosen, f"{how}, in {self.settings['model']}")
+        facts = replace(self._given or self.facts, warnings=self.warnings)
+        return selection(facts, is_chosen, f"{how}, in {self.settings['model']}")
 
 
 def has_paraphrases(result: Knowledge) -> bool:

@@ -31,7 +31,7 @@ class Training:
 
     def __init__(self, prompts: Demonstrated, facts: Sequence[Fact], memory_budget: float | None) -> None:
         self._runner, self._budget = prompts.runner, memory_budget
-        self._questions = [prompts.question(fact.subject, facts) for fact in facts]
+        self._questions = [prompts.question(fact, facts) for fact in facts]
         self.states = states_of(self._runner, self._questions)
 
     def maps(self, layers: Sequence[int]) -> Maps:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from relrecall.datasets.fact_sources import FactsLike, as_facts
+from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import with_one_object
 from relrecall.errors import RelrecallError, require_count
 from relrecall.linear_maps.estimation import require_layers, require_numbers
@@ -40,6 +40,7 @@ def evaluate_lre(
     draws: int = MapTrialOptions.draws,
     most_facts: int = MapTrialOptions.most_facts,
     seed: int = MapTrialOptions.seed,
+    context: bool = MapTrialOptions.context,
     bos: Bos | NotGiven = FramingOptions.bos,
     chat: Chat | NotGiven = FramingOptions.chat,
     memory_budget: float | None = MemoryOptions.memory_budget,
@@ -52,8 +53,9 @@ def evaluate_lre(
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. Each relation's first template is used.
     """
-    facts, runner = with_one_object(as_facts(facts)), load_runner(model)
-    framing = Framing.of(runner, bos, chat)
+    runner = load_runner(model)
+    framing = Framing.of(runner, bos, chat, context=context)
+    facts = with_one_object(framing.facts(facts))
     runner.require("unembedding", "A linear relational embedding")
     require_count(2, n_train=n_train)
     require_count(draws=draws, most_facts=most_facts)
@@ -74,11 +76,11 @@ def evaluate_lre(
     relations, samples = [], []
     for name in dict.fromkeys(fact.relation for fact in facts):
         own, template = tuple(fact for fact in facts if fact.relation == name), template_of(facts, name, None)
-        samples.append(Demonstrated(runner, framing, template).question(own[0].subject, own[:n_train]))
+        samples.append(Demonstrated(runner, framing, template).question(own[0], own[:n_train]))
         relations.append(Relation(name, template, own, objects_of(facts, name), samples[-1].ids))
     runner.warn_of_idle_edits(
         [
-            Demonstrated(runner, framing, relation.template).question(fact.subject, ()).path()
+            Demonstrated(runner, framing, relation.template).question(fact, ()).path()
             for relation in (relations if runner.named_tokens else ())
             for fact in relation.facts
         ]

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.datasets.fact_sources import FactsLike, as_facts, load_facts
+from relrecall.datasets.fact_sources import FactsLike, load_facts
 from relrecall.datasets.facts import Fact, Facts, with_one_object
 from relrecall.datasets.readers.rows import tidy
 from relrecall.errors import RelrecallError, require_count, require_text, warn
@@ -91,14 +91,14 @@ class LRE(Result):
         """The object that the map gives each subject: rows of `subject`, `rank`, `prediction` and `probability`.
 
         Args:
-            subjects: One subject, a list of them, or `Facts`.
+            subjects: One subject, a list of them, or `Facts`, which bring their contexts.
             top: How many tokens to give for each.
         """
         require_count(top=top)
         listed = [subjects] if isinstance(subjects, str | Fact) else list(subjects)
         names = [subject.subject if isinstance(subject, Fact) else subject for subject in listed]
         runner = self._runner()
-        chances, tokens, _ = self._read(runner, self._states(runner, names).subject[:, self.layer], top)
+        chances, tokens, _ = self._read(runner, self._states(runner, listed).subject[:, self.layer], top)
         rows = [
             (
                 name,
@@ -111,7 +111,7 @@ class LRE(Result):
         ]
         return pd.DataFrame(rows, columns=["subject", "rank", "prediction", "probability"])
 
-    @in_full_precision()
+    @analysis()
     def lens(self, text: str, *, target: str | None = None) -> AttributeLens:
         """The attribute lens: apply the map at every layer and token of a text.
 
@@ -231,13 +231,13 @@ class LRE(Result):
         )
         return runner
 
-    def _states(self, runner: Runner, subjects: Sequence[str]) -> States:
-        if not subjects or not all(isinstance(subject, str) and subject.strip() for subject in subjects):
+    def _states(self, runner: Runner, subjects: Sequence[str | Fact]) -> States:
+        names = [each.subject if isinstance(each, Fact) else each for each in subjects]
+        if not names or not all(isinstance(name, str) and name.strip() for name in names):
             raise RelrecallError("Give one or more subjects, each as some text.")
+        asked = [each if isinstance(each, Fact) else tidy(each).strip() for each in subjects]
         prompts = self._prompts(runner)
-        return states_of(
-            runner, [prompts.question(tidy(subject).strip(), self.training) for subject in subjects]
-        )
+        return states_of(runner, [prompts.question(each, self.training) for each in asked])
 
     @property
     def _lead(self) -> tuple[int, ...]:
@@ -272,6 +272,7 @@ def fit_lre(
     layer: int,
     beta: float = MapOptions.beta,
     template: str | None = None,
+    context: bool = MapOptions.context,
     bos: Bos | NotGiven = FramingOptions.bos,
     chat: Chat | NotGiven = FramingOptions.chat,
     memory_budget: float | None = MemoryOptions.memory_budget,
@@ -286,13 +287,14 @@ def fit_lre(
         layer: The block whose output at the subject's last token is mapped. `evaluate_lre` chooses one.
         template: The prompt, as "The capital of [X] is". By default the relation's first template.
     """
-    facts = _training_facts(facts, template)
     require_numbers(beta=beta)
     model = load_model(model)
     runner = runner_of(model)
     require_layers(runner, [layer])
     runner.require("unembedding", "A linear relational embedding")
-    framing, relation = Framing.of(runner, bos, chat), facts[0].relation
+    framing = Framing.of(runner, bos, chat, context=context)
+    facts = _training_facts(framing, facts, template)
+    relation = facts[0].relation
     prompts = Demonstrated(runner, framing, template_of(facts, relation, template))
     prompts, token_of = prompts.for_objects(objects_of(facts, relation))
     if indistinct := [fact.object for fact in facts if fact.object not in token_of]:
@@ -300,7 +302,7 @@ def fit_lre(
             f"A map gives one token, and in this relation {NOT_APART}, such as {indistinct[0]!r}. Choose facts whose "
             "objects differ at their first token, or at the first after those that all share."
         )
-    runner.warn_of_idle_edits([prompts.question(fact.subject, facts).path() for fact in facts])
+    runner.warn_of_idle_edits([prompts.question(fact, facts).path() for fact in facts])
     maps, reference = Training(prompts, facts, memory_budget).maps([layer]), _reference_states(runner)
     choices = {
         "relation": facts[0].relation,
@@ -312,21 +314,21 @@ def fit_lre(
         settings=runner.settings
         | facts.settings
         | choices
-        | framing.settings(runner, prompts.question(facts[0].subject, ())),
+        | framing.settings(runner, prompts.question(facts[0], ())),
         weight=maps.weight[0].cpu(),
         bias=maps.bias[0].cpu(),
-        training=facts.items,
+        training=facts.keeping(*["context"] * context).items,
         witness=reference.states,
         witness_ids=reference.ids,
         _link=ModelLink(model),
     )
 
 
-def _training_facts(source: Any, template: str | None) -> Facts:
+def _training_facts(framing: Framing, source: Any, template: str | None) -> Facts:
     given = (
         source if template is None or isinstance(source, Facts) else load_facts(source, templates=template)
     )
-    facts = with_one_object(as_facts(given))
+    facts = with_one_object(framing.facts(given))
     if len(relations := sorted({fact.relation for fact in facts})) > 1:
         raise RelrecallError(
             f"A map is of one relation, and these facts have {len(relations)}. Load them with relations=."

@@ -16,8 +16,8 @@ from relrecall.models.framing import Framing
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
-from relrecall.questions.demonstrations import demonstrated
-from relrecall.questions.targets import NUMBER, common_start, read_tokens, target_ids
+from relrecall.questions.demonstrations import demonstrated, require_texts
+from relrecall.questions.targets import NUMBER, PART_OF_A_LETTER, common_start, read_tokens, target_ids
 
 NOT_APART = "one token does not tell its objects apart"
 
@@ -35,8 +35,8 @@ class Demonstrated(NamedTuple):
     template: str
     lead: Ids = ()
 
-    def question(self, subject: str, demonstrations: Sequence[Fact]) -> Question:
-        question = demonstrated(self.runner, self.framing, self.template, subject, demonstrations)
+    def question(self, asked: str | Fact, demonstrations: Sequence[Fact]) -> Question:
+        question = demonstrated(self.runner, self.framing, self.template, asked, demonstrations)
         any_token = 0  # a target's last token is never run
         return replace(
             question, target=(*self.lead, any_token), read=range(len(self.lead), len(self.lead) + 1)
@@ -46,7 +46,7 @@ class Demonstrated(NamedTuple):
         """These prompts with the objects' lead, and the token after it that stands for each object.
 
         A number has none if another object shares it, as 1989 and 1945 would be one answer. If that is so in a relation
-        of numbers alone, none has.
+        of numbers alone, none has. Nor has an object whose token is a part of a letter that another shares.
         """
         question, tokenizer = self.question("subject", ()), self.runner.tokenizer
         answers = {name: target_ids(self.runner, question, name) for name in names}
@@ -56,6 +56,10 @@ class Demonstrated(NamedTuple):
             if len(answers) > 1
             else first[: read_tokens(tokenizer, first).start]
         )
+
+        def is_part_of_a_letter(token: int) -> bool:
+            return set(tokenizer.decode([*lead, token]).strip()) == {PART_OF_A_LETTER}
+
         sharing = defaultdict(list)
         for name, ids in answers.items():
             sharing[ids[len(lead)]].append(name)
@@ -63,7 +67,8 @@ class Demonstrated(NamedTuple):
             name: token
             for token, own in sharing.items()
             for name in own
-            if tokenizer.decode([token]).strip() and (len(own) == 1 or not NUMBER.match(name))
+            if tokenizer.decode([token]).strip()
+            and (len(own) == 1 or not (NUMBER.match(name) or is_part_of_a_letter(token)))
         }
         if len(tokens) < len(answers) and all(map(NUMBER.match, answers)):
             tokens = {}
@@ -76,6 +81,7 @@ def template_of(facts: Facts, relation: str, template: str | None) -> str:
         return parse_template(template)
     if facts.templates.get(relation):
         return facts.templates[relation][0]
+    require_texts(facts, "A linear map")
     own = {all_prompts(facts, fact)[0][0] for fact in facts if fact.relation == relation}
     if len(own) > 1:
         raise RelrecallError(

@@ -48,7 +48,7 @@ class Relation(NamedTuple):
         return (
             self.name,
             self.template,
-            [(fact.subject, fact.object) for fact in self.facts],
+            [(fact.subject, fact.object, fact.context, sorted(fact.spans.items())) for fact in self.facts],
             self.objects,
             self.sample,
         )
@@ -91,14 +91,14 @@ def _run_relations(
 
 
 TRIALS = Task(
-    "linear maps", 1, "Fitting linear maps", _run_relations, Outcome, lambda relation, **_: math.inf
+    "linear maps", 2, "Fitting linear maps", _run_relations, Outcome, lambda relation, **_: math.inf
 )
 
 
 def _run_relation(
     protocol: Protocol, budget: float | None, prompts: Demonstrated, relation: Relation
 ) -> Outcome:
-    if prompts.question(relation.facts[0].subject, relation.facts[: protocol.n_train]).ids != relation.sample:
+    if prompts.question(relation.facts[0], relation.facts[: protocol.n_train]).ids != relation.sample:
         raise RelrecallError(
             "A worker's tokenizer or chat template gives other prompts than yours. Save your tokenizer into the "
             "model's folder, or leave client out."
@@ -130,7 +130,7 @@ def _known(
     prompts: Demonstrated, token_of: dict[str, int], facts: Sequence[Fact], demonstrations: Sequence[Fact]
 ) -> _Held:
     """Those whose object's token the model predicts, after the demonstrations."""
-    questions = [prompts.question(fact.subject, demonstrations) for fact in facts]
+    questions = [prompts.question(fact, demonstrations) for fact in facts]
     tokens = torch.tensor([token_of[fact.object] for fact in facts])
     states = states_of(prompts.runner, questions)
     rows = torch.nonzero(_read(prompts.runner, states.final, tokens)[0] == tokens)[:, 0].tolist()

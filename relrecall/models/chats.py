@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from relrecall.datasets.messages import Messages, checked_messages
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 from relrecall.models.runner import Runner
 
-Messages = Sequence[Mapping[str, str]]
 Chat = bool | str | Messages
 USER, ASSISTANT = "user", "assistant"
 _SLOT = re.compile(r"\{(\{\w+\})\}|\{(\w+)\}")  # doubled braces are only text
@@ -51,14 +51,8 @@ def is_chat(prompt: object) -> bool:
 
 
 def roles_and_contents(messages: Any) -> list[tuple[str, str]]:
-    for message in messages:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(key), str) for key in ("role", "content")
-        ):
-            raise RelrecallError(
-                f"Each message needs a role and a content, as text. {message!r:.60} has not."
-            )
-    return [(message["role"], unicodedata.normalize("NFC", message["content"])) for message in messages]
+    checked = checked_messages(messages)
+    return [(message["role"], unicodedata.normalize("NFC", message["content"])) for message in checked]
 
 
 def turns_of(chat: Chat) -> list[tuple[str, str]]:
@@ -80,7 +74,7 @@ def filled(content: str, values: Mapping[str, str]) -> list[Piece]:
     pieces: list[Piece] = []
     for place, text in enumerate(_SLOT.split(content)):
         if text and place % 3 == 2:
-            pieces.append(Piece(values[text], text))
+            pieces.append(Piece(values[text], text) if text in values else Piece(f"{{{text}}}"))
         elif text:
             pieces.append(Piece(text.lstrip() if pieces and not pieces[-1].text else text))
     while pieces and not pieces[-1].slot and not pieces[-1].text.strip():

@@ -11,10 +11,11 @@ import regex
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts, all_prompts, has_ambiguous_subject, having
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
+from relrecall.datasets.messages import Messages, plain_text
 from relrecall.errors import RelrecallError, require_bos, require_count, require_text, warn
 from relrecall.extents import Extent, overlap
 from relrecall.models import chats
-from relrecall.models.chats import Chat, Framed, Messages, Piece, Turn, is_chat
+from relrecall.models.chats import Chat, Framed, Piece, Turn, is_chat
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
@@ -72,8 +73,8 @@ class Framing:
     @classmethod
     def saved_in(cls, settings: Mapping[str, Any]) -> "Framing":
         """The framing that a result was made with."""
-        bos = settings.get("bos")
-        return cls(bos and settings.get("bos_token") or bos, settings.get("chat", False))
+        bos = settings.get("bos_token") or True if settings.get("bos") else settings.get("bos")
+        return cls(bos, settings.get("chat", False), context="context" not in settings.get("unused", ()))
 
     def opening(self, *, in_chat: bool) -> Bos:
         """The `bos` for a plain text, or for one in a chat template."""
@@ -136,6 +137,11 @@ class Framing:
         """A fact's question in each of its templates, or in the first `count`. They have no target yet."""
         if runner.named_tokens:  # to a verb, only an edit makes it matter which mention is meant
             self.require_plain_subjects([fact])
+        if fact.messages:
+            framed = self._framed(runner, fact.messages, self._values(fact))
+            mentions = self._found(framed, fact.subject, must_choose=False)
+            ((template, _),) = all_prompts(facts, fact)
+            return [replace(self._question(runner, framed, mentions, fact), fact=fact, template=template)]
         return [
             replace(self.located(runner, *prompt, fact), fact=fact, template=template)
             for template, prompt in all_prompts(facts, fact)[:count]
@@ -166,8 +172,8 @@ class Framing:
         if self.occurrence is None and (repeating := list(filter(has_ambiguous_subject, facts))):
             raise RelrecallError(
                 f"{counted(len(repeating), 'prompt names its', 'prompts name their')} subject more than once, as in "
-                f"{repeating[0].prompt!r:.80}. Say which mention is meant: pass occurrence= (--occurrence; 1 is the "
-                "first, and 'all' is every one), or give the facts a subject_offset."
+                f"{plain_text(repeating[0].prompt or '')!r:.80}. Say which mention is meant: pass "
+                "occurrence= (--occurrence; 1 is the first, 'all' is every one), or give the facts a subject_offset."
             )
 
     def settings(self, runner: Runner, question: Question) -> dict[str, Any]:
@@ -185,12 +191,12 @@ class Framing:
     def _values(self, fact: Fact | None) -> dict[str, str]:
         """What a fact puts in each slot."""
         if fact is None:
-            return {}
+            return {"context": ""}
         own = {name: value for name in FACT_SLOTS if (value := getattr(fact, name))}
         context = fact.context if self.context and fact.context and fact.context.strip() else ""
         return {**fact.spans, **own, "context": context}
 
-    def _found(self, framed: Framed, subject: str) -> list[Extent]:
+    def _found(self, framed: Framed, subject: str, *, must_choose: bool = True) -> list[Extent]:
         """The subject's mentions, where nothing marks it. Its slots count, and so does one mention beside them."""
         mentions = _mentions(framed, subject) if subject.strip() else []
         slots = framed.slots.get("subject", []) if subject.strip() else []
@@ -203,7 +209,7 @@ class Framing:
         mentions = sorted([*slots, *others])
         return (
             mentions
-            if self.occurrence is None and not others[1:]
+            if self.occurrence is None and not (must_choose and others[1:])
             else self._chosen(mentions, subject, framed)
         )
 
@@ -237,7 +243,7 @@ class Framing:
         elif not isinstance(self.chat, bool) and self.chat != runner.framing.get("chat"):
             raise RelrecallError("These messages are a chat already. Leave chat out.")
         else:
-            turns = _own_turns(prompt)
+            turns = _own_turns(prompt, values.get("context"))
         turns = chats.with_context(turns, values.get("context", ""))
         if isinstance(prompt, str) and not self.chat:
             return chats.as_plain_text(turns)
@@ -316,13 +322,19 @@ def _typed(prompt: Prompt, values: Mapping[str, str]) -> Prompt:
     return [{"role": role, "content": filled(content)} for role, content in chats.roles_and_contents(prompt)]
 
 
-def _own_turns(messages: Messages) -> list[Turn]:
-    """The turns of a prompt that is a chat. All their words are the prompt's."""
+def _own_turns(messages: Messages, context: str | None) -> list[Turn]:
+    """The turns of a prompt that is a chat. All their words are the prompt's, but for a fact's context."""
+
+    def pieces(content: str) -> list[Piece]:
+        has_slot = context is not None and "{context}" in content
+        own = chats.filled(content, {"context": context or ""}) if has_slot else [Piece(content)]
+        return [Piece(piece.text, piece.slot or "prompt") for piece in own if piece.text]
+
     *earlier, (role, last) = chats.roles_and_contents(messages)
-    turns = [*earlier, (role, clean_prompt(last))]
-    if not any(content for _, content in turns):
+    turns = [Turn(role, pieces(content)) for role, content in [*earlier, (role, clean_prompt(last))]]
+    if not any(turn.pieces for turn in turns):
         raise RelrecallError("A prompt is empty. Give some text.")
-    return [Turn(role, [Piece(content, "prompt")] if content else []) for role, content in turns]
+    return turns
 
 
 def _unfilled(name: str, where: str) -> str:

@@ -99,6 +99,12 @@ class KnockoutOptions(WindowOptions):
         type=name_and_tokens,
         metavar="NAME=TOKENS",
     )
+    average: str = option(
+        "probabilities",
+        'How facts are averaged. "probabilities" gives the change in their mean probability. "ratios" gives the mean '
+        "of each one's relative change, as Geva et al. do; one unlikely answer can then outweigh all the others.",
+        choices=("probabilities", "ratios"),
+    )
 
 
 @dataclass(frozen=True)
@@ -217,14 +223,14 @@ class PairingOptions:
 
 
 @dataclass(frozen=True)
-class MapOptions:
+class MapOptions(ContextOptions):
     """The map"""
 
     beta: float = option(2.25, "The factor on the map. The default is its authors' choice for GPT-2 XL.")
 
 
 @dataclass(frozen=True)
-class MapTrialOptions:
+class MapTrialOptions(ContextOptions):
     """Choosing and testing maps"""
 
     layers: Sequence[int] | None = option(

@@ -1,13 +1,22 @@
 """A subject's question after some facts of its relation, which show the model what is asked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.templates import fill, spaced_in
+from relrecall.errors import RelrecallError
 from relrecall.models.framing import Framing
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
+
+
+def require_texts(facts: Iterable[Fact], analysis: str) -> None:
+    if any(fact.messages for fact in facts):
+        raise RelrecallError(
+            f"{analysis} puts other facts' prompts before a fact's own, which it cannot do with messages. Give the "
+            "facts prompts or templates that are texts, and their turns as chat=."
+        )
 
 
 def demonstrated(

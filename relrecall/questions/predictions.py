@@ -71,7 +71,9 @@ def prediction(
     while len(tokens) < most_steps and is_unfinished(tokenizer.decode(tokens)):
         steps += yield [after(tokenizer, question, tokens)]
         tokens += (steps[-1].top,)
-    length = read_tokens(tokenizer, tokens).stop
+    read = read_tokens(tokenizer, tokens)
+    is_broken = tokenizer.decode(tokens).lstrip().startswith(PART_OF_A_LETTER)  # no letter came of it
+    length = read.start + 1 if is_broken else read.stop
     return Prediction(tokens[:length], sum(step.top_log_probability for step in steps[:length]))
 
 
@@ -161,7 +163,7 @@ def is_unfinished(text: str) -> bool:
 
 
 def _lacks_a_letter(text: str) -> bool:
-    return text.lstrip().startswith(PART_OF_A_LETTER)
+    return set(text.lstrip()) == {PART_OF_A_LETTER}
 
 
 def _separators(tokenizer: Tokenizer) -> list[int]:

@@ -95,6 +95,8 @@ def target_ids(runner: Runner, question: Question, target: Target) -> Ids:
 
 def spaced_answer(question: Question, name: str) -> str:
     """The answer, with the space that the template puts before it; without one, that would stand before a word."""
+    if name[:1].isspace():
+        return name
     if question.gap is not None:
         return question.gap + name
     ends_otherwise = question.written[-1][1] < len(question.text)

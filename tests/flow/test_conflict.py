@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from conftest import DATA, needs_data
-from tiny import assert_near, hf_blocks, hf_logits, make_hf, make_tokenizer
+from tiny import assert_far, assert_near, hf_blocks, hf_logits, make_hf, make_tokenizer
 
 import relrecall as rr
+from relrecall.questions import naming
 
 FACT = rr.Fact(
     "Oslo",
@@ -79,16 +80,68 @@ def test_the_context_and_each_named_span_are_sources_of_direct_effects(model):
 @pytest.mark.parametrize(
     "analysis", [rr.knowledge, rr.knockout, rr.logit_lens, rr.direct_effects, rr.trace_facts]
 )
-def test_an_analysis_says_when_it_does_not_use_them(model, analysis):
-    twice = [FACT, replace(FACT, context="Oslo is far.")]
-    with pytest.warns(UserWarning) as warned:
-        result = analysis(model, twice)
-    messages = " ".join(str(warning.message) for warning in warned)
-    assert all(part in messages for part in ("Pass context=True", "Pass rival=True", "1 repeated fact:"))
-    assert len(result.facts) == 1 and "context not used, rival not used" in result._repr_html_()
-    assert len(analysis(model, twice, context=True, rival=False).facts) == 2
-    with pytest.raises(rr.RelrecallError, match="No fact has a context"):
-        analysis(model, "sample", context=True)
+def test_an_analysis_uses_each_context_unless_it_is_told_not_to(model, analysis, recwarn):
+    facts = [FACT, replace(FACT, context="Oslo is far."), replace(FACT, context=None)]
+    result = analysis(model, facts)
+    table = result.prompts if analysis is rr.knowledge else result.facts
+    assert list(table["prompt"]) == [TEXT[3:], f"Oslo is far. {FACT.prompt}", FACT.prompt]
+    assert not recwarn and "rival_probability" not in table and result.settings["context"]
+    with pytest.warns(UserWarning, match="2 repeated facts"):
+        result = analysis(model, facts, context=False)
+    assert len(result.facts) == 1 and "context not used" in result._repr_html_()
+
+
+def test_the_verbs_the_diagnosis_and_the_linear_maps_use_the_context(model):
+    assert_near(model.logits([FACT])[0], hf_logits(make_hf("llama"), TEXT))
+    assert list(rr.diagnose(model, [FACT]).facts["prompt"]) == [TEXT[3:]]
+    facts = [FACT, rr.Fact("Lima", "the", "", "The city of Lima is in", context="It is far.")]
+    used, unused = (rr.fit_lre(model, facts, layer=0, context=each) for each in (True, False))
+    assert_far(used.weight, unused.weight)
+    assert_near(
+        unused.weight, rr.fit_lre(model, [replace(fact, context=None) for fact in facts], layer=0).weight
+    )
+    assert not any(fact.context or fact.rival for fact in unused.training)
+
+
+@pytest.mark.parametrize(
+    ("template", "passage"),
+    [
+        ("Capital of [X] ([Y])", "Capital of Chad (Lima."),
+        ("[X]的首都是[Y]", "Chad的首都是Lima."),
+        ("[X] has [Y]", "Chad has Lima."),
+    ],
+)
+def test_the_passage_spaces_its_answer_as_it_is_scored(model, template, passage):
+    facts = rr.load_facts(
+        [dict(subject="Chad", object="Oslo", rival="Lima", relation="r")], templates=template
+    )
+    assert rr.conflict(model, facts, explain=False).facts["prompt"][0].startswith(f"Redefine: {passage} ")
+
+
+def test_a_conflict_records_the_top_token_and_no_relation_takes_a_groups_name(model):
+    facts = [replace(FACT, relation=name) for name in ("known", "all")]
+    result = rr.conflict(model, facts, explain=False)
+    top = make_tokenizer().decode(hf_logits(make_hf("llama"), TEXT)[-1].argmax())
+    assert list(result.facts["top_token"]) == [top] * 2
+    shares = replace(result, facts=result.facts.assign(known=True)).shares.drop_duplicates("group")
+    assert dict(zip(shares["group"], shares["count"], strict=True)) == {
+        "all": 2,
+        "known": 2,
+        "known, object not in subject": 2,
+        "known, of known": 1,
+        "known, of all": 1,
+    }
+
+
+def test_a_context_is_searched_for_few_of_its_relations_objects(monkeypatch):
+    searches, search = [], naming.whole_word_spans
+    monkeypatch.setattr(naming, "whole_word_spans", lambda *given: searches.append(given) or search(*given))
+    names = tuple(f"Town {number}" for number in range(1000))
+    assert naming.named_in("Ada left town  17 for Town 170.", "Ada", (), names) == [
+        ((9, 17), "Town 17"),
+        ((22, 30), "Town 170"),
+    ]
+    assert len(searches) < 10
 
 
 def test_a_conflict_asks_three_times_and_its_own_context_is_the_passage_that_it_is(model):

@@ -80,12 +80,13 @@ def test_a_real_model_knows_what_it_says_and_guessable_answers_are_flagged(gpt2)
     assert list(table["in_subject"]) == [False, False, False, True, False] and list(
         table["guessable"][2:]
     ) == [False, False, True]
-    assert [fact.subject for fact in result.unknown()] == ["Lima"] and len(result.known()) == 4
+    assert [fact.subject for fact in result.unknown()] == ["Lima"] and len(result.known(flagged=True)) == 4
+    assert [fact.subject for fact in result.known()] == ["Paris", "Paris"]
     assert {"Nokia Lumia", "Qwzx"} < {fact.subject for fact in result.unknown(flagged=False)}
     assert rr.knowledge(gpt2, result.facts[:1], bos=False).prompts["probability"][0] == pytest.approx(
         0.04, abs=0.01
     )
-    assert len(rr.trace_facts(gpt2, result.known(), kinds=[]).facts) == 4
+    assert len(rr.trace_facts(gpt2, result.known(), kinds=[]).facts) == 2
 
 
 def test_an_interrupted_run_resumes(model, cache, monkeypatch, passes):
@@ -124,3 +125,40 @@ def test_models_line_up_and_give_the_facts_that_all_know(model, tmp_path):
     )
     with pytest.raises(rr.RelrecallError, match="different facts"):
         rr.compare_knowledge([results[0], rr.knowledge(model, FACTS)])
+
+
+def test_an_answer_in_the_context_is_said_and_flagged_but_not_known(gpt2):
+    homes = {"Alice": "Paris", "Bob": "Madrid"}
+    facts = [
+        rr.Fact(name, city, "r", f"{name} lives in", context=f"{name} lives in {city}.")
+        for name, city in homes.items()
+    ]
+    result = rr.knowledge(gpt2, facts)
+    assert result.prompts["is_top"].all() and result.prompts["in_context"].all()
+    assert (len(result.known()), len(result.known(flagged=True)), len(result.unknown())) == (0, 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("subject", "answer", "expected"),
+    [
+        ("Nokia Lumia", "nokia", True),
+        ("Tunisia", "Tunis", True),
+        ("Romania", "Oman", False),
+        ("Apollo 11", "11", True),
+        ("Apollo 11", "1", False),
+        ("東京大学", "東京", True),
+    ],
+)
+def test_an_answer_is_in_the_subject_if_it_begins_a_word_there(model, subject, answer, expected):
+    facts = [rr.Fact(subject, answer, "", f"{subject} is", rival="Peru")]
+    assert rr.knowledge(model, facts).prompts["in_subject"][0] == expected
+    assert rr.conflict(model, facts, explain=False).facts["in_subject"][0] == expected
+
+
+def test_a_result_stores_only_what_it_used_and_still_gives_whole_facts(model, tmp_path):
+    fact = rr.Fact(
+        "Oslo", "Norway", "", "Oslo is in", context="Unused.", rival="Peru", paraphrases=["Unasked"]
+    )
+    result = rr.knowledge(model, [fact], context=False)
+    assert list(result.unknown()) == [fact]
+    assert list(rr.load(result.save(tmp_path)).facts) == [rr.Fact("Oslo", "Norway", "", "Oslo is in")]

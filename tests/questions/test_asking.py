@@ -1,6 +1,7 @@
 """Every analysis poses one prompt in one way."""
 
 import warnings
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -53,18 +54,6 @@ def test_a_models_framing_binds_every_analysis_and_verb_and_a_calls_own_wins(fra
     assert (recall.prompts[0].token_ids[0] == 0) == (framing["bos"] is True)
 
 
-def test_defaults_that_frame_a_model_in_two_ways_warn_once():
-    model = adopt(make_hf("llama"))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        probabilities(model.with_framing(bos=True))
-        rr.trace(model, PROMPT, subject=SUBJECT, samples=1)
-        assert not caught
-        probabilities(model)
-    (warning,) = caught
-    assert "with_framing(bos=True)" in str(warning.message) and warning.filename == __file__
-
-
 def test_a_list_of_prompts_equals_each_alone(model):
     asked = dict(prompt=[PROMPT, "Lima is in"], subject=["Oslo", "Lima"], target=["Norway", None])
     each = [dict(zip(asked, values, strict=True)) for values in zip(*asked.values(), strict=True)]
@@ -80,8 +69,9 @@ def test_a_list_of_prompts_equals_each_alone(model):
 
 def test_a_text_is_a_prompt_unless_it_names_a_file(model, tmp_path):
     prompt = "The settings of npm are in package.json"
-    with pytest.warns(UserWarning, match="taken as a prompt"):
-        assert rr.logit_lens(model, prompt).facts["prompt"][0] == prompt
+    with pytest.raises(rr.RelrecallError, match="There is no file.*target="):
+        rr.logit_lens(model, prompt)
+    assert rr.logit_lens(model, prompt, target="and").facts["prompt"][0] == prompt
     files = [tmp_path / "my facts.csv", tmp_path / "more.csv"]
     for path, city in zip(files, ("Oslo", "Lima"), strict=True):
         path.write_text(f"subject,object,prompt\n{city},Peru,{city} is in\n")
@@ -122,8 +112,12 @@ def test_a_fact_that_names_its_subject_twice_takes_the_mention_asked_for(model):
     facts = [rr.Fact("Oslo", "Norway", "r", prompt)]
     typed = [rr.knockout(model, prompt, subject="Oslo", target="Norway", occurrence=each) for each in (1, 2)]
     assert_far(*(each.change["subject"] for each in typed))
-    with pytest.warns(UserWarning, match="name their subject more than once"):
-        assert rr.knockout(model, facts).settings["groups"] == typed[0].settings["groups"]
+    for analysis in (rr.knockout, rr.knowledge, rr.conflict):
+        with pytest.raises(rr.RelrecallError, match="more than once.*occurrence="):
+            analysis(model, [replace(facts[0], rival="Peru")])
+    assert model.generate(facts, 1) == [model.generate(prompt, 1)]
+    marked = [replace(facts[0], subject_offset=0)]
+    assert rr.knockout(model, marked).settings["groups"] == typed[0].settings["groups"]
     with warnings.catch_warnings(action="error"):
         assert rr.knockout(model, facts, occurrence=2).settings["groups"] == typed[1].settings["groups"]
         effects = rr.trace_facts(model, facts, kinds=[], occurrence=2, bos=True).facts["total_effect"]

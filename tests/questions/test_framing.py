@@ -35,7 +35,8 @@ def test_bos(adds_one, bos, opening):
 
 def test_a_chat_goes_through_the_template_and_all_mentions_are_corrupted(model):
     asked = rr.trace(model, "Where is Oslo?", subject="Oslo", chat=True, target=[7])
-    assert asked.prompt == CHAT and asked.p_clean == pytest.approx(chance(CHAT, 7), rel=1e-4)
+    opened = f"{CHAT}<|user|>assistant\n"
+    assert asked.prompt == opened and asked.p_clean == pytest.approx(chance(opened, 7), rel=1e-4)
     options = dict(subject="Oslo", occurrence="all", target=[7], kind="mlp", subject_only=True)
     messages = [{"role": "user", "content": "Where is Oslo?"}, {"role": "assistant", "content": "Oslo is in"}]
     fast, plain = (
@@ -81,8 +82,26 @@ def test_a_framed_study_is_cached_apart_and_repaired_as_it_ran(model):
     assert rr.repair(model, framed, limit=1).settings["chat"] == "Go on."
 
 
-@pytest.fixture(scope="module")
-def plain(model):
-    return rr.extract(
-        model, rr.load_examples("sample", order="subject-first", per_relation=4), layout="plain"
+@pytest.mark.parametrize("adds_one", [False, True])
+def test_a_chat_template_decides_its_own_opening(adds_one):
+    tokenizer = make_tokenizer(
+        bos=adds_one, chat="{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
     )
+    model = rr.load_model(make_hf("llama"), tokenizer=tokenizer)
+    for options, opening in (({}, ""), ({"bos": True}, "<s>")):
+        result = rr.direct_effects(model, "Hello", chat=True, **options)
+        assert "".join(result.tokens).startswith(f"{opening}user:") and result.settings["bos"] == bool(
+            opening
+        )
+
+
+@pytest.mark.parametrize("framing", [{}, {"bos": False}, {"bos": "</s>"}])
+def test_the_models_tokenizer_gives_what_the_verbs_run_and_is_called_as_a_hugging_face_one(model, framing):
+    model, texts = model.with_framing(**framing), ["Oslo is in", "Lima"]
+    batch = model.tokenizer(texts, return_tensors="pt", padding=True)
+    assert batch["input_ids"][0].tolist() == list(model.tokenizer.encode(texts[0]).ids)
+    assert_near(make_hf("llama")(batch["input_ids"]).logits[0].detach(), model.logits(texts[0]))
+    assert model.tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True) == texts
+    assert model.tokenizer.decode(batch["input_ids"][0], skip_special_tokens=True) == texts[0]
+    assert model.tokenizer(" in", add_special_tokens=False).input_ids == make_tokenizer()(" in").input_ids
+    assert model.tokenizer.source.pad_token is None

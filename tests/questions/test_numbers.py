@@ -93,8 +93,8 @@ def test_the_lens_map_reaches_the_position_that_predicts_a_number(smol):
     assert (last["token"], last["target_token"], last["rank"]) == (" ", "1", 1)
 
 
-def test_a_default_rival_of_one_digit_is_warned_of(model):
-    with pytest.warns(UserWarning, match="default rival is one token"):
+def test_a_default_rival_of_one_digit_is_refused(model):
+    with pytest.raises(rr.RelrecallError, match="default rival is one token"):
         rr.trace(
             model, "Oslo fell in", subject="Oslo", target="7354", measure="logit_diff", samples=1, token=-1
         )
@@ -122,19 +122,13 @@ def test_a_linear_map_reads_after_what_all_objects_share_or_declines(smol):
     assert prediction.startswith(" 19") and prediction.strip().isdecimal()
 
 
-def test_a_bos_is_never_a_turn_marker_and_a_saved_probe_keeps_its_token(smol, tmp_path):
+def test_a_bos_is_never_a_turn_marker(smol):
     traced = rr.trace(smol, "Oslo is in", subject="Oslo", token=-1, samples=1, bos=True)
     assert traced.tokens[0] == traced.settings["bos_token"] == "<|endoftext|>"
     chat = rr.logit_lens(smol, "Hello", chat=True, bos=True)
     assert chat.settings.get("bos_token") is None
-
-    examples = rr.load_examples("sample", per_relation=1, order="subject-first")[:2]
-    recall = rr.extract(smol, examples, features=["att_h"], layout="plain", bos="<|im_start|>")
-    probe = rr.fit_probe(recall, probe="ridge", n_features=5, scannable=False)
-    del probe.settings["bos_token"]  # as a probe of format 1 that was fitted with bos=True
-    assert (
-        rr.load(probe.save(tmp_path), model=smol).explain(examples[0], gxa=False).tokens[0] == "<|im_start|>"
-    )
+    old = rr.logit_lens(smol, "Hello", bos="bos_token")  # as the migration names it in files that do not
+    assert old.settings["bos_token"] == "<|im_start|>"
 
 
 @pytest.mark.parametrize("number", ["3.5", "1,000", "-5", "\N{MINUS SIGN}5", "$10,000", "-$5", ".5"])
@@ -147,7 +141,7 @@ def test_a_top_prediction_goes_on_after_a_sign_whichever_number_is_the_target(gp
     prompt = "It costs $10,000. It costs $10,000. It costs"
     facts = rr.logit_lens(gpt2, [prompt] * 3, target=[None, "7", "$10.5"]).facts
     assert {facts["target"][0], *facts["prediction"]} == {" $10,000"}
-    with pytest.warns(UserWarning, match="token ids of one answer"):
+    with pytest.raises(rr.RelrecallError, match="one answer's token ids"):
         rr.logit_lens(gpt2, [prompt] * 2, target=[1989, 1945])
 
 
@@ -159,3 +153,10 @@ def test_a_trace_has_no_contrast_with_a_rival_that_its_target_begins(model):
     with pytest.warns(UserWarning, match="1 prompt.* left out"):
         study = rr.trace_facts(model, facts, kinds=["mlp"], threshold=-1, **options)
     assert list(study.facts["traced"]) == [False, True] and study.settings["left_out_for_rival"] == 1
+
+
+def test_half_a_letter_is_read_to_its_end(gpt2):
+    prompt = "Столица Франции — Париж. Столица Франции —"
+    facts = rr.logit_lens(gpt2, [prompt] * 3, target=["Париж", "Банан", None]).facts
+    assert list(facts["token"]) == [" П", " Б", " П"]
+    assert facts["rank"][0] == 1 < facts["rank"][1] and facts["probability"][1] < facts["probability"][0] / 10

@@ -1,20 +1,11 @@
 """What a user gave and an analysis did not use is pointed out, once."""
 
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
-from planted import favoured_facts
 
 import relrecall as rr
-
-
-def test_a_circuit_warns_once_of_an_unused_context(model):
-    facts = [replace(fact, context="So it goes.") for fact in favoured_facts(model, ["in"], count=8)]
-    with pytest.warns(UserWarning) as caught:
-        rr.circuit(model, facts, counts=[1], only_known=False, random_sets=1)
-    assert sum("context is not used" in str(warning.message) for warning in caught) == 1
 
 
 def test_a_lens_maps_page_says_that_the_context_was_unused_but_not_the_rival(model):
