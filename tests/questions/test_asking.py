@@ -69,7 +69,7 @@ def test_a_list_of_prompts_equals_each_alone(model):
 
 def test_a_text_is_a_prompt_unless_it_names_a_file(model, tmp_path):
     prompt = "The settings of npm are in package.json"
-    with pytest.raises(rr.RelrecallError, match="There is no file.*target="):
+    with pytest.raises(rr.RelrecallError, match=r"There is no file.*target="):
         rr.logit_lens(model, prompt)
     assert rr.logit_lens(model, prompt, target="and").facts["prompt"][0] == prompt
     files = [tmp_path / "my facts.csv", tmp_path / "more.csv"]
@@ -113,7 +113,7 @@ def test_a_fact_that_names_its_subject_twice_takes_the_mention_asked_for(model):
     typed = [rr.knockout(model, prompt, subject="Oslo", target="Norway", occurrence=each) for each in (1, 2)]
     assert_far(*(each.change["subject"] for each in typed))
     for analysis in (rr.knockout, rr.knowledge, rr.conflict):
-        with pytest.raises(rr.RelrecallError, match="more than once.*occurrence="):
+        with pytest.raises(rr.RelrecallError, match=r"more than once.*occurrence="):
             analysis(model, [replace(facts[0], rival="Peru")])
     assert model.generate(facts, 1) == [model.generate(prompt, 1)]
     marked = [replace(facts[0], subject_offset=0)]
