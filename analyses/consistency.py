@@ -9,7 +9,7 @@ import relrecall as rr
 
 flags, name = tracing_flags(__doc__), "consistency"
 facts = rr.load_facts(flags.data, per_relation=flags.per_relation)
-study = rr.consistency(model_of(flags), facts, threshold=flags.threshold)
+study = rr.consistency(model_of(flags, bos=None), facts, threshold=flags.threshold, shared_noise=True)
 study.report(folder(flags, name))
 tables, pairs = study.tables(), study.pairs
 
@@ -103,4 +103,4 @@ findings = pd.DataFrame(
         for claim, (rows, of) in claims.items()
     }
 ).T
-show(flags, name, "Findings: with 95% intervals over subjects", findings)
+show(flags, name, "Findings: with 95% intervals over subjects, under one set of draws", findings)

@@ -6,7 +6,14 @@ import relrecall as rr
 
 flags, name = tracing_flags(__doc__), "known_facts"
 facts = rr.load_facts(flags.data, per_relation=flags.per_relation)
-result = rr.trace_facts(model_of(flags), facts, kinds=["resid", "mlp"], threshold=flags.threshold, swap=True)
+result = rr.trace_facts(
+    model_of(flags, bos=None),
+    facts,
+    kinds=["resid", "mlp"],
+    threshold=flags.threshold,
+    swap=True,
+    shared_noise=True,
+)
 result.report(folder(flags, name))
 print(result)
 summary = result.facts.filter(regex="total_effect|agreement").describe()

@@ -16,7 +16,10 @@ TEMPLATES = {
 
 flags, name = tracing_flags(__doc__, subjects=45), "subject_control"
 options = {"relations": list(TEMPLATES), "templates": TEMPLATES} if flags.data == "pararel" else {}
-model, facts = model_of(flags), rr.load_facts(flags.data, per_relation=flags.per_relation, **options)
+model, facts = (
+    model_of(flags, bos=None),
+    rr.load_facts(flags.data, per_relation=flags.per_relation, **options),
+)
 
 
 def with_two_objects(table):
@@ -27,7 +30,7 @@ def with_two_objects(table):
 
 # Tracing is dear, so the gate first finds the subjects that pass in two facts, and only two facts of each go on.
 facts = facts.take(with_two_objects(facts.to_frame()).index)
-gated = rr.trace_facts(model, facts, kinds=[], threshold=flags.threshold).facts
+gated = rr.trace_facts(model, facts, kinds=[], threshold=flags.threshold, shared_noise=True).facts
 passing = with_two_objects(gated[gated["total_effect"] >= flags.threshold])
 subjects = np.random.default_rng(0).permutation(passing["subject"].unique())
 print(
@@ -37,7 +40,7 @@ print(
 chosen = passing[passing["subject"].isin(subjects[: flags.subjects])].sample(frac=1, random_state=0)
 wanted = set(chosen.groupby("subject").head(2)[["relation", "subject"]].itertuples(index=False, name=None))
 facts = facts.take(row for row, fact in enumerate(facts) if (fact.relation, fact.subject) in wanted)
-study = rr.consistency(model, facts, threshold=flags.threshold)
+study = rr.consistency(model, facts, threshold=flags.threshold, shared_noise=True)
 study.report(folder(flags, name))
 
 show(flags, name, "Comparisons: cosine, with 95% intervals over subjects", study.tables()["control_overview"])

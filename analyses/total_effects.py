@@ -7,7 +7,15 @@ import relrecall as rr
 
 flags, name = tracing_flags(__doc__), "total_effects"
 facts = rr.load_facts(flags.data, per_relation=flags.per_relation)
-result = rr.trace_facts(model_of(flags), facts, kinds=[], threshold=flags.threshold, noise_std="subjects")
+result = rr.trace_facts(
+    model_of(flags, bos=None),
+    facts,
+    kinds=[],
+    threshold=flags.threshold,
+    noise_std="subjects",
+    shared_noise=True,
+    occurrence=1,
+)
 result.report(folder(flags, name))
 statistics = {
     "mean": lambda rows: rows["total_effect"].mean(),

@@ -113,10 +113,10 @@ def _tracing(model: rr.Model) -> Numbers:
     return {
         "logits, edited": edited.logits(PROMPT["prompt"]),
         **{
-            f"{kind} trace": rr.trace(model, **PROMPT, kind=kind, samples=2).p_restored
+            f"{kind} trace": rr.trace(model, **PROMPT, kind=kind, **options).p_restored
             for kind in ("resid", "mlp", "attn", "head")
         },
-        "severed trace": rr.trace(model, **PROMPT, sever="mlp", samples=2).p_restored,
+        "severed trace": rr.trace(model, **PROMPT, sever="mlp", **options).p_restored,
         "consistency": torch.cat(
             [each.p_restored for each in rr.consistency(model, facts, **options).traces]
         ),

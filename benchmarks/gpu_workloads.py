@@ -18,7 +18,7 @@ from relrecall.models.model import runner_of
 from relrecall.tracing.restoring.restoration import default_window
 from relrecall.tracing.studies.averages import ROLES
 
-NOISE = {"noise_std": loops.NOISE_STD, "samples": loops.SAMPLES, "seed": loops.SEED}
+NOISE = {"noise_std": loops.NOISE_STD, "samples": loops.SAMPLES, "seed": loops.SEED, "shared_noise": True}
 RELATION = "capital of"
 
 

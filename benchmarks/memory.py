@@ -64,7 +64,9 @@ def calls(folder: Path) -> None:
     for number in range(1, 3 * every + 1):
         example = recall.examples[number % 200]
         probe.explain(example)
-        rr.trace(model, f"{example.subject} is", subject=example.subject, occurrence=1, samples=2)
+        rr.trace(
+            model, f"{example.subject} is", subject=example.subject, occurrence=1, samples=2, cache=False
+        )
         if number % every == 0:
             print(f"After {number} explanations and traces: {(resident() - start) / 1e6:.0f} MB")
 
@@ -95,7 +97,9 @@ def linear_map(folder: Path) -> None:
 
 def deep_trace(folder: Path) -> None:
     model, budget = random_gpt2(sized(48, 2), 128), 5e7
-    trace = functools.partial(rr.trace, model, subject="Oslo", subject_only=True, noise_std=0.1)
+    trace = functools.partial(
+        rr.trace, model, subject="Oslo", subject_only=True, noise_std=0.1, bos=False, cache=False
+    )
     trace("Oslo is", samples=1)
     seconds, peak, _ = peak_growth(
         lambda: trace("Oslo" + " is" * 118, kind="mlp", samples=4, memory_budget=budget)

@@ -12,6 +12,7 @@ from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
 from relrecall.tracing.gate import NON_FACTUAL
 
+AS_IN_THE_LOOP = {"noise_std": loops.NOISE_STD, "window": loops.WINDOW, "shared_noise": True, "bos": False}
 model, facts = tracing_model(), study_facts()
 runner = runner_of(model)
 objects = {
@@ -26,7 +27,7 @@ candidates = {
 def plain() -> dict[tuple[str, int], torch.Tensor]:
     maps = {}
     for fact in facts:
-        questions = Framing(None, False).of_fact(runner, facts, fact)
+        questions = Framing(bos=False).of_fact(runner, facts, fact)
         runs = [loops.run(list(question.ids), len(question.subject_tokens)) for question in questions]
         ranked = runs[0][0].topk(10).indices.tolist()
         needed = defaultdict(list)
@@ -53,9 +54,7 @@ def plain() -> dict[tuple[str, int], torch.Tensor]:
 
 with products() as totals:
     quick, study = timed(
-        lambda: rr.consistency(
-            model, facts, noise_std=loops.NOISE_STD, window=loops.WINDOW, threshold=THRESHOLD, cache=False
-        )
+        lambda: rr.consistency(model, facts, **AS_IN_THE_LOOP, threshold=THRESHOLD, cache=False)
     )
 slow, expected = timed(plain)
 found = {(each.prompt, *each.target_ids): each.p_restored for each in study.traces}

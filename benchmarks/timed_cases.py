@@ -1,5 +1,6 @@
 """Calls that this checkout and the release both have. Each line of input names one, and is answered as JSON."""
 
+import inspect
 import json
 import sys
 import warnings
@@ -23,6 +24,13 @@ def episodes(count: int, **options: Any) -> Any:
     return rr.few_shot(recall, episodes=sized(count, 2), n_query=5, **options).episodes["accuracy"]
 
 
+def as_released(tracing: Callable[..., Any], *asked: Any, **options: Any) -> Any:
+    """A tracing analysis of GPT-2, under the release's defaults and with nothing cached."""
+    stated = {"bos": False, "shared_noise": True, "cache": False}
+    taken = inspect.signature(tracing).parameters
+    return tracing(gpt2, *asked, **options, **{name: stated[name] for name in stated if name in taken})
+
+
 CASES: dict[str, Callable[[], Any]] = {
     "Extraction": lambda: (
         rr.extract(smol, examples(sized(3, 1)), cache=False).features("attention").norm(dim=-1)
@@ -32,13 +40,13 @@ CASES: dict[str, Callable[[], Any]] = {
     "ridge episodes, 5-way": lambda: episodes(30, probe="ridge"),
     "An explanation": lambda: probe.explain(recall.examples[1]).token_scores,
     "Head ablation": lambda: rr.ablate_heads(None, recall[:4], heads=[(1, 0), (2, 1)]).examples["drop"],
-    "resid trace": lambda: rr.trace(gpt2, **PROMPT).p_restored,
-    "mlp trace": lambda: rr.trace(gpt2, **PROMPT, kind="mlp").p_restored,
-    "Head trace": lambda: rr.trace(gpt2, **PROMPT, kind="head").p_restored,
-    "Consistency study": lambda: rr.consistency(
-        gpt2, study_facts()[::2], threshold=THRESHOLD, cache=False
-    ).pairs["total_effect"],
-    "Total effects": lambda: rr.trace_facts(gpt2, facts[::2], kinds=[], cache=False).facts["total_effect"],
+    "resid trace": lambda: as_released(rr.trace, **PROMPT).p_restored,
+    "mlp trace": lambda: as_released(rr.trace, **PROMPT, kind="mlp").p_restored,
+    "Head trace": lambda: as_released(rr.trace, **PROMPT, kind="head").p_restored,
+    "Consistency study": lambda: as_released(rr.consistency, study_facts()[::2], threshold=THRESHOLD).pairs[
+        "total_effect"
+    ],
+    "Total effects": lambda: as_released(rr.trace_facts, facts[::2], kinds=[]).facts["total_effect"],
     "Knowledge": lambda: rr.knowledge(gpt2, facts, cache=False).prompts["log_probability"],
     "Knockout": lambda: rr.knockout(gpt2, facts[::2], cache=False).changes["subject"],
     "Logit lens": lambda: rr.logit_lens(gpt2, facts, cache=False).cells["probability"],

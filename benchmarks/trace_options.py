@@ -16,7 +16,9 @@ import relrecall as rr
 PROMPT, SUBJECT = "The Space Needle is in the city of", "The Space Needle"
 SECOND = PROMPT.replace("Space", sized("Golden", "Spice"))
 model, blocks = tracing_model(), list(hf.transformer.h)
-fast = functools.partial(rr.trace, model, PROMPT, subject=SUBJECT, noise_std=NOISE_STD)
+fast = functools.partial(
+    rr.trace, model, PROMPT, subject=SUBJECT, noise_std=NOISE_STD, bos=False, cache=False
+)
 first, ids = fast(), list(model.tokenizer.encode(PROMPT).ids)
 (target,), n_subject = first.target_ids, first.subject_range[1]
 Hooks = dict[torch.nn.Module, Callable]
@@ -90,7 +92,7 @@ for work, plain, quick, limit in (
     (
         "second prompt",
         with_a_second_prompt,
-        lambda: rr.trace(model, PROMPT, corrupted_prompt=SECOND).p_restored,
+        lambda: rr.trace(model, PROMPT, corrupted_prompt=SECOND, bos=False, cache=False).p_restored,
         1e-4,
     ),
 ):

@@ -17,7 +17,9 @@ PROMPT, SUBJECT = "The Space Needle is in the city of", "The Space Needle"
 HERE = Path(__file__).parent
 model = tracing_model()
 ids = list(model.tokenizer.encode(PROMPT).ids)
-fast = functools.partial(rr.trace, model, PROMPT, subject=SUBJECT, noise_std=loops.NOISE_STD)
+fast = functools.partial(
+    rr.trace, model, PROMPT, subject=SUBJECT, noise_std=loops.NOISE_STD, bos=False, cache=False
+)
 first = fast()
 (target,), n_subject = first.target_ids, first.subject_range[1]
 loops.run(ids, n_subject)
