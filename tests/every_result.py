@@ -57,9 +57,7 @@ def every_result(model):
         lre,
         lre.lens(f"{SUBJECT} is $a$", target="Bo"),
         rr.evaluate_lre(*linear, n_train=2, draws=1, betas=[1], ranks=[48]),
-        rr.compare_knowledge(
-            {LABEL: known, "edited": rr.knowledge(model.with_edits(rr.Ablate(mlps=[0])), facts)}
-        ),
+        rr.compare({LABEL: known, "edited": rr.knowledge(model.with_edits(rr.Ablate(mlps=[0])), facts)}),
         rr.circuit(
             model, favoured_facts(model, [LABEL, "other"]), counts=[2, 8], only_known=False, random_sets=1
         ),
@@ -67,7 +65,12 @@ def every_result(model):
         plain_probe.scan(SENTENCE, threshold=0),
         rr.conflict(linear[0], linear[1][:4], passage=f"{HOSTILE} {{answer}}."),
         rr.lens_map(model, asked["prompt"], targets=[LABEL, "Bo"]),
-        rr.compare({LABEL: dissection.knockout, "narrow": rr.knockout(model, **asked, window=2)}),
+        rr.compare(
+            {
+                LABEL: dissection.knockout,
+                "edited": rr.knockout(model.with_edits(rr.Ablate(mlps=[0])), **asked),
+            }
+        ),
         rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), rivalled),
     ]
     return {type(result).__name__: result for result in results}

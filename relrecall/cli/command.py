@@ -164,10 +164,13 @@ class Analysis(Reporting):
 
     def model_of(self, saved: rr.Result) -> rr.Model:
         """The model that a saved result names, with its edits; or that of --model."""
-        from relrecall.models.load import require_saved_weights
+        from relrecall.models.load import precision_of, require_saved_weights
+        from relrecall.models.loading.folders import location_of
 
-        names = ["model", "dtype", "compute_dtype", *([] if self.model else ["revision"])]
-        model = self.load_model(**{name: saved.settings.get(name) for name in names}).with_edits(*saved.edits)
+        recorded = {} if "dtype" in self.flags else precision_of(saved.settings)
+        if not self.model:
+            recorded |= {"model": location_of(saved.settings), "revision": saved.settings.get("revision")}
+        model = self.load_model(**recorded).with_edits(*saved.edits)
         if not self.model:
             require_saved_weights(model, saved.settings)
         return model

@@ -2,92 +2,100 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, overload
 
 import pandas as pd
 
+from relrecall.comparing.knowledge import KnowledgeComparison
 from relrecall.comparing.measures import measures_of
-from relrecall.comparing.paired import Paired
+from relrecall.comparing.paired import Paired, paired_fields
 from relrecall.errors import RelrecallError, require_choice, warn
-from relrecall.options import documented
+from relrecall.knowledge_scores.result import Knowledge
+from relrecall.models.analysis import analysis
 from relrecall.options.recall import PairingOptions
 from relrecall.options.tracing import SimilarityOptions
-from relrecall.plurals import counted
 from relrecall.probing.evaluation.episodic import Episodic
-from relrecall.results.pairing import DIFFERENCES, By, Measures, changes, differences, lined_up, mean_curves
-from relrecall.results.result import Result, by_label, shared_settings, two_or_more
-from relrecall.tracing.comparison import compare_traces
+from relrecall.results.matching import FACT
+from relrecall.results.pairing import DIFFERENCES, By, Measures, pair
+from relrecall.results.result import Result, by_label, shared_settings
+from relrecall.tracing.comparison import Comparison, compare_traces
 from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import MetricName, Values
 
 
-@documented(PairingOptions, SimilarityOptions)
+@overload
+def compare(  # type: ignore[overload-overlap]
+    results: Sequence[Trace] | Mapping[Any, Trace], *, metric: MetricName = ..., values: Values = ...
+) -> Comparison: ...
+@overload
 def compare(
-    traces: Sequence[Result] | Mapping[str, Result],
+    results: Sequence[Knowledge] | Mapping[Any, Knowledge], *, by: By = ...
+) -> KnowledgeComparison: ...
+@overload
+def compare(results: Sequence[Result] | Mapping[Any, Result], *, by: By = ...) -> Paired: ...
+@analysis(PairingOptions, SimilarityOptions)
+def compare(
+    results: Sequence[Result] | Mapping[Any, Result],
     *,
     by: By = PairingOptions.by,
     metric: MetricName = SimilarityOptions.metric,
     values: Values = SimilarityOptions.values,
-) -> Any:
+) -> Comparison | Paired:
     """Compare results of one kind, from other models, edits, prompts or languages, with the first of them.
 
     Single traces give a `Comparison` of their maps, by `metric`, over the subject's rows alone; of head traces and
-    other traces of one token, over the whole maps. All other results give a `Paired`.
+    other traces of one token, over the whole maps. All other results give a `Paired`. That of `knowledge` also has
+    `known()`, the facts that all know. A measure is left out, with a warning, where the results took it in
+    different ways: among other candidates, against another rival, or with another window.
 
     Args:
-        traces: Two or more results, as a dict by your own names, or as a list. They may be of `knowledge`,
-            `knockout`, `logit_lens`, `direct_effects`, `trace_facts`, `conflict`, `dissect`, `few_shot` or `trace`.
+        results: Two or more, as a dict by your own names, or as a list. They may be of `knowledge`, `knockout`,
+            `logit_lens`, `direct_effects`, `trace_facts`, `conflict`, `dissect`, `few_shot` or `trace`.
     """
     require_choice("by", by, ("fact", "order"))
-    listed = two_or_more(
-        traces,
-        Result,
-        "compare takes a list or a dict of two or more traces, or of other results of one kind.",
-    )
-    if all(isinstance(each, Trace) for each in listed):
-        return compare_traces(
-            listed, metric, values, list(map(str, traces)) if isinstance(traces, Mapping) else ()
+    listed: Any = list(results.values()) if isinstance(results, Mapping) else results
+    if (
+        not isinstance(listed, Sequence)
+        or len(listed) < 2
+        or not all(isinstance(each, Result) for each in listed)
+    ):
+        raise RelrecallError(
+            "compare takes a list or a dict of two or more traces, or of other results of one kind."
         )
+    labelled = by_label(results)
+    if all(isinstance(each, Trace) for each in listed):
+        return compare_traces(listed, metric, values, list(labelled) if isinstance(results, Mapping) else ())
     if len(kinds := dict.fromkeys(type(each).__name__ for each in listed)) > 1:
         raise RelrecallError(
             f"compare takes results of one kind, and these are of several: {', '.join(kinds)}."
         )
 
-    results = by_label(traces)
-    of_episodes = _episode_differences(results, by) if isinstance(listed[0], Episodic) else None
-    measured = {name: measures_of(result) for name, result in results.items()}
-    paired = lined_up(measured, by)
-    _warn_of_unlike(paired, listed, by)
-    first, shared = next(iter(paired.values())), shared_settings(listed)
-    return Paired(
-        settings=shared | {"kind": next(iter(kinds)), "by": by, "curves": first.curve_title},
-        differences=differences(paired) if of_episodes is None else of_episodes,
-        facts=changes(paired),
-        curves=mean_curves(paired),
-        count=len(first.facts),
-        unpaired={name: len(each.facts) - len(first.facts) for name, each in measured.items()},
-        own_settings={
-            name: {key: value for key, value in result.settings.items() if key not in shared}
-            for name, result in results.items()
-        },
+    of_episodes = (
+        {"differences": _episode_differences(labelled, by)} if isinstance(listed[0], Episodic) else {}
     )
+    measured = {name: measures_of(result) for name, result in labelled.items()}
+    if by == "order":
+        _require_unshifted(labelled, measured)
+    pairing = pair(measured, by)
+    for omission in pairing.omissions:
+        warn(omission)
+    curves = next(iter(measured.values())).curve_title
+    settings = shared_settings(listed) | {"kind": next(iter(kinds)), "by": by, "curves": curves}
+    if isinstance(listed[0], Knowledge):
+        return KnowledgeComparison(settings=settings, results=labelled, by=by)
+    return Paired(settings=settings, **paired_fields(labelled, pairing) | of_episodes)
 
 
-def _warn_of_unlike(paired: Mapping[str, Measures], results: Sequence[Result], by: By) -> None:
-    first, *others = (
-        each.facts.get("rival", pd.Series("", each.facts.index)).fillna("").astype(str).str.strip()
-        for each in paired.values()
-    )
-    if by == "fact" and (count := max((other != first).sum() for other in others)):
-        warn(
-            f"{counted(count, 'fact has', 'facts have')} another rival in one result, or none. A rival decides which "
-            "token is read and what it is set against, so a difference may come from that alone."
-        )
-    if by == "order" and any(
-        result.settings.keys() & {"left_out", "left_out_for_rival"} for result in results
-    ):
-        warn(
-            "Some facts were left out of these results, which may shift their rows. Check that they still correspond."
+def _require_unshifted(results: Mapping[str, Result], measured: Mapping[str, Measures]) -> None:
+    """Each result may have left out other facts, and as many."""
+    first, *others = (each.facts[FACT].to_numpy().tolist() for each in measured.values())
+    shifted = [
+        name for name, each in results.items() if each.settings.keys() & {"left_out", "left_out_for_rival"}
+    ]
+    if shifted and any(other != first for other in others):
+        raise RelrecallError(
+            f"Some facts were left out of {shifted[0]!r}, so its rows may not correspond to the others' by order. "
+            "Make the facts correspond row by row, as in facts.to_frame(), and give each analysis that table."
         )
 
 

@@ -1,6 +1,8 @@
 """What is compared of each kind of result. A measure's name says enough that only like is compared with like."""
 
 import functools
+from collections.abc import Collection
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -14,8 +16,11 @@ from relrecall.flow.logit_lens_result import POSITIONS, LogitLens
 from relrecall.flow.story import Dissection
 from relrecall.knowledge_scores.result import Knowledge, knowledge_measures
 from relrecall.probing.evaluation.episodic import Episodic
-from relrecall.results.pairing import Measures, facts_in
+from relrecall.results.matching import rivals_of
+from relrecall.results.pairing import Condition, Measures, facts_in
+from relrecall.results.pooling import Pooled
 from relrecall.results.result import Result
+from relrecall.tracing.restoring.restoration import default_window
 from relrecall.tracing.result import MEASURE_WORDS, Trace
 from relrecall.tracing.studies.averages import ROLES
 from relrecall.tracing.studies.known_result import KnownFacts
@@ -29,17 +34,46 @@ def measures_of(result: Result) -> Measures:
     )
 
 
-measures_of.register(Knowledge, knowledge_measures)
+@measures_of.register
+def _of_knowledge(result: Knowledge) -> Measures:
+    measures, facts = knowledge_measures(result), result.facts
+    of_relation = {relation: set(objects) for relation, objects in facts.objects.items()}
+    for fact in facts:
+        of_relation.setdefault(fact.relation, set()).update(fact.objects)
+    candidates = [
+        {*fact.candidates, *fact.objects} if fact.candidates else of_relation[fact.relation] for fact in facts
+    ]
+    among_candidates = ("accuracy", "consistency", "consistent accuracy")
+    conditions = (
+        Condition("candidates", among_candidates, candidates, is_wording=True),
+        Condition("number of candidates", among_candidates, list(map(len, candidates))),
+        Condition(
+            "number of templates", ["consistent accuracy"], list(result.prompts.groupby("fact").size())
+        ),
+        _same_rival(measures.facts, ["beats rival"]),
+    )
+    return measures._replace(conditions=conditions)
 
 
 @measures_of.register
 def _of_knockout(result: Knockout) -> Measures:
-    means = {
-        f"blocking {group}, mean change over layers": own.nanmean(1) for group, own in result.changes.items()
-    }
-    values = pd.DataFrame(means).assign(probability=result.facts["p_clean"])
+    """Weighted by the clean probability, the mean of the facts' relative changes is that of the mean probability."""
+    clean, pooled = result.facts["p_clean"].to_numpy(float), {}
+    for group, changes in result.changes.items():
+        size = Pooled(np.asarray(changes, dtype=float), "size", -1, clean)
+        pooled |= {
+            f"blocking {group}, change at the peak": size,
+            f"blocking {group}, depth of the peak": size._replace(of="depth"),
+            f"blocking {group}, mean change over layers": size._replace(of="mean"),
+        }
     return Measures(
-        facts_in(result.facts), values, (), result.changes, "relative change in the target's probability"
+        facts_in(result.facts),
+        _having(pooled).assign(probability=clean),
+        curves=result.changes,
+        curve_title="relative change in the target's mean probability",
+        weights=clean,
+        pooled=pooled,
+        conditions=(_same_window(result.settings["window"], size.curves, pooled),),
     )
 
 
@@ -54,8 +88,14 @@ def _of_lens(result: LogitLens) -> Measures:
     }
     if "logit_diff" in result.cells:
         values["logit difference"] = _at_last_token(result, "logit_diff")[:, -1]
+    conditions = (_same_rival(facts, ["logit difference"]), _same_reading(result, facts, values))
     return Measures(
-        facts_in(facts), pd.DataFrame(values), ("on top",), {"": ranks}, "log10 of the target's rank"
+        facts_in(facts),
+        pd.DataFrame(values),
+        ("on top",),
+        {"": ranks},
+        "log10 of the target's rank",
+        conditions=conditions,
     )
 
 
@@ -68,7 +108,14 @@ def _of_direct_effects(result: DirectEffects) -> Measures:
         by_source = zip(result.sources, result.source_effects.sum((1, 2)).T, strict=True)
         values |= {f"{logit} by heads, from {source}": effects for source, effects in by_source}
     curves = {"heads": result.head_effects.sum(2), "MLPs": result.mlp_effects}
-    return Measures(facts_in(facts), pd.DataFrame(values), (), curves, f"direct effect on the {logit}")
+    return Measures(
+        facts_in(facts),
+        pd.DataFrame(values),
+        (),
+        curves,
+        f"direct effect on the {logit}",
+        conditions=(_same_rival(facts, values), _same_reading(result, facts, values)),
+    )
 
 
 @measures_of.register
@@ -82,14 +129,29 @@ def _of_traces(result: KnownFacts) -> Measures:
         ["total effect", "clean probability", "corrupted probability"], axis=1
     )
     values = values.assign(**{passes: facts["total_effect"] >= settings["threshold"]})
-    curves = {}
+    curves, pooled, conditions = {}, {}, []
     for (corruption, kind), effects in result.effects.items():
         if corruption == "noise" and kind != "head":
             name = f"{kind}, {settings['sever']} severed" if "sever" in settings else kind
             curves[name] = _spread(effects[:, ROLES.index("last subject token")], facts["traced"])
-            values[f"{name}: effect in {unit} at the subject, mean over layers"] = curves[name].mean(1)
+            effect = f"{name}: effect in {unit} at the subject"
+            peak = {f"{effect}, {of} of the peak": Pooled(curves[name], of) for of in ("size", "depth")}
+            values = values.assign(**{f"{effect}, mean over layers": curves[name].mean(1)}).join(
+                _having(peak)
+            )
+            pooled |= peak
+            own = [*peak, f"{effect}, mean over layers"]
+            conditions.append(_same_window(settings["windows"][kind], curves[name], own))
+            if settings.get("measure") == "logit_diff":
+                conditions.append(_same_rival(facts, own))
     return Measures(
-        facts_in(facts), values, (passes,), curves, f"indirect effect at the subject's last token ({unit})"
+        facts_in(facts),
+        values,
+        (passes,),
+        curves,
+        f"indirect effect at the subject's last token ({unit})",
+        pooled=pooled,
+        conditions=tuple(conditions),
     )
 
 
@@ -106,7 +168,12 @@ def _of_conflict(result: Conflict) -> Measures:
         else {"": _spread(_at_last_token(result.lens, "logit_diff"), facts["known"])}
     )
     return Measures(
-        facts_in(facts), values, tuple(shares), curves, "the object's logit less the rival's, if known"
+        facts_in(facts),
+        values,
+        tuple(shares),
+        curves,
+        "the object's logit less the rival's, if known",
+        conditions=(_same_rival(facts, list(values)),),
     )
 
 
@@ -118,16 +185,57 @@ def _of_dissection(result: Dissection) -> Measures:
     values = pd.concat([part.values for part in parts], axis=1)
     if isinstance(trace := results[-1], Trace):
         values["total effect"] = trace.total_effect
-    return parts[0]._replace(values=values, shares=tuple(name for part in parts for name in part.shares))
+    return parts[0]._replace(
+        values=values,
+        shares=tuple(name for part in parts for name in part.shares),
+        pooled={name: each for part in parts for name, each in part.pooled.items()},
+        conditions=tuple(each for part in parts for each in part.conditions),
+    )
 
 
 @measures_of.register
 def _of_episodes(result: Episodic) -> Measures:
     queries = result.queries
     accuracy = (queries["relation"] == queries["prediction"]).groupby(queries["example"]).mean()
-    examples = Examples(result.examples).to_frame().iloc[accuracy.index].reset_index(drop=True)
+    examples = Examples(tuple(result.examples[row] for row in accuracy.index)).to_frame()
     facts = facts_in(examples.assign(prompt=examples["text"]))
     return Measures(facts, pd.DataFrame({"accuracy": accuracy.to_numpy()}), ("accuracy",))
+
+
+class _AnyOf(tuple[object, ...]):
+    """Equal to another if one of their parts is, which None never is."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _AnyOf) and any(
+            own is not None and own == theirs for own, theirs in zip(self, other, strict=True)
+        )
+
+
+def _same_rival(facts: pd.DataFrame, measures: Collection[str]) -> Condition:
+    return Condition("rival", measures, rivals_of(facts), is_wording=True)
+
+
+def _same_reading(result: Result, facts: pd.DataFrame, measures: Collection[str]) -> Condition:
+    """A rival and `whole` decide which tokens are read. Two tokenizers may still cut one answer differently."""
+    tokens, whole = facts.get("token", [None] * len(facts)), result.settings.get("whole", False)
+    readings = [
+        _AnyOf((token, (rival, whole))) for token, rival in zip(tokens, rivals_of(facts), strict=True)
+    ]
+    return Condition("rival or whole=", measures, readings, is_wording=True)
+
+
+def _same_window(window: int, curves: np.ndarray, measures: Collection[str]) -> Condition:
+    """As many layers, or the same share of them, or each model's default."""
+    n_facts, n_layers = curves.shape
+    alike = _AnyOf((window, Fraction(window, n_layers), window == default_window(n_layers) or None))
+    return Condition("window", measures, [alike] * n_facts)
+
+
+def _having(pooled: dict[str, Pooled]) -> pd.DataFrame:
+    """Zero for the facts that have each measure, and NaN for the others."""
+    return pd.DataFrame(
+        {name: np.where(np.isnan(each.curves).all(1), np.nan, 0) for name, each in pooled.items()}
+    )
 
 
 def _at_last_token(lens: LogitLens, column: str) -> np.ndarray:

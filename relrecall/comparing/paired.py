@@ -1,6 +1,7 @@
 """What `compare` returns for results over many facts, and its page."""
 
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,9 @@ import pandas as pd
 from relrecall.errors import require_choice
 from relrecall.plurals import counted
 from relrecall.results.intervals import with_interval
+from relrecall.results.pairing import Pairing
 from relrecall.results.phrases import describe_model
-from relrecall.results.result import Page, Result
+from relrecall.results.result import Page, Result, shared_settings
 from relrecall.views.blocks import Bars, Curves, Heading, Lead, Note, Table
 
 SHOWN_CHARACTERS = 160  # of a setting
@@ -23,8 +25,9 @@ class Paired(Result):
     Attributes:
         differences: By `result` and `measure`: the first result's mean as the `baseline`, this one's `value`, their
             `difference`, and its paired 95% interval from `low` to `high`. All are over the `count` facts for which
-            both have the measure; for episodes, over their queries.
-        facts: The same `baseline`, `value` and `difference` for each fact, as the first result names it.
+            both took the measure alike; for episodes, over their queries. A peak is that of the mean curve.
+        facts: The same `baseline`, `value` and `difference` for each fact, as the first result names it. Their
+            means are those of `differences`. A peak's depth has no such rows.
         curves: By `result`, `curve` and `layer`, with its `depth` from 0 to 1: the mean `value` over the facts for
             which all have that curve, and its own interval, which is not paired. None for results without layers.
         count: How many facts were paired.
@@ -44,7 +47,7 @@ class Paired(Result):
 
         Args:
             count: How many to list.
-            measure: One of those in `differences`. By default the first.
+            measure: One of those in `facts`. By default the first.
         """
         measures = list(self.facts["measure"].unique())
         require_choice("measure", measure or measures[0], measures)
@@ -89,10 +92,12 @@ class Paired(Result):
                 }
                 for name, own in self.own_settings.items()
             }
-            yield Table(pd.DataFrame(texts).fillna("").rename_axis("setting"), index=True)
+            yield Table(pd.DataFrame(texts, dtype=object).fillna("").rename_axis("setting"), index=True)
 
     def __repr__(self) -> str:
-        return f"Paired({self.settings['kind']}, {counted(self.count, 'fact')}. {self._finding})"
+        return (
+            f"{type(self).__name__}({self.settings['kind']}, {counted(self.count, 'fact')}. {self._finding})"
+        )
 
     @property
     def _first(self) -> str:
@@ -107,7 +112,7 @@ class Paired(Result):
             + (f", on the {counted(row.count, 'fact')} that both measure" if row.count < self.count else "")
             for row in rows
         ]
-        difference = "mean difference" if self.count > 1 else "difference"
+        difference = "mean difference" if self.count > 1 and "peak" not in measure else "difference"
         return f"Against {self._first!r}, the {difference} in {measure!r} is {', and '.join(changes)}."
 
     def _bars(self) -> Bars:
@@ -139,3 +144,19 @@ class Paired(Result):
             if self.count > 1
             else "There is one fact, so there are no intervals.",
         )
+
+
+def paired_fields(results: Mapping[str, Result], pairing: Pairing) -> dict[str, Any]:
+    """Those that `Paired` adds to a result's."""
+    shared = shared_settings(results.values())
+    return {
+        "differences": pairing.differences,
+        "facts": pairing.facts,
+        "curves": pairing.curves,
+        "count": pairing.n_facts,
+        "unpaired": pairing.unpaired,
+        "own_settings": {
+            name: {key: value for key, value in result.settings.items() if key not in shared}
+            for name, result in results.items()
+        },
+    }

@@ -11,7 +11,8 @@ from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.datasets.mentions import whole_word_spans
 from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_slots, with_spacing
-from relrecall.errors import RelrecallError, warn
+from relrecall.errors import RelrecallError
+from relrecall.extents import Extent
 from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import Span, token_in
 from relrecall.models.framing import Chat, Framing, with_spans
@@ -22,7 +23,6 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, RunningOptions
-from relrecall.plurals import counted
 from relrecall.questions.searches import Continuation, continued
 from relrecall.questions.targets import with_target
 from relrecall.runs.jobs import Client
@@ -43,7 +43,7 @@ def score_edit(
 
     Args:
         before: The model as it was: a `Model`, or anything that `load_model` takes. Its framing serves both.
-        after: The edited model. If your tool edits in place, give it a copy.
+        after: The edited model. If your tool edits in place, give it a `copy.deepcopy` of the model.
         facts: `Facts`, or anything that `load_facts` takes, with the new object as each one's `rival`. A fact's
             paraphrases are its `paraphrases` and its relation's other templates.
     """
@@ -53,13 +53,11 @@ def score_edit(
         raise RelrecallError(
             "The two models are framed in different ways. Pass bos= and chat=, which serve both."
         )
-    if len({(runner.tracker, runner.edits) for runner in runners.values()}) == 1:
-        warn(
-            "before and after are one model. If your tool edits in place, give it a copy.deepcopy of the model."
-        )
+    _require_two_models(*runners.values())
     facts = framing.facts(facts, rival=True)
     named = {token_in(token) for runner in runners.values() for token in runner.named_tokens}
-    if named & {Span("subject"), Span("relation")} and any(fact.neighbours for fact in facts):
+    needs_subject = bool(named & {Span("subject"), Span("relation")})
+    if needs_subject and any(fact.neighbours for fact in facts):
         raise RelrecallError(
             "A neighbour's prompt does not say where its subject is, so an edit by that span would miss it and look "
             "specific. Name the edit's token by its text, as in token='Paris', or leave the neighbours out."
@@ -71,7 +69,7 @@ def score_edit(
         asked = [
             (number, fact, measure, question)
             for number, fact in enumerate(facts)
-            for measure, question in _questions(runner, framing, facts, fact)
+            for measure, question in _questions(runner, framing, facts, fact, needs_subject)
         ]
         paths = [
             with_target(runner, question, str(answer)).path()
@@ -91,25 +89,44 @@ def score_edit(
     prompts = pd.DataFrame(
         rows, columns=["fact", "relation", "subject", "object", "rival", "measure", "prompt"]
     )
-    _warn_of_unfinished(prompts[prompts["measure"] != EFFICACY])
+    warn_of_unfilled_slots(prompts["prompt"][prompts["measure"] != EFFICACY])
     settings = runner.settings | facts.settings | framing.settings(runner, asked[0][-1])
     return EditScores(settings=settings | {"before": runners["before"].settings}, prompts=prompts.join(table))
 
 
-def _questions(runner: Runner, framing: Framing, facts: Facts, fact: Fact) -> Iterator[tuple[str, Question]]:
+def _require_two_models(before: Runner, after: Runner) -> None:
+    """An editor that works in place changes every `Model` that was made of those weights."""
+    has_same_code = (before.is_cacheable and after.is_cacheable) or (
+        before.tracker is after.tracker and before.edits == after.edits
+    )
+    if has_same_code and before.fingerprint == after.fingerprint:
+        raise RelrecallError(
+            "before and after have the same weights and edits, so there is nothing to score. If your tool edits "
+            "in place, it has changed both: give it a copy.deepcopy of the model, or load before afresh."
+        )
+
+
+def _questions(
+    runner: Runner, framing: Framing, facts: Facts, fact: Fact, needs_subject: bool
+) -> Iterator[tuple[str, Question]]:
     """Each of a fact's prompts, with the measure that it counts for."""
     own, *templated = framing.of_fact(runner, facts, fact)
     yield EFFICACY, own
     yield from ((PARAPHRASE, question) for question in templated)
     for text in fact.paraphrases:
-        prompt, has_space = cut_at_object(text.replace("{}", "[X]", 1) if fact.subject not in text else text)
+        prompt, has_space = _cut(text.replace("{}", "[X]", 1) if fact.subject not in text else text, fact)
         prompt = fill(prompt, fact.subject)[0] if prompt.count("[X]") == 1 else prompt
-        mentions = whole_word_spans(prompt, fact.subject)  # so that an edit by span finds the subject
+        mentions = _mentions(prompt, fact.subject)
+        if needs_subject and not mentions:
+            raise RelrecallError(
+                f"The paraphrase {text!r:.80} does not have the subject {fact.subject!r}, so an edit by span would "
+                "miss it. Write the subject there as it is, or as [X], or name the edit's token by its text."
+            )
         question = (
             framing.located(runner, prompt, mentions[-1]) if mentions else framing.question(runner, prompt)
         )
         yield PARAPHRASE, _spaced(with_spans(question, fact), has_space)
-    for prompt, has_space in map(cut_at_object, fact.neighbours):
+    for prompt, has_space in (_cut(text, fact) for text in fact.neighbours):
         yield NEIGHBOURHOOD, _spaced(with_spans(framing.question(runner, prompt), fact), has_space)
 
 
@@ -122,12 +139,20 @@ def _spaced(question: Question, has_space: bool | None) -> Question:
     )
 
 
-def _warn_of_unfinished(prompts: pd.DataFrame) -> None:
-    warn_of_unfilled_slots(prompts["prompt"])
-    if answered := [
-        row.prompt for row in prompts.itertuples() if row.prompt.rstrip(". ").endswith(f" {row.object}")
-    ]:
-        warn(
-            f"{counted(len(answered), 'prompt already ends', 'prompts already end')} in the object, as in "
-            f"{answered[0]!r:.80}. Cut each prompt before its object."
+def _cut(text: str, fact: Fact) -> tuple[str, bool | None]:
+    """The prompt before any slot for the object, and whether a space stands before that."""
+    prompt, has_space = cut_at_object(text)
+    ending = prompt.rstrip(". ")
+    if has_space is None and ending.endswith(f" {fact.object}") and not ending.endswith(fact.subject):
+        raise RelrecallError(
+            f"The prompt {text!r:.80} already ends in its object. Cut it there, or mark the answer's place with [Y]."
         )
+    return prompt, has_space
+
+
+def _mentions(prompt: str, subject: str) -> tuple[Extent, ...]:
+    """Where the subject stands as it is written; failing that, in another case, as after a sentence's start."""
+    lower = (
+        "".join(letter.lower()[0] for letter in text) for text in (prompt, subject)
+    )  # of the same length
+    return whole_word_spans(prompt, subject) or whole_word_spans(*lower)

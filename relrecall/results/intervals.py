@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import stats
 
 from relrecall.errors import RelrecallError
@@ -56,12 +57,13 @@ def interval(values: Any, clusters: Any = None) -> Mean:
 
 def _numbers(values: Any) -> tuple[np.ndarray, bool]:
     """As floats, and whether they were booleans."""
-    if isinstance(values, list | tuple):
-        values = [each.tolist() if hasattr(each, "tolist") else each for each in values]
     try:
-        given = np.array(values.tolist() if hasattr(values, "tolist") else values, dtype=object)
+        if isinstance(values, list | tuple):
+            values = [_on_the_cpu(each) for each in values]
+        given = np.asarray(_on_the_cpu(values))
         present = given[~pd.isna(given)]
-        if any(isinstance(each, str) for each in present):
+        kind = np.array(present.tolist()).dtype.kind if given.dtype == object else given.dtype.kind
+        if kind not in "biuf":
             raise TypeError
         numbers = np.where(pd.isna(given), np.nan, given).astype(float)
     except (TypeError, ValueError):
@@ -74,7 +76,13 @@ def _numbers(values: Any) -> tuple[np.ndarray, bool]:
         )
     if np.isinf(numbers).any():
         raise RelrecallError("values holds an infinity, so it has no mean. Set it to NaN to leave it out.")
-    return numbers, all(isinstance(each, bool | np.bool_) for each in present)
+    return numbers, kind == "b"
+
+
+def _on_the_cpu(values: Any) -> Any:
+    if not isinstance(values, torch.Tensor):
+        return values
+    return values.detach().cpu().to(torch.bool if values.dtype == torch.bool else torch.float64).numpy()
 
 
 def _labels(clusters: Any, values: Any) -> list[Any]:

@@ -18,7 +18,8 @@ def from_format_1(name: str, fields: Fields) -> tuple[str, Fields]:
     """The name and the fields that a stored object has today."""
     if "versions" in fields:  # a result
         fields.setdefault("warnings", ())
-        _drop_steered_token_ids(fields["settings"])
+        _update_edits(fields["settings"])
+        _update_edits(fields.get("own_settings", {}) if name == "Paired" else {})
         if name.isidentifier() and name not in _COMPARISONS:  # a user's class has a prefix
             _name_the_bos(fields["settings"])
     for step in _steps.get(name, ()):
@@ -35,17 +36,42 @@ def _step(*names: str) -> Callable[[Step], Step]:
     return add
 
 
-def _drop_steered_token_ids(recorded: Any) -> None:
-    """A Steer's `token` says the same. Settings may hold those of other models and results."""
-    if isinstance(recorded, dict):
-        if recorded.get("edit") == "Steer":
-            recorded.pop("token_ids", None)
-        for name, value in recorded.items():
-            for each in value if name == "edits" and isinstance(value, list) else [value]:
-                _drop_steered_token_ids(each)
+def _update_edits(settings: Fields) -> None:
+    """Settings may hold those of other models and results."""
+    if isinstance(edits := settings.get("edits"), list) and all(isinstance(edit, dict) for edit in edits):
+        settings["edits"] = [today for edit in edits for today in _edits_for(edit)]
+    for nested in settings.values():
+        if isinstance(nested, dict):
+            _update_edits(nested)
+
+
+def _edits_for(edit: Fields) -> list[Fields]:
+    edit = {
+        name: value for name, value in edit.items() if name != "token_ids"
+    }  # a Steer's `token` says the same
+    for name in ("token", "to"):
+        if edit.get(name) in ("prefix", "context", "subject", "relation", "last"):
+            edit[name] = f" {edit[name]}"  # it meant that word, and not the span
+    if edit.get("edit") == "Ablate" and edit.get("means") is not None and edit.get("token") is None:
+        return [edit, edit | {"token": 0}]  # a mean replaced the first token too
+    return [edit]
 
 
 def _name_the_bos(settings: Fields) -> None:
     """Where no token is named, it was the tokenizer's `bos_token`, even if that opens a chat's turns."""
     if settings.get("bos"):
         settings.setdefault("bos_token", "bos_token")
+
+
+@_step("KnowledgeComparison")
+def _pair_knowledge_by_order(fields: Fields) -> None:
+    """Its results had the same facts."""
+    fields["by"] = "order"
+    fields["settings"] |= {"kind": "Knowledge", "by": "order"}
+
+
+@_step("Knockout")
+def _average_ratios(fields: Fields) -> None:
+    """Its curve was the plain mean of the facts' relative changes."""
+    if "average" in __import__("relrecall").Knockout.__dataclass_fields__:
+        fields["average"] = "ratios"

@@ -1,17 +1,38 @@
-"""Lining up the facts of several results, and the mean of each measure's difference."""
+"""Lining up the facts of several results, and each measure's difference where they measure it alike."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError
+from relrecall.plurals import counted
 from relrecall.results.intervals import clustered_mean, fact_clusters, paired_mean
+from relrecall.results.matching import FACT, matching_rows
+from relrecall.results.phrases import listed
+from relrecall.results.pooling import Pooled, pooled_difference
 
 By = Literal["fact", "order"]
-FACT = ["relation", "subject", "object"]
 DIFFERENCES = ["result", "measure", "baseline", "value", "difference", "low", "high", "count"]
+NAMED_MEASURES = 3
+
+
+class Condition(NamedTuple):
+    """What two results must have alike for a fact, or some measures would differ for that reason alone.
+
+    Attributes:
+        what: Its name, as in "they differ in their window".
+        measures: Those that depend on it.
+        values: Each fact's.
+        is_wording: Whether a translation changes it. Then it is not asked of rows that are paired by order.
+    """
+
+    what: str
+    measures: Collection[str]
+    values: Sequence[Any]
+    is_wording: bool = False
 
 
 class Measures(NamedTuple):
@@ -23,6 +44,9 @@ class Measures(NamedTuple):
         shares: The measures that lie from 0 to 1.
         curves: By name, [fact, layer] values.
         curve_title: What those are.
+        weights: Each fact's weight in the mean of those. By default they are equal.
+        pooled: The measures of a mean curve. Their columns of `values` only say which facts have them.
+        conditions: What a paired fact must have alike.
     """
 
     facts: pd.DataFrame
@@ -30,6 +54,9 @@ class Measures(NamedTuple):
     shares: tuple[str, ...] = ()
     curves: Mapping[str, Any] = {}
     curve_title: str = ""
+    weights: np.ndarray | None = None
+    pooled: Mapping[str, Pooled] = {}
+    conditions: tuple[Condition, ...] = ()
 
     def take(self, rows: np.ndarray) -> "Measures":
         """The measures of some facts, in that order."""
@@ -37,7 +64,23 @@ class Measures(NamedTuple):
             facts=self.facts.iloc[rows].reset_index(drop=True),
             values=self.values.iloc[rows].reset_index(drop=True).astype(float),
             curves={name: np.asarray(curve, dtype=float)[rows] for name, curve in self.curves.items()},
+            weights=None if self.weights is None else self.weights[rows],
+            pooled={name: each.take(rows) for name, each in self.pooled.items()},
+            conditions=tuple(
+                each._replace(values=[each.values[row] for row in rows]) for each in self.conditions
+            ),
         )
+
+
+class Pairing(NamedTuple):
+    """The fields of a `Paired`, and a sentence for each thing that it leaves out."""
+
+    differences: pd.DataFrame
+    facts: pd.DataFrame
+    curves: pd.DataFrame | None
+    n_facts: int
+    unpaired: dict[str, int]
+    omissions: list[str]
 
 
 def facts_in(table: pd.DataFrame) -> pd.DataFrame:
@@ -46,83 +89,123 @@ def facts_in(table: pd.DataFrame) -> pd.DataFrame:
     return facts.filter([*FACT, "prompt", "rival"])
 
 
-def lined_up(measured: Mapping[str, Measures], by: By) -> dict[str, Measures]:
-    """Each result's measures of the facts that all of them have, in the first one's order."""
+def pair(measured: Mapping[str, Measures], by: By) -> Pairing:
+    """Set each result against the first, on the facts that all of them have."""
+    paired = {name: measured[name].take(rows) for name, rows in shared_rows(measured, by).items()}
+    (first_name, first), *others = paired.items()
+    rows, tables, omissions = [], [], []
+    for name, other in others:
+        comparable, reasons = _comparable(first, other, by)
+        reasons = [f"Between {first_name!r} and {name!r}, {reason}" for reason in reasons]
+        if not comparable:
+            raise RelrecallError(" ".join(["These results have no measure in common.", *reasons]))
+        omissions += reasons
+        for measure, places in comparable.items():
+            means, facts = _difference(first, other, measure, places)
+            rows.append((name, measure, *means, len(places)))
+            tables += [] if facts is None else [facts.assign(result=name, measure=measure)]
+    return Pairing(
+        pd.DataFrame(rows, columns=DIFFERENCES),
+        pd.concat(tables, ignore_index=True)[["result", "measure", *first.facts, *DIFFERENCES[2:5]]],
+        _mean_curves(paired),
+        len(first.facts),
+        {name: len(each.facts) - len(first.facts) for name, each in measured.items()},
+        omissions,
+    )
+
+
+def shared_rows(measured: Mapping[str, Measures], by: By) -> dict[str, np.ndarray]:
+    """Each result's rows for the facts that all of them have, in the first one's order."""
     if by == "order":
         sizes = {name: len(each.facts) for name, each in measured.items()}
         if len(set(sizes.values())) > 1:
             raise RelrecallError(
                 f"To pair by order, the results need as many facts each, and they have {sizes}."
             )
-        return {name: each.take(np.arange(sizes[name])) for name, each in measured.items()}
+        return {name: np.arange(size) for name, size in sizes.items()}
 
-    keys = _keys({name: each.facts for name, each in measured.items()})
-    first, *others = keys.values()
-    common = first[np.all([first.isin(other) for other in others], axis=0)]
-    if common.empty:
+    first = next(iter(measured.values())).facts
+    matches = {name: matching_rows(first, each.facts) for name, each in measured.items()}
+    common = [row for row in range(len(first)) if all(row in own for own in matches.values())]
+    if not common:
         examples = "; ".join(
-            f"{name}: {[part for part in own[0][:-1] if part]}" for name, own in keys.items()
+            f"{name}: {[part for part in each.facts[[*FACT, 'prompt']].iloc[0] if part]}"
+            for name, each in measured.items()
         )
         raise RelrecallError(
-            f"These results have no fact in common, by relation, subject and object, and by prompt where a fact "
-            f"recurs. They begin with {examples}. If their rows correspond, as translations do, pass by='order'."
+            f"These results have no fact in common, by relation, subject and object. They begin with {examples}. "
+            "If their rows correspond, as translations do, pass by='order'."
         )
-    return {name: each.take(keys[name].get_indexer(common)) for name, each in measured.items()}
+    return {name: np.array([own[row] for row in common]) for name, own in matches.items()}
 
 
-def _keys(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.MultiIndex]:
-    """A prompt and a rival count only where the fact alone does not tell a result's rows apart."""
-    facts = {name: pd.MultiIndex.from_frame(table[FACT]) for name, table in tables.items()}
-    repeated = {fact for own in facts.values() for fact in own[own.duplicated()]}
-    keys = {}
-    for name, table in tables.items():
-        is_vague = np.array([fact in repeated for fact in facts[name]]) | (table["subject"] == "")
-        key = table[FACT].join(
-            table.reindex(columns=["prompt", "rival"]).fillna("").astype(str).where(is_vague, "")
-        )
-        keys[name] = pd.MultiIndex.from_frame(key.assign(repeat=key.groupby(list(key)).cumcount()))
-    return keys
+def _comparable(first: Measures, other: Measures, by: By) -> tuple[dict[str, np.ndarray], list[str]]:
+    """For each measure, the facts for which both have it alike; and why the rest is left out."""
+    has_it = {
+        measure: (first.values[measure].notna() & other.values[measure].notna()).to_numpy()
+        for measure in first.values
+        if measure in other.values
+    }
+    reasons = []
+    if lacking := [name for name in (*first.values, *other.values) if name not in has_it]:
+        reasons.append(f"only one has {_named(lacking)}. Run both with the same options to compare that.")
+    for own in first.conditions:
+        for theirs in other.conditions:
+            if own.what != theirs.what or (own.is_wording and by == "order"):
+                continue
+            is_alike = np.array(
+                [one == another for one, another in zip(own.values, theirs.values, strict=True)]
+            )
+            by_count = defaultdict(list)
+            for measure in has_it:
+                if measure in own.measures and measure in theirs.measures:
+                    by_count[int((has_it[measure] & ~is_alike).sum())].append(measure)
+                    has_it[measure] = has_it[measure] & is_alike
+            reasons += [
+                f"{counted(count, 'fact is', 'facts are')} left out of {_named(measures)}, as the results differ in "
+                f"their {own.what}. Run both with the same {own.what} to compare that."
+                for count, measures in by_count.items()
+                if count
+            ]
+    return {measure: np.flatnonzero(own) for measure, own in has_it.items() if own.any()}, reasons
 
 
-def changes(paired: Mapping[str, Measures]) -> pd.DataFrame:
-    """By `result`, `measure` and fact: the first result's value as the `baseline`, this one's, and their difference."""
-    (_, first), *others = paired.items()
-    measures = [name for name in first.values if all(name in each.values for _, each in others)]
-    tables = [
-        first.facts.assign(
-            result=name, measure=measure, baseline=first.values[measure], value=each.values[measure]
-        )
-        for name, each in others
-        for measure in measures
-    ]
-    if not tables:
-        raise RelrecallError("These results have no measure in common. Run each with the same options.")
-    table = pd.concat(tables, ignore_index=True).dropna(subset=["baseline", "value"])
-    table = table[["result", "measure", *first.facts, "baseline", "value"]].reset_index(drop=True)
-    return table.assign(difference=table["value"] - table["baseline"])
+def _named(measures: Sequence[str]) -> str:
+    rest = measures[NAMED_MEASURES:]
+    return listed([*map(repr, measures[:NAMED_MEASURES]), *[counted(len(rest), "more measure")] * bool(rest)])
 
 
-def differences(paired: Mapping[str, Measures]) -> pd.DataFrame:
-    """The means of `changes`, each with its paired 95% interval and its number of facts."""
-    shares, rows = next(iter(paired.values())).shares, []
-    for (name, measure), facts in changes(paired).groupby(["result", "measure"], sort=False):
-        mean, low, high, count = paired_mean(
-            facts["difference"], *fact_clusters(facts), is_share=measure in shares
-        )
-        means = facts["baseline"].mean(), facts["value"].mean()
-        rows.append((name, measure, *means, float(mean), float(low), float(high), int(count)))
-    return pd.DataFrame(rows, columns=DIFFERENCES)
+def _difference(
+    first: Measures, other: Measures, measure: str, places: np.ndarray
+) -> tuple[tuple[float, ...], pd.DataFrame | None]:
+    """Both values, their difference and its interval; and the first three for each fact, if facts have them."""
+    facts = first.facts.iloc[places]
+    (clusters,) = fact_clusters(facts)
+    if measure in first.pooled:
+        one, another = (each.pooled[measure].take(places) for each in (first, other))
+        means = (one.value(), another.value(), *pooled_difference(one, another, clusters))
+        baseline, value = one.parts(), another.parts()
+        if baseline is None or value is None:
+            return means, None
+    else:
+        baseline, value = (each.values[measure].to_numpy()[places] for each in (first, other))
+        mean = paired_mean(np.subtract(value, baseline), clusters, is_share=measure in first.shares)
+        means = tuple(map(float, (np.mean(baseline), np.mean(value), *mean[:3])))
+    return means, facts.assign(baseline=baseline, value=value, difference=np.subtract(value, baseline))
 
 
-def mean_curves(paired: Mapping[str, Measures]) -> pd.DataFrame | None:
+def _mean_curves(paired: Mapping[str, Measures]) -> pd.DataFrame | None:
     """By `result`, `curve` and `layer`: the mean `value` over the facts for which every result has that curve."""
     first, tables = next(iter(paired.values())), []
     for curve in first.curves:
-        if not all(curve in each.curves for each in paired.values()):
+        if not all(
+            curve in each.curves and each.curve_title == first.curve_title for each in paired.values()
+        ):
             continue
         has_it = np.all([~np.isnan(each.curves[curve]).all(1) for each in paired.values()], axis=0)
         for name, each in paired.items() if has_it.any() else ():
-            mean = clustered_mean(each.curves[curve][has_it], fact_clusters(first.facts[has_it]))
+            weights = None if each.weights is None else each.weights[has_it]
+            mean = clustered_mean(each.curves[curve][has_it], fact_clusters(first.facts[has_it]), weights)
             layers = np.arange(len(mean.value))
             columns = {"result": name, "curve": curve, "layer": layers, "depth": layers / max(1, layers[-1])}
             tables.append(pd.DataFrame(columns | {"value": mean.value, "low": mean.low, "high": mean.high}))

@@ -40,14 +40,14 @@ class Peak(NamedTuple):
         return cls.over(np.asarray(values)[None])
 
     @classmethod
-    def over(cls, observations: Any, clusters: Sequence[Any] = ()) -> "Peak":
+    def over(cls, observations: Any, clusters: Sequence[Any] = (), weights: Any = None) -> "Peak":
         """Of means over the first axis. A place also ties if its paired interval against the peak includes zero."""
         observations = np.asarray(observations, dtype=float)
-        means = clustered_mean(observations, clusters)
+        means = clustered_mean(observations, clusters, weights)
         place = tuple(map(int, np.unravel_index(np.nanargmax(means.value), means.value.shape)))
         value = float(means.value[place])
         at_peak = observations[:, *place].reshape(-1, *[1] * len(place))
-        is_unclear = clustered_mean(at_peak - observations, clusters).low <= 0
+        is_unclear = clustered_mean(at_peak - observations, clusters, weights).low <= 0
         interval = Interval(float(means.low[place]), float(means.high[place]))
         return cls(place, value, interval, (means.value >= value - NEAR * abs(value)) | is_unclear)
 

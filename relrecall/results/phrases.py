@@ -11,7 +11,7 @@ SHOWN_COMMIT_CHARACTERS = 10
 
 def describe_model(settings: Mapping[str, Any]) -> str:
     name = str(settings.get("model", "The model"))
-    changes = [f"in-memory weights {settings['weights']}"] if "weights" in settings else []
+    changes = [f"weights {settings['weights']}"] if "weights" in settings else []
     if settings.get("edits"):
         changes.append(counted(len(settings["edits"]), "edit"))
     return f"{name} (with {' and '.join(changes)})" if changes else name
@@ -42,7 +42,8 @@ def _traits(settings: Mapping[str, Any]) -> dict[str, str]:
         "owner": owner + slash,
         "name": name,
         "revision": f"@{settings['revision'][:SHOWN_COMMIT_CHARACTERS]}" if settings.get("revision") else "",
-        "dtype": f", {settings.get('dtype')}",
+        "dtype": f", {settings.get('dtype')}"
+        + (f" computed in {settings['compute_dtype']}" if settings.get("compute_dtype") else ""),
         "weights": f", weights {settings['weights']}" if "weights" in settings else "",
         "edits": ", edited" if settings.get("edits") else "",
     }
@@ -75,7 +76,7 @@ def share_of(part: int, whole: int) -> str:
 
 
 def describe_framing(settings: Mapping[str, Any]) -> str:
-    """Such as "with BOS, as a chat". Older results do not say."""
+    """Such as "with BOS, as a chat"."""
     words = []
     if settings.get("bos") is not None:
         words.append("with BOS" if settings["bos"] else "without BOS")
@@ -90,5 +91,5 @@ def describe_framing(settings: Mapping[str, Any]) -> str:
 
 
 def framing_in_brackets(settings: Mapping[str, Any]) -> str:
-    """Such as " (with BOS)"; empty for an older result."""
+    """Such as " (with BOS)"; empty if the settings do not say."""
     return f" ({words})" if (words := describe_framing(settings)) else ""

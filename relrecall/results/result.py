@@ -44,14 +44,6 @@ def by_label(results: Sequence[Any] | Mapping[Any, Any]) -> dict[str, Any]:
     return dict(zip(distinct_labels([result.settings for result in results]), results, strict=True))
 
 
-def two_or_more(results: Any, kind: type, message: str) -> Sequence[Any]:
-    """The results in a list or a dict. Anything else, or too few of `kind`, is refused with `message`."""
-    given = list(results.values()) if isinstance(results, Mapping) else results
-    if not isinstance(given, Sequence) or len(given) < 2 or not all(isinstance(each, kind) for each in given):
-        raise RelrecallError(message)
-    return given
-
-
 def shared_settings(results: Iterable["Result"]) -> dict[str, Any]:
     """The settings that all the results have alike."""
     first, *others = (result.settings for result in results)

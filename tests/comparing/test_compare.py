@@ -4,7 +4,9 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from conftest import ROOT
 from scipy import stats
 from tiny import adopt, make_hf
@@ -12,6 +14,9 @@ from tiny import adopt, make_hf
 import relrecall as rr
 from relrecall.cli import main
 from relrecall.results.intervals import paired_mean
+from relrecall.results.matching import matching_rows
+from relrecall.results.pairing import Measures, pair
+from relrecall.results.pooling import Pooled, pooled_difference
 
 FACTS = rr.load_facts("sample", per_relation=2)
 
@@ -19,6 +24,11 @@ FACTS = rr.load_facts("sample", per_relation=2)
 @pytest.fixture(scope="module")
 def edited(model):
     return model.with_edits(rr.Ablate(mlps=[0]))
+
+
+def mean_curve(knockout, group):
+    clean = knockout.facts["p_clean"].to_numpy()[:, None]
+    return (clean * (1 + knockout.changes[group].double().numpy())).mean(0) / clean.mean() - 1
 
 
 def test_facts_are_paired_in_any_order_and_the_rest_is_counted(model, edited):
@@ -41,7 +51,7 @@ def test_facts_are_paired_in_any_order_and_the_rest_is_counted(model, edited):
         (
             rr.knockout,
             "blocking last, mean change over layers",
-            lambda result: result.changes["last"].mean(1),
+            lambda result: mean_curve(result, "last").mean(),
         ),
         (rr.logit_lens, "probability of what is read", lambda result: result.facts["probability"]),
         (rr.conflict, "logit difference", lambda result: result.facts["logit_diff"]),
@@ -84,12 +94,97 @@ def test_translations_pair_by_order_and_other_mismatches_are_named(model, result
             rr.compare(given, by=by)
 
 
-def test_other_rivals_and_shifted_rows_are_pointed_out(model):
-    one, other = (rr.direct_effects(model, FACTS, rival=name) for name in ("Zaire", "Tchad"))
-    with pytest.warns(UserWarning, match="(fact has|facts have) another rival"):
-        rr.compare([one, other])
-    with pytest.warns(UserWarning, match="may shift their rows"):
-        rr.compare([one, rr.direct_effects(model, FACTS + FACTS[:1], rival="Zaire")], by="order")
+def test_rows_that_may_have_shifted_are_not_paired_by_order(model):
+    one, other = (rr.direct_effects(model, facts) for facts in (FACTS[1:], FACTS[:-1]))
+    with pytest.raises(rr.RelrecallError, match="may not correspond"):
+        rr.compare([one, replace(other, settings=other.settings | {"left_out_for_rival": 1})], by="order")
+
+
+def test_a_fact_with_another_rival_is_left_out(model):
+    facts = [replace(fact, rival="Zaire") for fact in FACTS]
+    one, other, last = (
+        rr.direct_effects(model, replace(FACTS, items=tuple(own)), rival=True)
+        for own in (facts, [replace(facts[0], rival="Tchad"), *facts[1:]], [replace(facts[0], rival="Tchad")])
+    )
+    with pytest.warns(UserWarning, match="1 fact is left out.*their rival"):
+        table = rr.compare([one, other]).differences
+    assert set(table["count"]) == {len(FACTS) - 1} and table["difference"].abs().max() < 1e-4
+    with pytest.raises(rr.RelrecallError, match="no measure in common.*their rival"):
+        rr.compare([one, last])
+
+
+def test_accuracy_among_other_candidates_is_left_out(model, tmp_path):
+    more = replace(FACTS, objects={name: (*own, "a", "e") for name, own in FACTS.objects.items()})
+    with pytest.warns(UserWarning, match="left out of 'accuracy'.*their candidates"):
+        result = rr.compare([rr.knowledge(model, facts) for facts in (FACTS, more)])
+    loaded = rr.load(result.save(tmp_path))
+    assert list(loaded.differences["measure"]) == ["top accuracy", "probability"] and loaded.warnings
+    assert loaded.differences["difference"].abs().max() < 1e-6 and len(loaded.figures()) == 1
+
+
+def test_the_facts_that_all_know_are_found_in_any_order(model):
+    def knowing(facts, rows):
+        result = rr.knowledge(model, facts)
+        prompts = result.prompts.assign(is_top=result.prompts["fact"].isin(rows), guessable=False)
+        return replace(result, prompts=prompts)
+
+    result = rr.compare([knowing(FACTS[1:], [0, 1, 3]), knowing(FACTS[::-1], [1, 2, 3, 5])])
+    assert list(result.known()) == [FACTS[2], FACTS[4]]
+
+
+def test_knockouts_with_other_windows_share_only_their_probability(model):
+    with pytest.warns(UserWarning, match="their window"):
+        result = rr.compare([rr.knockout(model, FACTS, window=window) for window in (1, 3)])
+    assert list(result.differences["measure"]) == ["probability"]
+
+
+def test_a_knockouts_peak_is_that_of_the_change_in_the_mean_probability(model):
+    def planted(layer, size):
+        result, changes = rr.knockout(model, FACTS), torch.zeros(len(FACTS), 12)
+        changes[:, layer], changes[0] = size, 20.0  # the first fact is unknown
+        facts = result.facts.assign(p_clean=[1e-9] + [0.5] * (len(FACTS) - 1))
+        return replace(result, facts=facts, changes={"subject": changes})
+
+    result = rr.compare([planted(9, -0.91), planted(6, -0.77)])
+    expected = [[-0.91, -0.77], [9 / 11, 6 / 11], [-0.91 / 12, -0.77 / 12], [5 / 12, 5 / 12]]
+    np.testing.assert_allclose(result.differences[["baseline", "value"]], expected, rtol=1e-5)
+    assert result.curves["value"].min() == pytest.approx(-0.91)
+    assert result.most_changed(len(FACTS))["difference"].mean() == pytest.approx(0.14)
+
+
+@pytest.mark.parametrize(("of", "truth"), [("size", 0.2), ("depth", -0.2), ("mean", 0.2 / 6 * 1.9)])
+def test_the_interval_of_a_difference_of_peaks_covers(of, truth):
+    generator, subjects, covered = np.random.default_rng(0), np.repeat(range(12), 2), []
+    shapes = -np.array([[0, 0, 0, 0.9, 1, 0], [0, 0, 0.72, 0.8, 0, 0]])
+    for _ in range(100):
+        curves = shapes[:, None] + 0.3 * generator.normal(size=(2, 12, 6))[:, subjects]
+        weights = generator.random(len(subjects))
+        _, low, high = pooled_difference(*(Pooled(own, of, -1, weights) for own in curves), subjects)
+        covered.append(low - 1e-9 <= truth <= high + 1e-9)
+    assert np.mean(covered) >= 0.9
+
+
+@pytest.mark.parametrize("differs_in", ["context", "rival"])
+def test_a_facts_contexts_and_rivals_stay_paired_under_another_framing(differs_in):
+    def table(frame, order):
+        rows = [
+            dict(relation="r", subject=subject, object="Peru", rival=name * (differs_in == "rival"))
+            | {"prompt": frame.format(f"{name} has it." * (differs_in == "context"), subject)}
+            for subject in ("Oslo", "Lima")
+            for name in ("Chad", "Mali", "Iran")
+        ]
+        return pd.DataFrame(rows).iloc[order]
+
+    order = [4, 2, 0, 5, 1, 3]
+    plain, chat = table("{} {} is in", range(6)), table("<user>{}</user>{} is in", order)
+    assert matching_rows(plain, chat) == {row: order.index(row) for row in range(6)}
+    assert set(matching_rows(plain, chat[1:]).items()) <= {(row, order.index(row) - 1) for row in range(6)}
+
+
+def test_names_that_print_alike_are_kept_apart(model):
+    lens, trace = rr.logit_lens(model, FACTS), rr.trace(model, "Oslo is", subject="Oslo", samples=1)
+    assert list(rr.compare({1: lens, "1": lens, 2: lens}).unpaired) == ["1", "'1'", "2"]
+    assert list(rr.compare({1: trace, "1": trace}).similarities) == ["1", "'1'"]
 
 
 def test_one_facts_prompts_are_told_apart_and_do_not_narrow_the_interval(model, edited):
@@ -126,16 +221,27 @@ def test_results_of_format_1_can_be_paired(kind):
     assert len(paired.differences) and not paired.differences["difference"].any() and paired.figure().data
 
 
-def test_compare_knowledge_has_the_same_paired_statistic(results):
-    lined_up = results["KnowledgeComparison"]
-    assert lined_up.differences.equals(rr.compare(lined_up.results).differences)
-
-
-@pytest.mark.parametrize(("count", "gains", "losses"), [(20, 0.05, 0.0), (40, 0.3, 0.1), (10, 0.5, 0.0)])
-def test_the_interval_of_a_difference_of_shares_covers(count, gains, losses):
-    draws = np.random.default_rng(0).choice([1, -1, 0], (200, count), p=[gains, losses, 1 - gains - losses])
-    means = [paired_mean(draw, range(count), is_share=True) for draw in draws]
+@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize(
+    ("count", "gains", "losses"), [(20, 0.05, 0.0), (40, 0.3, 0.1), (10, 0.5, 0.0), (10, 0.1, 0)]
+)
+def test_the_interval_of_a_difference_of_shares_covers_though_clusters_flip_whole(count, gains, losses, size):
+    draws = np.random.default_rng(0).choice([1, -1, 0], (100, count), p=[gains, losses, 1 - gains - losses])
+    clusters = np.repeat(range(count), size)
+    means = [paired_mean(draw[clusters], clusters, is_share=True) for draw in draws]
     assert np.mean([mean.low <= gains - losses <= mean.high for mean in means]) >= 0.92
+
+
+def test_a_difference_is_covered_though_subjects_recur_across_relations():
+    generator, subjects, trials = np.random.default_rng(0), np.repeat(range(20), 5), 200
+    facts = pd.DataFrame(
+        {"relation": [*"abcde"] * 20, "subject": subjects.astype(str), "object": "", "prompt": ""}
+    )
+    changes = pd.DataFrame(
+        generator.normal(size=(20, trials))[subjects] + 0.7 * generator.normal(size=(100, trials))
+    )
+    table = pair({"a": Measures(facts, 0 * changes), "b": Measures(facts, changes)}, "fact").differences
+    assert 0.99 > ((table["low"] <= 0) & (table["high"] >= 0)).mean() > 0.91
 
 
 def test_the_command_compares_saved_results(model, edited, tmp_path, capsys):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny import make_hf, make_tokenizer, next_log_probabilities
+from tiny import adopt, make_hf, make_tokenizer, next_log_probabilities
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import relrecall as rr
@@ -49,19 +49,46 @@ def test_a_margin_is_of_mean_log_probabilities_per_token_and_is_averaged_within_
     scores = [wins[[0, 6]].mean(), wins[1:3].mean(), 1 - (wins[3:6].mean() + wins[7]) / 2]
     harmonic = 3 / sum(1 / score for score in scores)
     assert result.scores.iloc[0, 1:].tolist() == pytest.approx([*map(float, scores), float(harmonic)])
-    with pytest.warns(UserWarning, match="before and after are one model"):
-        assert rr.score_edit(model, model, facts[1:]).scores["score"].isna().all()
+    assert rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), facts[1:]).scores["score"].isna().all()
+
+
+def test_an_edit_in_place_is_refused_and_one_of_a_copy_is_scored():
+    hf = make_hf("llama")
+    untouched, before = adopt(copy.deepcopy(hf)), adopt(hf)
+    before.logits("Oslo")
+    hf.model.layers[0].mlp.down_proj.weight.data.mul_(3)
+    for after in (before, adopt(hf)):
+        with pytest.raises(rr.RelrecallError, match="edits in place"):
+            rr.score_edit(before, after, [EDIT])
+    prompts = rr.score_edit(untouched, before, [EDIT]).prompts
+    assert (prompts["margin_after"] != prompts["margin_before"]).all()
+
+
+def test_an_edit_of_the_subject_reaches_every_paraphrase_or_is_refused(model):
+    def margins(token, *paraphrases):
+        edited = model.with_edits(rr.Steer(0, torch.arange(32.0), token=token))
+        prompts = rr.score_edit(
+            model, edited, [replace(EDIT, neighbours=(), paraphrases=paraphrases)]
+        ).prompts
+        return list(prompts["margin_after"])
+
+    by_span, by_text = (margins(token, "TOKYO is in") for token in (rr.Span("subject"), "TOKYO"))
+    assert by_span[1] == pytest.approx(by_text[1], abs=1e-5)
+    with pytest.raises(rr.RelrecallError, match="'Tokio is in' does not have the subject"):
+        margins(rr.Span("subject"), "Tokio is in")
 
 
 def test_what_would_only_look_like_a_score_is_refused_or_pointed_out(model):
     with pytest.raises(rr.RelrecallError, match="does not say where its subject is"):
         rr.score_edit(model, model.with_edits(rr.Steer(0, torch.ones(32), token=rr.Span("subject"))), [EDIT])
-    for text, message in (
-        ("{} lies in", "Nothing fills"),
-        ("Nara is in Japan.", "1 prompt already ends in the object"),
-    ):
-        with pytest.warns(UserWarning, match=message):
-            rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), [replace(EDIT, neighbours=[text])])
+    with pytest.raises(rr.RelrecallError, match="already ends in its object"):
+        rr.score_edit(
+            model, model.with_edits(rr.Ablate(mlps=[0])), [replace(EDIT, neighbours=["Nara is in Japan."])]
+        )
+    with pytest.warns(UserWarning, match="Nothing fills"):
+        rr.score_edit(
+            model, model.with_edits(rr.Ablate(mlps=[0])), [replace(EDIT, neighbours=["{} lies in"])]
+        )
 
 
 def fine_tuned(hf, tokenizer, lessons):

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import relrecall as rr
 from relrecall.probing.evaluation import ablation
 from relrecall.probing.evaluation.episodes import sampling_units
-from relrecall.results.intervals import clustered_mean, mean_intervals, paired_auroc
+from relrecall.results.intervals import clustered_mean, interval, mean_intervals, paired_auroc
 from relrecall.tracing.studies.findings import similarity_by_length
 
 TRIALS = 400
@@ -178,3 +178,39 @@ def test_a_paired_auroc_counts_ties_as_halves_and_leaves_out_broken_pairs():
     )
     value, low, high = paired_auroc([5, 6, 7], [1, 2, 3])
     assert low < value == high == 1
+
+
+def test_the_public_interval_takes_what_an_experiment_gives():
+    values = torch.randn(6, 2, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    low, high = stats.ttest_1samp(values.detach().view(3, 2, 2).mean(1), 0).confidence_interval()
+    for given in (values, list(values), values.tolist(), pd.DataFrame(values.tolist())):
+        for clusters in (
+            [*"aabbcc"],
+            torch.arange(6) // 2,
+            list(torch.arange(6) // 2),
+            pd.Series([*"aabbcc"]),
+        ):
+            np.testing.assert_allclose(interval(given, clusters=clusters)[1:3], [low, high], rtol=1e-5)
+    assert interval([1, None, 3]).value == 2 and isinstance(interval(torch.ones(2).bfloat16()).value, float)
+    wilson = stats.binomtest(5, 5).proportion_ci(method="wilson")
+    for given in ([True] * 5, torch.ones(5, dtype=bool), pd.Series([True] * 5 + [None], dtype="boolean")):
+        assert interval(given)[1:3] == pytest.approx(tuple(wilson))
+
+
+@pytest.mark.parametrize(
+    ("values", "clusters", "message"),
+    [
+        (["1", "2"], None, "must be numbers"),
+        ([[1, 2], [3]], None, "same shape"),
+        ([], None, "no observations"),
+        (3.0, None, "no observations"),
+        ([1, -np.inf], None, "infinity"),
+        ([1, 2], "ab", "one label for each"),
+        ([1, 2], ["a"], "2 observations.*1 label"),
+        ([1, 2], ["a", None], "missing"),
+        (pd.Series([1, 2]), pd.Series(["a", "b"], index=[1, 0]), "different indexes"),
+    ],
+)
+def test_the_public_interval_names_what_is_wrong(values, clusters, message):
+    with pytest.raises(rr.RelrecallError, match=message):
+        interval(values, clusters)

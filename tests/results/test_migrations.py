@@ -30,3 +30,23 @@ def test_a_bos_that_is_not_named_was_the_tokenizers_own(tmp_path):
     assert rr.load(FORMAT_1 / "Knockout.zip").settings["bos_token"] == "bos_token"
     assert with_settings("Knockout", tmp_path / "a.zip", bos_token="<s>").settings["bos_token"] == "<s>"
     assert "bos_token" not in with_settings("Knockout", tmp_path / "b.zip", bos=False).settings
+
+
+def test_edits_keep_their_places(tmp_path):
+    mean = {"edit": "Ablate", "heads": [], "mlps": [0], "means": [[1.0]]}
+    word = {"edit": "Ablate", "heads": [], "mlps": [1], "means": None, "token": "subject"}
+    span = word | {"token": {"dict": {"span": "subject"}}}
+    old = with_settings(
+        "Knockout", tmp_path / "old.zip", edits=[{"dict": each} for each in (mean, word, span)]
+    )
+    assert [edit.get("token") for edit in old.settings["edits"]] == [None, 0, " subject", {"span": "subject"}]
+
+
+def test_models_that_were_lined_up_keep_their_results_and_differences():
+    old = rr.load(FORMAT_1 / "KnowledgeComparison.zip")
+    first, second = (
+        result.prompts.query("paraphrase == 0")["probability"] for result in old.results.values()
+    )
+    row = old.differences.set_index("measure").loc["probability"]
+    assert (row["baseline"], row["value"], old.count) == (first.mean(), second.mean(), 6)
+    assert len(old.figures()) == 3 and set(old.intervals["model"]) == set(old.results)

@@ -216,7 +216,7 @@ def test_a_knowledge_page_tells_saying_from_choosing_and_shows_its_misses():
 
 def test_there_is_no_mean_and_no_consistency_of_one_thing():
     one, two = (planted.knowledge([False] * 2, [True, False], templates) for templates in (1, 2))
-    for result in (one, rr.compare_knowledge({"a": one, "b": one})):
+    for result in (one, rr.compare({"a": one, "b": one})):
         assert not re.search("over relations|onsisten", words(result) + repr(result))
     assert "consistency among candidates" in words(two)
     known = planted.saved("KnownFacts")
