@@ -10,8 +10,8 @@ import relrecall as rr
 from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Reporting, Results
 from relrecall.errors import RelrecallError
 from relrecall.options import REQUIRED, option
-from relrecall.options.general import FramingOptions, LoadingOptions, MentionOptions
-from relrecall.options.recall import ConflictOptions, PairingOptions
+from relrecall.options.general import LoadingOptions, MentionOptions
+from relrecall.options.recall import ConflictOptions, ContextOptions, PairingOptions
 from relrecall.options.tracing import SimilarityOptions
 
 
@@ -32,7 +32,7 @@ class Conflict(DataAnalysis, name="conflict"):
 class ScoreEdit(DataAnalysis, name="score-edit"):
     """Efficacy, paraphrase and neighbourhood scores of an edit to --model."""
 
-    takes = (FramingOptions,)
+    takes = (ContextOptions, MentionOptions)
     prints = "intervals"
     default_model = TRACING_MODEL
 

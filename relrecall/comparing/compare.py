@@ -79,6 +79,10 @@ def compare(
     pairing = pair(measured, by)
     for omission in pairing.omissions:
         warn(omission)
+    if any(each.settings.get("shared_noise") for each in listed):
+        warn(
+            "All subjects got the same draws of noise, so these intervals cover the facts, and not the draws."
+        )
     curves = next(iter(measured.values())).curve_title
     settings = shared_settings(listed) | {"kind": next(iter(kinds)), "by": by, "curves": curves}
     if isinstance(listed[0], Knowledge):

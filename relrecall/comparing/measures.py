@@ -122,17 +122,17 @@ def _of_direct_effects(result: DirectEffects) -> Measures:
 def _of_traces(result: KnownFacts) -> Measures:
     facts, settings = result.facts, result.settings
     passes, unit = (
-        f"total effect of {settings['threshold']} or more",
-        MEASURE_WORDS[settings.get("measure", "probability")],
+        f"total effect of {result.threshold} or more",
+        MEASURE_WORDS[result.measure],
     )
     values = facts[["total_effect", "p_clean", "p_corrupted"]].set_axis(
         ["total effect", "clean probability", "corrupted probability"], axis=1
     )
-    values = values.assign(**{passes: facts["total_effect"] >= settings["threshold"]})
+    values = values.assign(**{passes: facts["total_effect"] >= result.threshold})
     curves, pooled, conditions = {}, {}, []
     for (corruption, kind), effects in result.effects.items():
         if corruption == "noise" and kind != "head":
-            name = f"{kind}, {settings['sever']} severed" if "sever" in settings else kind
+            name = f"{kind}, {result.sever} severed" if result.sever else kind
             curves[name] = _spread(effects[:, ROLES.index("last subject token")], facts["traced"])
             effect = f"{name}: effect in {unit} at the subject"
             peak = {f"{effect}, {of} of the peak": Pooled(curves[name], of) for of in ("size", "depth")}
@@ -142,7 +142,7 @@ def _of_traces(result: KnownFacts) -> Measures:
             pooled |= peak
             own = [*peak, f"{effect}, mean over layers"]
             conditions.append(_same_window(settings["windows"][kind], curves[name], own))
-            if settings.get("measure") == "logit_diff":
+            if result.measure == "logit_diff":
                 conditions.append(_same_rival(facts, own))
     return Measures(
         facts_in(facts),
@@ -165,7 +165,11 @@ def _of_conflict(result: Conflict) -> Measures:
     curves = (
         {}
         if result.lens is None
-        else {"": _spread(_at_last_token(result.lens, "logit_diff"), facts["known"])}
+        else {
+            "": _spread(
+                _at_last_token(result.lens, "logit_diff"), facts["known"] & facts["logit_diff"].notna()
+            )
+        }
     )
     return Measures(
         facts_in(facts),

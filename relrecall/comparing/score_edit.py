@@ -15,25 +15,28 @@ from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 from relrecall.models.analysis import analysis
 from relrecall.models.editing.edits import Span, token_in
-from relrecall.models.framing import Chat, Framing, with_spans
+from relrecall.models.framing import Chat, Framing, Occurrence, with_spans
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
-from relrecall.options.general import FramingOptions, RunningOptions
+from relrecall.options.general import FramingOptions, MentionOptions, RunningOptions
+from relrecall.options.recall import ContextOptions
 from relrecall.questions.searches import Continuation, continued
 from relrecall.questions.targets import with_target
 from relrecall.runs.jobs import Client
 
 
-@analysis(FramingOptions, RunningOptions)
+@analysis(ContextOptions, MentionOptions, RunningOptions)
 def score_edit(
     before: ModelLike,
     after: ModelLike,
     facts: FactsLike,
     *,
+    context: bool = ContextOptions.context,
+    occurrence: Occurrence = MentionOptions.occurrence,
     bos: Bos | NotGiven = FramingOptions.bos,
     chat: Chat | NotGiven = FramingOptions.chat,
     cache: bool = RunningOptions.cache,
@@ -45,11 +48,12 @@ def score_edit(
         before: The model as it was: a `Model`, or anything that `load_model` takes. Its framing serves both.
         after: The edited model. If your tool edits in place, give it a `copy.deepcopy` of the model.
         facts: `Facts`, or anything that `load_facts` takes, with the new object as each one's `rival`. A fact's
-            paraphrases are its `paraphrases` and its relation's other templates.
+            paraphrases are its `paraphrases` and its relation's other templates. They get its context, and its
+            neighbours, which are about other subjects, do not.
     """
     runners = dict(zip(MODELS, map(load_runner, (before, after)), strict=True))
-    framing = Framing.of(runners["before"], bos, chat)
-    if runners["after"].framing and Framing.of(runners["after"], bos, chat) != framing:
+    framing = Framing.of(runners["before"], bos, chat, occurrence, context)
+    if runners["after"].framing and Framing.of(runners["after"], bos, chat, occurrence, context) != framing:
         raise RelrecallError(
             "The two models are framed in different ways. Pass bos= and chat=, which serve both."
         )
@@ -113,21 +117,34 @@ def _questions(
     own, *templated = framing.of_fact(runner, facts, fact)
     yield EFFICACY, own
     yield from ((PARAPHRASE, question) for question in templated)
-    for text in fact.paraphrases:
-        prompt, has_space = _cut(text.replace("{}", "[X]", 1) if fact.subject not in text else text, fact)
-        prompt = fill(prompt, fact.subject)[0] if prompt.count("[X]") == 1 else prompt
-        mentions = _mentions(prompt, fact.subject)
-        if needs_subject and not mentions:
-            raise RelrecallError(
-                f"The paraphrase {text!r:.80} does not have the subject {fact.subject!r}, so an edit by span would "
-                "miss it. Write the subject there as it is, or as [X], or name the edit's token by its text."
-            )
-        question = (
-            framing.located(runner, prompt, mentions[-1]) if mentions else framing.question(runner, prompt)
-        )
-        yield PARAPHRASE, _spaced(with_spans(question, fact), has_space)
+    yield from (
+        (PARAPHRASE, _paraphrase(runner, framing, fact, text, needs_subject)) for text in fact.paraphrases
+    )
     for prompt, has_space in (_cut(text, fact) for text in fact.neighbours):
         yield NEIGHBOURHOOD, _spaced(with_spans(framing.question(runner, prompt), fact), has_space)
+
+
+def _paraphrase(runner: Runner, framing: Framing, fact: Fact, text: str, needs_subject: bool) -> Question:
+    """`needs_subject` says that an edit acts by a span that depends on the subject's place."""
+    prompt, has_space = _cut(text.replace("{}", "[X]", 1) if fact.subject not in text else text, fact)
+    if prompt.count("[X]") == 1:
+        prompt, place = fill(prompt, fact.subject)
+        mentions: tuple[Extent, ...] = (place,)
+    else:
+        mentions = _mentions(prompt, fact.subject)
+    if needs_subject and len(mentions) > 1 and framing.occurrence is None:
+        raise RelrecallError(
+            f"The paraphrase {text!r:.80} names its subject more than once. Say which mention the edit means: write "
+            "it as [X], or pass occurrence=."
+        )
+    if mentions:
+        return _spaced(framing.located(runner, prompt, mentions[-1], fact), has_space)
+    if needs_subject or (framing.context and fact.context):
+        raise RelrecallError(
+            f"The paraphrase {text!r:.80} does not have the subject {fact.subject!r}, which an edit by span and a "
+            "context need. Write the subject there as it is, or as [X]. An edit may also name its token by a text."
+        )
+    return _spaced(with_spans(framing.question(runner, prompt), fact), has_space)
 
 
 def _spaced(question: Question, has_space: bool | None) -> Question:

@@ -4,6 +4,7 @@ A step changes the fields of one stored object, in place. Tables and tensors hav
 within it have been built. A step spells out what format 1 meant, and does not call code that may change.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,10 @@ def from_format_1(name: str, fields: Fields) -> tuple[str, Fields]:
         fields.setdefault("warnings", ())
         _update_edits(fields["settings"])
         _update_edits(fields.get("own_settings", {}) if name == "Paired" else {})
-        if name.isidentifier() and name not in _COMPARISONS:  # a user's class has a prefix
-            _name_the_bos(fields["settings"])
+        if name.isidentifier():  # a user's class has a prefix, and settings of its own
+            _keep_braces(fields["settings"])
+            if name not in _COMPARISONS:
+                _name_the_bos(fields["settings"])
     for step in _steps.get(name, ()):
         step(fields)
     return name, fields
@@ -57,6 +60,12 @@ def _edits_for(edit: Fields) -> list[Fields]:
     return [edit]
 
 
+def _keep_braces(settings: Fields) -> None:
+    """A chat had no slots, and was sent as it stood."""
+    if isinstance(settings.get("chat"), str):
+        settings["chat"] = re.sub(r"\{\w+\}", r"{\g<0>}", settings["chat"])
+
+
 def _name_the_bos(settings: Fields) -> None:
     """Where no token is named, it was the tokenizer's `bos_token`, even if that opens a chat's turns."""
     if settings.get("bos"):
@@ -75,3 +84,63 @@ def _average_ratios(fields: Fields) -> None:
     """Its curve was the plain mean of the facts' relative changes."""
     if "average" in __import__("relrecall").Knockout.__dataclass_fields__:
         fields["average"] = "ratios"
+
+
+@_step("Knowledge")
+def _flag_answers_in_the_context(fields: Fields) -> None:
+    """It did not look for an answer outside the subject."""
+    prompts = fields["prompts"]
+    prompts["in_context"] = [
+        bool(
+            re.search(
+                rf"(?<!\w){re.escape(name)}(?!\w)",
+                prompt.replace(subject, " ") if subject else prompt,
+                re.IGNORECASE,
+            )
+        )
+        for name, subject, prompt in zip(
+            prompts["object"], prompts["subject"], prompts["prompt"], strict=True
+        )
+    ]
+
+
+@_step("Trace", "HeadTrace")
+def _give_a_trace_its_restoration(fields: Fields) -> None:
+    """Its settings alone said what was restored."""
+    settings, length = fields["settings"], len(fields["tokens"])
+    subject, token = (
+        [*fields.get("earlier_mentions", ()), *range(*fields["subject_range"])],
+        settings.get("token"),
+    )
+    if token is None:
+        rows = subject if settings["subject_only"] else list(range(length))
+    else:
+        rows = subject[-1:] if token == "subject" else [token % length]
+    fields |= {"kind": settings["kind"], "window": settings["window"], "rows": rows}
+
+
+@_step("Trace", "HeadTrace", "KnownFacts")
+def _give_traces_their_measure(fields: Fields) -> None:
+    settings = fields["settings"]
+    fields["measure"] = settings.get("measure", "probability")
+    fields |= {"threshold": settings["threshold"], "sever": settings.get("sever")}
+
+
+@_step("Trace", "HeadTrace", "KnownFacts", "Consistency", "MetricChoice", "HeadComparison")
+def _record_shared_noise(fields: Fields) -> None:
+    """All subjects got the same draws."""
+    fields["settings"]["shared_noise"] = True
+
+
+@_step("Comparison")
+def _give_a_comparison_its_metric(fields: Fields) -> None:
+    fields["metric"] = fields["settings"]["metric"]
+
+
+@_step("Consistency")
+def _complete_a_consistency_study(fields: Fields) -> None:
+    fields |= {name: fields["settings"][name] for name in ("threshold", "metric", "values")}
+    pairs = fields["pairs"]
+    if "paraphrase_correct" not in pairs:
+        is_object = pairs["prediction"].astype("string").str.strip() == pairs["object"]
+        pairs["paraphrase_correct"] = is_object.fillna(False).astype(bool)

@@ -40,7 +40,10 @@ def test_facts_are_paired_in_any_order_and_the_rest_is_counted(model, edited):
         stats.ttest_rel(new, old).confidence_interval(), rel=1e-4
     )
     assert (row["difference"], row["count"]) == (pytest.approx((new - old).mean(), rel=1e-4), len(FACTS) - 3)
-    assert result.unpaired == {"before": 2, "after": 1} and list(result.own_settings["after"]) == ["edits"]
+    assert result.unpaired == {"before": 2, "after": 1} and set(result.own_settings["after"]) == {
+        "edits",
+        "relations",
+    }
     assert result.most_changed(1)["subject"].item() == FACTS[2 + (new - old).abs().idxmax()].subject
 
 
@@ -156,12 +159,12 @@ def test_a_knockouts_peak_is_that_of_the_change_in_the_mean_probability(model):
 def test_the_interval_of_a_difference_of_peaks_covers(of, truth):
     generator, subjects, covered = np.random.default_rng(0), np.repeat(range(12), 2), []
     shapes = -np.array([[0, 0, 0, 0.9, 1, 0], [0, 0, 0.72, 0.8, 0, 0]])
-    for _ in range(100):
+    for _ in range(400):
         curves = shapes[:, None] + 0.3 * generator.normal(size=(2, 12, 6))[:, subjects]
         weights = generator.random(len(subjects))
         _, low, high = pooled_difference(*(Pooled(own, of, -1, weights) for own in curves), subjects)
         covered.append(low - 1e-9 <= truth <= high + 1e-9)
-    assert np.mean(covered) >= 0.9
+    assert np.mean(covered) > 0.91  # 95% less three and a half standard errors
 
 
 @pytest.mark.parametrize("differs_in", ["context", "rival"])

@@ -150,3 +150,10 @@ def test_an_edit_on_a_facts_own_span_reaches_its_paraphrases_and_neighbours(mode
     )
     assert list(by_span["margin_after"]) == pytest.approx(list(by_text["margin_after"]), abs=1e-5)
     assert ((by_span["margin_after"] - by_span["margin_before"]).abs() > 1e-3).sum() == 3
+
+
+def test_a_context_reaches_the_paraphrases_and_not_the_neighbours(model):
+    edited, fact = model.with_edits(rr.Ablate(mlps=[0])), replace(EDIT, context="It is so.")
+    used, unused = (rr.score_edit(model, edited, [fact], context=use).prompts for use in (True, False))
+    is_moved = (used["margin_before"] - unused["margin_before"]).abs() > 1e-4
+    assert is_moved.equals(used["measure"] != "neighbourhood")

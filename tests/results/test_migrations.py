@@ -50,3 +50,21 @@ def test_models_that_were_lined_up_keep_their_results_and_differences():
     row = old.differences.set_index("measure").loc["probability"]
     assert (row["baseline"], row["value"], old.count) == (first.mean(), second.mean(), 6)
     assert len(old.figures()) == 3 and set(old.intervals["model"]) == set(old.results)
+
+
+def test_a_chats_braces_are_no_slots(tmp_path):
+    old = with_settings("Knockout", tmp_path / "old.zip", chat="Say {subject}.")
+    assert old.settings["chat"] == "Say {{subject}}."
+
+
+def test_knowledge_gains_the_flag_for_answers_in_the_prompt():
+    assert list(rr.load(FORMAT_1 / "Knowledge.zip").prompts["in_context"].unique()) == [False]
+
+
+def test_traces_say_what_was_restored_and_that_their_noise_was_shared():
+    trace, of_heads, known, study = (
+        rr.load(FORMAT_1 / f"{kind}.zip") for kind in ("Trace", "HeadTrace", "KnownFacts", "Consistency")
+    )
+    assert trace.rows == list(range(len(trace.tokens))) and of_heads.rows == [len(of_heads.tokens) - 1]
+    assert (of_heads.measure, known.threshold) == ("logit_diff", -1) and "paraphrase_correct" in study.pairs
+    assert known.settings["shared_noise"] and rr.compare([known, known]).warnings
