@@ -76,7 +76,7 @@ def probe_of(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def episodes_of(flags: argparse.Namespace) -> dict[str, Any]:
-    return probe_of(flags) | {"episodes": flags.episodes, "seed": flags.seed}
+    return probe_of(flags) | {"episodes": flags.episodes, "seed": flags.seed, "split_by": None}
 
 
 def support_and_unseen(flags: argparse.Namespace, support: int, unseen: int) -> tuple[rr.Recall, rr.Recall]:

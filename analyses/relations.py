@@ -1,7 +1,5 @@
 """Probing paper, Tables 2 and 4 to 7 and Figure 3: each relation's scores, and what predicts precision."""
 
-from dataclasses import replace
-
 import pandas as pd
 from common import episodes_of, folder, in_percent, probing_flags, published, recall_of, show
 
@@ -10,7 +8,7 @@ import relrecall as rr
 flags = probing_flags(__doc__, episodes=100, seeds=[42])
 scores = rr.score_relations(recall_of(flags), keep_duplicates=True, **episodes_of(flags))
 # Lexical similarity is a property of the data set, however few of its sentences were run.
-found = rr.correlates(replace(scores, examples=rr.load_examples(flags.data).items))
+found = rr.correlates(scores, examples=flags.data)
 scores.report(folder(flags, "relations"))
 found.report(folder(flags, "correlates"))
 print(scores)

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 import relrecall as rr
 
 REQUESTS = {
-    "default": {},
+    "threshold 0.5": {"threshold": 0.5},
     "recall 0.8": {"recall": 0.8},
     "recall 0.9": {"recall": 0.9},
     "false readings 0.01": {"false_readings": 0.01},
@@ -17,11 +17,11 @@ REQUESTS = {
 
 flags = probing_flags(__doc__, episodes=1, seeds=[42], per_relation=60)
 examples = rr.load_examples(flags.data, order="subject-first", per_relation=flags.per_relation)
-recall = rr.extract(model_of(flags), examples, features=["z"], layout="plain")
+recall = rr.extract(model_of(flags, bos=None), examples, features=["z"], layout="plain")
 shuffled = recall.to_frame().sample(frac=1, random_state=flags.seed[0]).drop_duplicates("text")
 third = shuffled.groupby("relation").cumcount().sort_index() % 3
 fitted, held_out, unseen = (recall[third.index[third == part].tolist()] for part in range(3))
-probe = rr.fit_probe(fitted, feature="z", probe="dense-focus").calibrated(held_out)
+probe = rr.fit_probe(fitted, feature="z", probe="dense-focus", calibrate_on=held_out)
 print(
     f"Sentences: {len(fitted)} fitted, {probe.calibration.sentences} to calibrate, {len(unseen)} to evaluate\n"
 )

@@ -1,6 +1,5 @@
 """The commands that fit one probe, or load one, and apply it."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,6 +8,7 @@ from relrecall.cli.command import Results, load_probe
 from relrecall.cli.probing import ExamplesAnalysis
 from relrecall.errors import RelrecallError
 from relrecall.options import REQUIRED, option
+from relrecall.options.general import ExampleOptions
 from relrecall.options.probing import (
     AblationOptions,
     BlockingOptions,
@@ -25,12 +25,9 @@ from relrecall.runs.files import require_no_overwrite, require_writable
 class Fitting(ExamplesAnalysis):
     takes: ClassVar[tuple[type, ...]] = (ProbeOptions, FittingOptions)
 
-    def method(self) -> dict[str, Any]:
-        return self.given(ProbeOptions)
-
     def fit(self, recall: "rr.Recall | None" = None) -> "rr.Probe":
         return rr.fit_probe(
-            recall or self.extract([self.feature]), **self.method(), **self.given(FittingOptions)
+            recall or self.extract([self.feature]), **self.given(ProbeOptions, FittingOptions)
         )
 
 
@@ -42,11 +39,14 @@ class Fit(Fitting, name="fit"):
 
     def run(self) -> Results:
         from relrecall.results.archive import archive_path
+        from relrecall.results.overwriting import require_same_kind
 
         require_no_overwrite([archive_path(self.save)], self.inputs())
         require_writable(archive_path(self.save).parent)
+        if not self.overwrite:
+            require_same_kind(archive_path(self.save), rr.Probe)
         probe = self.fit()
-        probe.save(self.save)
+        probe.save(self.save, overwrite=self.overwrite)
         return {"Probe": probe}
 
 
@@ -61,31 +61,13 @@ class Applying(Fitting):
 
     def saved_probe(self, path: str) -> "tuple[rr.Probe, rr.Model]":
         probe = load_probe(path)
-        for name, value in (self.method() | self.wording()).items():
+        for name, value in (self.given(ProbeOptions) | self.wording()).items():
             if value != probe.settings.get(name):
                 raise RelrecallError(
                     f"The saved probe has {name}={probe.settings.get(name)!r}. Leave that flag out, or fit another."
                 )
         model = self.model_of(probe)
         return probe.with_model(model), model
-
-    def fit_on_half(self, features: list[str]) -> "tuple[rr.Probe, rr.Recall]":
-        """A probe fitted on half of each relation's facts, and the sentences of the other half."""
-        from relrecall.probing.activations.recall import distinct_rows, fact_numbers
-
-        recall, by_relation = self.extract(features), defaultdict[str, dict[int, list[int]]](dict)
-        facts = fact_numbers(recall.examples)
-        for row in distinct_rows(recall):  # a repeated prompt must not land in both halves
-            by_relation[recall.examples[row].relation].setdefault(facts[row], []).append(row)
-        fitting, unseen = (
-            [row for own in by_relation.values() for rows in list(own.values())[first::2] for row in rows]
-            for first in (0, 1)
-        )
-        if not unseen:
-            raise RelrecallError(
-                "Half of each relation's facts are held out, and none has two. Give more facts."
-            )
-        return self.fit(recall[fitting]), recall[unseen]
 
 
 @dataclass(kw_only=True)
@@ -105,9 +87,7 @@ class OnSentences(Applying):
         if self.load and (self.input or self.data):
             return self.load_examples(self.input or self.data)
         if self.input:  # the flags that choose rows are for what the probe is fitted on
-            return rr.load_examples(
-                self.input, **self.reading_options(), token_ends=self.flags.get("token-ends")
-            )
+            return rr.load_examples(self.input, **self.reading_options(), **self.given(ExampleOptions))
         raise RelrecallError(f"There is nothing to apply the probe to. Give {flags_to_give}.")
 
     def printed_table(self, result: "rr.Explanation | rr.Predictions") -> object:
@@ -147,33 +127,20 @@ class Predict(OnSentences, name="predict"):
 
 @dataclass(kw_only=True)
 class Scan(Applying, name="scan"):
-    """Read a probe at every token of a text. By default it is adam-scaled, on the plain layout."""
+    """Read a probe at every token of a text. By default it is fitted on the plain layout."""
 
     takes = (ScanOptions,)
 
-    text: str = option(
-        REQUIRED,
-        "The text to scan. For --recall or --false-readings, half of --data is held out; with --load, all of it.",
-    )
+    text: str = option(REQUIRED, "The text to scan. With --load, any --data calibrates the threshold anew.")
 
     def wording(self) -> dict[str, Any]:
-        return {"layout": "plain"} | super().wording()
-
-    def method(self) -> dict[str, Any]:
-        return super().method() if self.load else {"probe": "adam-scaled"} | super().method()
+        return super().wording() if self.load else {"layout": "plain"} | super().wording()
 
     def run(self) -> Results:
-        return {"Scan": self._probe().scan(self.text, **self.given(ScanOptions))}
-
-    def _probe(self) -> "rr.Probe":
-        calibrates = "recall" in self.flags or "false-readings" in self.flags
-        if self.load:
-            probe, _ = self.saved_probe(self.load)
-            return probe.calibrated(self.load_examples(self.data)) if calibrates and self.data else probe
-        if not calibrates:
-            return self.fit()
-        probe, held_out = self.fit_on_half([self.feature])
-        return probe.calibrated(held_out)
+        probe = self.saved_probe(self.load)[0] if self.load else self.fit()
+        if self.load and self.data:
+            probe = probe.calibrated(self.load_examples(self.data, **vars(probe.wording)))
+        return {"Scan": probe.scan(self.text, **self.given(ScanOptions))}
 
     def printed_table(self, result: "rr.Scan") -> object:
         return result.top()
@@ -185,17 +152,15 @@ class Testing(Applying):
 
     def probe_and_unseen(self) -> "tuple[rr.Probe, rr.Recall]":
         """A saved probe and the data; or a probe fitted on half of each relation, and the other half."""
-        from relrecall.probing.activations.prompts import Wording
-
         if self.load:
             if not self.data:
                 raise RelrecallError(
                     "There is nothing to test the probe on. Give --data, with sentences it has not seen."
                 )
             probe, model = self.saved_probe(self.load)
-            wording = vars(Wording.of(probe.settings))
-            return probe, self.extract([probe.feature, "att_h"], model, **wording)
-        return self.fit_on_half([self.feature, "att_h"])
+            return probe, self.extract([probe.feature, "att_h"], model, **vars(probe.wording))
+        fitting, unseen = self.extract([self.feature, "att_h"]).halves()
+        return self.fit(fitting), unseen
 
 
 @dataclass(kw_only=True)

@@ -20,9 +20,9 @@ class Demo(Analysis, name="demo"):
         self.out = self.out or "out/demo"
 
     def run(self) -> Results:
-        model = self.load_model(bos=True)
-        recall = rr.extract(model, rr.load_examples("sample"), features=["att_h"])
-        probe = rr.fit_probe(recall, probe="ridge")
+        model = self.load_model()
+        recall = rr.extract(model, rr.load_examples("sample"))
+        probe = rr.fit_probe(recall)
         sentence = "The Margaret Bridge carries trams over the Danube."
         return {
             "Explanation": probe.explain(sentence, subject="Margaret Bridge", object="Danube"),
@@ -35,8 +35,7 @@ class Demo(Analysis, name="demo"):
                 samples=3,
                 swap=["Peru", "Norway", "Japan"],
             ),
-            "Adam probe": rr.few_shot(recall, probe="adam-scaled", episodes=20),
-            "Ridge probe": rr.few_shot(recall, probe="ridge", episodes=20, controls=True),
+            "Few-shot probe": rr.few_shot(recall, episodes=20),
         }
 
     def opening(self, results: Results) -> list[Any]:
@@ -50,8 +49,7 @@ def _opening(
     why: "rr.Explanation",
     trace: "rr.Trace",
     dissection: "rr.Dissection",
-    adam: "rr.FewShot",
-    ridge: "rr.FewShot",
+    few: "rr.FewShot",
 ) -> list[Any]:
     """What the demo asked, and what it found."""
     import pandas as pd
@@ -72,12 +70,9 @@ def _opening(
         f"After {dissection.lens.facts['prompt'].iloc[0]!r}, when does the answer appear?": (
             dissection.story[EMERGES]
         ),
-        "Can a probe tell {n_way} relations apart from {k_shot} examples of each?".format_map(
-            ridge.settings
-        ): (
-            f"The Adam probe is right for {adam.accuracy:.1%} of other sentences, and the ridge probe for "
-            f"{ridge.accuracy:.1%}. Shuffled labels give {ridge.shuffled_accuracy:.1%}, "
-            f"and the words alone, without the model, {ridge.tfidf_accuracy:.1%}."
+        "Can a probe tell {n_way} relations apart from {k_shot} examples of each?".format_map(few.settings): (
+            f"It is right for {few.accuracy:.1%} of other sentences. Shuffled labels give {few.shuffled_accuracy:.1%}, "
+            f"and the words alone, without the model, {few.tfidf_accuracy:.1%}."
         ),
     }
     lead = (
@@ -126,9 +121,12 @@ class Export(Command, name="export"):
         heading="Output",
     )
     width: Any = option(None, "column (the default), page, or inches.", type=name_or_inches, heading="Output")
+    overwrite: bool = option(
+        False, "Replace a file that is not an earlier export of this table.", heading="Output"
+    )
 
     def execute(self) -> tuple[str, int]:
-        names = ("figure", "table", "rows", "columns", "title", "width")
+        names = ("figure", "table", "rows", "columns", "title", "width", "overwrite")
         path = rr.load(self.load).export(self.to, **{name: getattr(self, name) for name in names})
         return json.dumps({"written": str(path)}) if self.json else f"Wrote {path}", 0
 

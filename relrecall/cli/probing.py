@@ -30,14 +30,20 @@ class ExamplesAnalysis(DataAnalysis):
 
     @property
     def feature(self) -> Any:
-        return self.flags.get("feature", ProbeOptions.feature)
+        return self.flags.get("feature", "z")  # which is all that the other default, att_h, is made from
 
-    def load_examples(self, source: str | None) -> "rr.Examples":
+    def load_examples(self, source: str | None, **wording: Any) -> "rr.Examples":
         if self.facts or "templates" in self.flags or source in ("pararel", "relations"):
             return rr.load_examples(self.load_facts(source))
-        return rr.load_examples(
-            source or "sample", **self.reading_options(), **self.given(ChoosingOptions, ExampleOptions)
+        wording = self.wording() | wording
+        # Only those sentences show the subject before the object.
+        is_plain = (
+            wording.get("layout") == "plain" and wording.get("position", "before-object") == "before-object"
         )
+        choices = ({"order": "subject-first"} if is_plain else {}) | self.given(
+            ChoosingOptions, ExampleOptions
+        )
+        return rr.load_examples(source or "sample", **self.reading_options(), **choices)
 
     def wording(self) -> dict[str, Any]:
         return self.given(WordingOptions, BosOptions)
@@ -45,7 +51,7 @@ class ExamplesAnalysis(DataAnalysis):
     def extract(
         self, features: Sequence[Any], model: "rr.Model | None" = None, **wording: Any
     ) -> "rr.Recall":
-        examples = self.load_examples(self.data)
+        examples = self.load_examples(self.data, **wording)
         reads_subjects = any("e1" in feature for feature in features)
         if reads_subjects and any(example.order != "subject-first" for example in examples):
             raise RelrecallError(
@@ -80,11 +86,11 @@ class FewShotGrid(ExamplesAnalysis, name="grid"):
     several = ("feature", "probe", "n-features", "ties", "n-way", "k-shot")
 
     def run(self) -> Results:
-        recall = self.extract(self.flags.get("feature", [ProbeOptions.feature]))
+        recall = self.extract(self.flags.get("feature", ["z"]))
         return {"Few-shot grid": rr.few_shot_grid(recall, client=self.client, **self.given(*self.takes))}
 
     def printed_table(self, result: "rr.Grid") -> object:
-        return result.differences if result.differences is not None and len(result.differences) else None
+        return result.differences if len(result.differences) else None
 
 
 @dataclass(kw_only=True)
@@ -118,6 +124,6 @@ class Lexical(ExamplesAnalysis, name="lexical"):
     def run(self) -> Results:
         return {
             "Lexical cues": rr.lexical_cues(
-                self.extract(["att_h"]), client=self.client, **self.given(*self.takes)
+                self.extract([self.feature]), client=self.client, **self.given(*self.takes)
             )
         }

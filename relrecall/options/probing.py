@@ -1,5 +1,6 @@
 """The options of probing."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,18 @@ from relrecall.options import option
 
 PROBES = ("adam", "adam-scaled", "ridge", "focus", "dense", "dense-focus")
 TIES = ("effect", "index")
+PROTOCOLS = ("default", "paper")
+SELECTED_FEATURES = 3000
+SCAN_RECALL = 0.8
 
 
 def layer_and_head(text: str) -> tuple[int, int]:
     layer, head = text.split(".")
     return int(layer), int(head)
+
+
+def split_or_none(text: str) -> str | None:
+    return None if text == "none" else text
 
 
 @dataclass(frozen=True)
@@ -36,19 +44,34 @@ class WordingOptions:
 class MethodOptions:
     """The probe"""
 
+    protocol: Any = option(
+        "default",
+        'With "paper", the options that you leave out are those of the probing paper: "adam" on "att_h", ties by '
+        "index, no split_by, and duplicates kept in the scores by relation and the lexical cues.",
+        choices=PROTOCOLS,
+    )
     probe: Any = option(
-        "adam",
-        'The linear probe: "adam" (as in the paper), "adam-scaled" (the same on rescaled features, which large '
-        'activations need), "ridge", "focus" (ridge with each head weighted by its usefulness), "dense" (ridge on '
-        'the whole feature, with no selection), or "dense-focus" (both of those).',
+        None,
+        'The linear probe. "dense" is ridge regression on the whole feature, and "dense-focus" also weights each head '
+        'by its usefulness. "ridge" and "focus" are those two on selected features. "adam" is the paper\'s, and '
+        '"adam-scaled" the same on rescaled features, which large activations need. By default "dense-focus"; or '
+        '"focus", if you give an option of selection or a feature other than "z".',
         choices=PROBES,
     )
-    n_features: int = option(3000, "How many features each relation selects, by average precision.")
-    ties: Any = option(
-        "effect", 'How equal average precisions are ordered: by "effect" size, or by "index".', choices=TIES
+    n_features: int | None = option(
+        None,
+        f"How many features each relation selects, by average precision; by default {SELECTED_FEATURES}. The dense "
+        "probes select none.",
     )
-    keep_duplicates: bool = option(
-        False, "Let a feature that several relations select enter once for each of them."
+    ties: Any = option(
+        None,
+        'How equal average precisions are ordered: by "effect" size, which is the default, or by "index".',
+        choices=TIES,
+    )
+    keep_duplicates: bool | None = option(
+        None,
+        "Let a feature that several relations select enter once for each of them.",
+        action=argparse.BooleanOptionalAction,
     )
 
 
@@ -57,9 +80,9 @@ class ProbeOptions(MethodOptions):
     """The probe"""
 
     feature: Any = option(
-        "att_h",
+        None,
         'What the probe reads: "att_h", "z", "att_e1_h", "mlp_h" or "mlp_e1_h", which are per head; or "attention", '
-        '"att_e1", "mlp_e1" or "mlp".',
+        '"att_e1", "mlp_e1" or "mlp". By default "z" for the dense probes, and "att_h" for the others.',
     )
 
 
@@ -83,7 +106,10 @@ class EpisodeOptions:
         42, "One seed or several. A seed gives the same episodes whatever the feature or probe."
     )
     split_by: Any = option(
-        None, 'With "template" or "subject", the queries of an episode share none with its support set.'
+        "auto",
+        'What the queries of an episode share none of with its support set: "template", "subject", "both", or None. '
+        'With "auto", examples that have templates are split by both, or with a warning by as much as they allow.',
+        type=split_or_none,
     )
 
 
@@ -105,7 +131,12 @@ class AllWayOptions(EpisodeOptions):
 class ControlOptions:
     """Further measures"""
 
-    controls: bool = option(False, "Add the accuracy with shuffled labels, and that of TF-IDF.")
+    controls: bool = option(
+        True,
+        "Add the accuracy with shuffled labels, and that of TF-IDF.",
+        flag="controls",
+        action=argparse.BooleanOptionalAction,
+    )
     per_layer: bool = option(False, "Add a probe on each layer alone.")
     held_out: bool = option(False, "Add the AUROC for rejecting queries of relations outside the episode.")
 
@@ -140,16 +171,16 @@ class ScanOptions:
     """Scanning"""
 
     generate: int = option(0, "Let the model first add up to this many tokens, greedily.")
-    threshold: float = option(
-        0.5, 'Below this probability that an object comes next, the reading is "none here".', metavar="P"
-    )
     recall: float | None = option(
         None,
-        "Instead of a threshold: the share of objects to find, such as 0.8, as calibrated on held-out sentences.",
+        f"The share of objects to find, as calibrated on held-out sentences. By default {SCAN_RECALL}.",
         metavar="SHARE",
     )
     false_readings: float | None = option(
         None, "Or the share of all other tokens that may get a reading, such as 0.01.", metavar="SHARE"
+    )
+    threshold: float | None = option(
+        None, "Or the least probability that an object comes next at which a token gets one.", metavar="P"
     )
     look_ahead: bool = option(
         True,

@@ -10,21 +10,22 @@ from typing import NamedTuple
 
 import torch
 
-from relrecall.datasets.examples import ExamplesLike, as_examples
-from relrecall.errors import RelrecallError, warn
+from relrecall.datasets.examples import Example, Examples, ExamplesLike, as_examples
+from relrecall.errors import RelrecallError
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Framing
+from relrecall.models.framing import given
 from relrecall.models.load import ModelLike, load_model
-from relrecall.models.model import runner_of
+from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.models.workers import run_on_model
 from relrecall.options import NotGiven
 from relrecall.options.general import BosOptions, RunningOptions
 from relrecall.options.probing import WordingOptions
+from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture, factor_shapes
 from relrecall.probing.activations.features import FEATURES, FeatureName, needed_factors
-from relrecall.probing.activations.prompts import Position, ProbePrompt, Prompter, Wording
+from relrecall.probing.activations.prompts import FILL_IN, Position, ProbePrompt, Prompter, Wording
 from relrecall.probing.activations.recall import Extraction, Recall
 from relrecall.probing.activations.store import Store
 from relrecall.runs.cache import cache_folder, content_key
@@ -74,12 +75,21 @@ def extract(
             less disk.
     """
     model, examples = load_model(model), as_examples(examples)
+    wording = _wording(runner_of(model), layout, position, bos)
+    require_subject_first(wording, examples)
+    return extract_in(wording, model, examples, features, cache, client)
+
+
+def extract_in(
+    wording: Wording,
+    model: Model,
+    examples: Examples,
+    features: Sequence[str] | None,
+    cache: bool = True,
+    client: Client | None = None,
+) -> Recall:
     runner = runner_of(model)
-    framing = Framing.of(runner, bos)
-    wording = Wording(layout, position, framing.bos).pinned(runner.tokenizer)
-    prompter = Prompter(runner.tokenizer, wording)
-    prompts = tuple(map(prompter.prompt, examples))
-    _warn_of_unseen_subjects(wording, prompts)
+    prompts = tuple(map(Prompter(runner.tokenizer, wording).prompt, examples))
     runner.warn_of_idle_edits([prompt.path for prompt in prompts])
     runner = runner.measured_on([prompt.token_ids for prompt in prompts])
     shapes = factor_shapes(runner, _factors(runner, features))
@@ -102,12 +112,22 @@ def extract(
     return Recall(model, examples, prompts, Extraction.of(runner, store, scratch, wording))
 
 
-def _warn_of_unseen_subjects(wording: Wording, prompts: Sequence[ProbePrompt]) -> None:
-    unseen = sum(prompt.subject_position is None for prompt in prompts)
-    if wording.layout == "plain" and unseen:
-        warn(
-            f"In {unseen} of {len(prompts)} plain prompts the subject comes after the object, so the model never "
-            "sees it. Load the examples with order='subject-first'."
+def _wording(runner: Runner, layout: str, position: Position, bos: Bos | NotGiven) -> Wording:
+    """Plain text gets the token that starts a text, and a chat template decides its own opening."""
+    is_chat = layout == FILL_IN and bool(runner.tokenizer.source.chat_template)
+    chosen = {**runner.framing, **given(bos=bos)}.get("bos", None if is_chat else True)
+    return Wording(layout, position, chosen).pinned(runner.tokenizer)
+
+
+def require_subject_first(wording: Wording, examples: Sequence[Example]) -> None:
+    """Before such an object, a plain prompt may hold nothing but the BOS."""
+    if (wording.layout, wording.position) != ("plain", "before-object"):
+        return
+    if late := [example for example in examples if example.order == "object-first"]:
+        raise RelrecallError(
+            f"In {len(late):,} of {counted(len(examples), 'sentence')}, such as {late[0].text[:60]!r}, the subject "
+            "comes after the object, so a plain prompt would never show it. Load the examples with "
+            "order='subject-first' (--order subject-first), or extract with layout='{text}' if that is meant."
         )
 
 

@@ -10,7 +10,7 @@ from relrecall.datasets.examples import Example
 from relrecall.datasets.templates import spaced
 from relrecall.errors import RelrecallError, require_bos, require_choice
 from relrecall.extents import Extent, overlap
-from relrecall.models.framing import Framing, bos_token
+from relrecall.models.framing import bos_token
 from relrecall.models.question import Question
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos, Encoding, Tokenizer
@@ -51,12 +51,8 @@ class Wording:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Wording":
-        """Older results have none of these settings."""
-        return cls(
-            settings.get("layout", FILL_IN),
-            settings.get("position", "before-object"),
-            Framing.saved_in(settings).bos,
-        )
+        """The wording that a result records, for its page to describe."""
+        return cls(settings["layout"], settings["position"], settings["bos"])
 
     def pinned(self, tokenizer: Tokenizer) -> "Wording":
         """With the BOS by name, so that what is saved keeps its token."""
@@ -222,7 +218,7 @@ class Prompter:
         if object_start == 0:
             raise RelrecallError(
                 f"No token precedes the object in {example.text[:60]!r}. Load the examples with "
-                "order='subject-first', or pass bos=True."
+                "order='subject-first'."
             )
         return object_start
 

@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from relrecall.datasets.examples import Example, Examples
-from relrecall.errors import RelrecallError
+from relrecall.datasets.examples import Examples
+from relrecall.errors import RelrecallError, gathering_warnings, with_warnings
 from relrecall.models.model import Model, runner_of
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.precision import in_full_precision
 from relrecall.probing.activations.features import FeatureName, Projection
+from relrecall.probing.activations.holding_out import fact_numbers, hold_out, warn_of_overlap
 from relrecall.probing.activations.prompts import THE_PAPERS, ProbePrompt, Prompter, Wording
 from relrecall.probing.activations.store import ExampleFactors, Store
 from relrecall.runs.resources import announce
@@ -57,12 +58,14 @@ class Recall:
         model: The model, with its edits.
         examples: The sentences.
         prompts: Each one's `token_ids` up to the position that is read, its `object_ids` and its `subject_position`.
+        warnings: What was warned of while it was made. Results that use it keep them.
     """
 
     model: Model
     examples: Examples
     prompts: tuple[ProbePrompt, ...]
     _extraction: Extraction
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -73,9 +76,8 @@ class Recall:
         if not chosen:
             raise RelrecallError("That selects no examples. Choose at least one row.")
         extraction = replace(self._extraction, store=self._extraction.store.subset(chosen))
-        return Recall(
-            self.model, self.examples.take(chosen), tuple(self.prompts[row] for row in chosen), extraction
-        )
+        prompts = tuple(self.prompts[row] for row in chosen)
+        return replace(self, examples=self.examples.take(chosen), prompts=prompts, _extraction=extraction)
 
     def __repr__(self) -> str:
         return f"Recall({len(self)} examples of {self.examples.settings.get('data')}, {self.model.name})"
@@ -94,6 +96,22 @@ class Recall:
         announce(f"Computing {feature}", memory=4 * len(self) * projection.size, device=projection.device)
         values = projection.everything(source.rows(np.arange(len(self))))
         return values if projection.per_head else values[:, :, 0]
+
+    def halves(self) -> tuple["Recall", "Recall"]:
+        """One half to fit a probe on, and one to test it on. Each has every other fact of each relation.
+
+        Templated facts are halved by subject and by template, as far as they allow, so that the probe is tested on
+        neither one that it has seen. Of identical prompts, only the first is kept.
+        """
+        parts = hold_out(self.examples, distinct_rows(self), one_in=2)
+        if not parts.unseen:
+            raise RelrecallError(
+                "Half of each relation's facts are held out, and none has two. Give more facts."
+            )
+        with gathering_warnings() as gathered:
+            warn_of_overlap(self.examples, parts)
+        whole = with_warnings(self, gathered)
+        return whole[parts.fitting], whole[parts.unseen]
 
     @property
     def labels(self) -> np.ndarray:
@@ -161,17 +179,12 @@ def questions_of(recall: Recall) -> list[Question]:
     return list(map(prompter.question, recall.examples))
 
 
-def fact_numbers(examples: Iterable[Example]) -> np.ndarray:
-    """Each example's fact, as a number. Templates ask a subject one question, whichever of its objects follows."""
-    numbers: dict[tuple[str, str, str], int] = {}
-    facts = [(each.relation, each.subject, "" if each.template else each.object) for each in examples]
-    return np.array([numbers.setdefault(fact, len(numbers)) for fact in facts])
-
-
 def example_clusters(examples: Examples, rows: Iterable[int] | None = None) -> list[np.ndarray]:
-    """One clustering of some of the examples, by default all, in which the sentences of one fact are together."""
-    facts = fact_numbers(examples)
-    return [facts if rows is None else facts[list(rows)]]
+    """One clustering of some of the examples, by default all: by fact, or by subject if they have templates."""
+    is_templated = any(example.template for example in examples)
+    subjects = np.array([example.subject for example in examples])
+    groups = pd.factorize(subjects)[0] if is_templated else fact_numbers(examples)
+    return [groups if rows is None else groups[list(rows)]]
 
 
 def distinct_rows(recall: Recall) -> list[int]:
@@ -180,6 +193,12 @@ def distinct_rows(recall: Recall) -> list[int]:
     for row, prompt in enumerate(recall.prompts):
         first_rows.setdefault(prompt.token_ids, row)
     return list(first_rows.values())
+
+
+def relation_names_of(recall: Recall) -> dict[str, str]:
+    """Those of its own examples' relations, and not of any that were sliced away."""
+    relations = set(recall.labels)
+    return {label: name for label, name in recall.examples.relation_names.items() if label in relations}
 
 
 def require_recall(recall: Recall) -> Recall:

@@ -9,11 +9,11 @@ import pandas as pd
 from scipy import stats
 from sklearn.feature_extraction.text import TfidfVectorizer
 
-from relrecall.datasets.examples import Example
+from relrecall.datasets.examples import Example, ExamplesLike, as_examples
 from relrecall.datasets.records import choose_relations
 from relrecall.datasets.wikidata import Endpoint, is_property, property_figures
 from relrecall.errors import RelrecallError
-from relrecall.options import documented
+from relrecall.models.analysis import analysis
 from relrecall.options.probing import WikidataOptions
 from relrecall.plurals import counted
 from relrecall.probing.evaluation.relations import RelationScores
@@ -98,11 +98,12 @@ class Correlates(Result):
         return f"Correlates of precision\n{self.correlations.to_string(index=False, float_format='%.3g')}"
 
 
-@documented(WikidataOptions)
+@analysis(WikidataOptions)
 def correlates(
     scores: RelationScores,
     *,
     properties: Mapping[str, str] | None = None,
+    examples: ExamplesLike | None = None,
     endpoint: str | None = WikidataOptions.endpoint,
     contact: str | None = WikidataOptions.contact,
 ) -> Correlates:
@@ -113,6 +114,7 @@ def correlates(
     Args:
         scores: What `score_relations` returns.
         properties: The property id of each relation that is not itself named like "P26".
+        examples: The sentences whose TF-IDF similarity is taken. By default those that the episodes drew.
     """
     if not isinstance(scores, RelationScores):
         raise RelrecallError("correlates takes what score_relations(recall) returns. Call that first.")
@@ -125,7 +127,8 @@ def correlates(
         property_figures(ids[name], service) if name in ids else (np.nan, np.nan)
         for name in table["relation"]
     ]
-    table["tfidf_similarity"] = table["relation"].map(tfidf_similarity(scores.examples)).astype(float)
+    sentences = list(scores.examples.values()) if examples is None else as_examples(examples)
+    table["tfidf_similarity"] = table["relation"].map(tfidf_similarity(sentences)).astype(float)
 
     candidates = table[list(TITLES)].copy()
     # The range spans five orders of magnitude, which Pearson's coefficient is not made for.

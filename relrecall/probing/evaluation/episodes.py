@@ -1,10 +1,9 @@
 """Drawing few-shot episodes."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -12,11 +11,14 @@ import pandas as pd
 from relrecall.datasets.examples import Example, require_labels
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.plurals import counted
-from relrecall.probing.activations.recall import Recall, distinct_rows, fact_numbers, require_recall
+from relrecall.probing.activations.holding_out import fact_numbers
+from relrecall.probing.activations.recall import Recall, distinct_rows, require_recall
 from relrecall.probing.evaluation.uncertainty import Draws
 
 Seeds = int | Sequence[int]
-SplitBy = Literal["template", "subject"]
+SplitBy = Literal["auto", "both", "template", "subject"]
+SPLITS = {"both": ("template", "subject"), "template": ("template",), "subject": ("subject",), None: ()}
+Sides = dict[str, bool]  # whether each template, or each subject, is the queries'
 SPLIT_ATTEMPTS = 50
 
 
@@ -48,6 +50,10 @@ class Episode:
         return probe_seed(self.seed, self.number)
 
 
+class _Unsplittable(Exception):
+    """A relation has too few templates or subjects for the queries to share none with the support set."""
+
+
 class EpisodeSampler:
     """Episodes over the distinct prompts of a `Recall`. `n_way=None` takes every relation."""
 
@@ -62,6 +68,7 @@ class EpisodeSampler:
         *,
         held_out: bool = False,
         split_by: SplitBy | None = None,
+        protocol: str = "default",
     ) -> None:
         self.relations = tuple(sorted(require_labels(require_recall(recall).examples)))
         self.n_way = len(self.relations) if n_way is None else n_way
@@ -71,19 +78,12 @@ class EpisodeSampler:
         self.seeds = list(dict.fromkeys(np.atleast_1d(seed).tolist()))
         self._require_sizes()
         self._examples = recall.examples
-        self.split_by = split_by
-        if split_by is not None:
-            require_choice("split_by", split_by, ("template", "subject"))
-            if not all(getattr(example, split_by) for example in recall.examples):
-                raise RelrecallError(
-                    "Some examples have no template. Extract facts, or add a template column."
-                )
+        self.protocol = protocol
+        splits = self._splits_to_try(split_by)
 
         # Of identical prompts only the first is drawn, so none is in both the support and the queries.
         rows = distinct_rows(recall)
         self.duplicates = len(recall) - len(rows)
-        if self.duplicates:
-            warn(f"Examples that repeat an earlier prompt are not drawn: {self.duplicates:,} here.")
         pools: dict[str, list[int]] = {relation: [] for relation in self.relations}
         for row in rows:
             pools[recall.examples[row].relation].append(row)
@@ -94,6 +94,7 @@ class EpisodeSampler:
             )
         self._pools = list(pools.values())
         self.pool_sizes = {relation: len(pool) for relation, pool in pools.items()}
+        self.split_by, self._drawn = self._draw_all(splits)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -103,7 +104,8 @@ class EpisodeSampler:
             "n_query": self.n_query,
             "episodes": self.episodes,
         }
-        return sizes | {"seed": self.seeds, "duplicates": self.duplicates, "split_by": self.split_by}
+        drawing = {"seed": self.seeds, "duplicates": self.duplicates, "split_by": self.split_by}
+        return sizes | drawing | {"protocol": self.protocol}
 
     @property
     def draws(self) -> Draws:
@@ -120,9 +122,37 @@ class EpisodeSampler:
     def __iter__(self) -> Iterator[Episode]:
         return iter(self._drawn)
 
-    @functools.cached_property
-    def _drawn(self) -> list[Episode]:
-        return [self._draw(seed, number) for seed in self.seeds for number in range(self.episodes)]
+    def _splits_to_try(self, split_by: SplitBy | None) -> list[str | None]:
+        """From the strictest on."""
+        if split_by is None:
+            return [None]
+        require_choice("split_by", split_by, get_args(SplitBy))
+        has_template = [bool(example.template) for example in self._examples]
+        if split_by == "auto":
+            return list(SPLITS) if any(has_template) and self.protocol != "paper" else [None]
+        if split_by != "subject" and not all(has_template):
+            raise RelrecallError("Some examples have no template. Extract facts, or add a template column.")
+        return [split_by]
+
+    def _draw_all(self, splits: list[str | None]) -> tuple[str | None, list[Episode]]:
+        """Return the first of these splits that every episode allows, and its episodes."""
+        obstacles = []
+        for split in splits:
+            try:
+                drawn = [
+                    self._draw(seed, n, SPLITS[split]) for seed in self.seeds for n in range(self.episodes)
+                ]
+            except _Unsplittable as obstacle:
+                obstacles.append(obstacle)
+                continue
+            if obstacles:
+                shared = " and ".join(f"{name}s" for name in SPLITS["both"] if name not in SPLITS[split])
+                warn(
+                    f"The queries share {shared} with the support set, which flatters the accuracy. {obstacles[0]} "
+                    f"If that is meant, pass split_by={split!r}."
+                )
+            return split, drawn
+        raise RelrecallError(str(obstacles[0]))
 
     def _require_sizes(self) -> None:
         require_count(2, n_way=self.n_way)
@@ -137,12 +167,14 @@ class EpisodeSampler:
                 f"{asked} needs more than the {len(self.relations)} relations here. Lower n_way."
             )
 
-    def _draw(self, seed: int, number: int) -> Episode:
+    def _draw(self, seed: int, number: int, apart: tuple[str, ...]) -> Episode:
         generator = np.random.default_rng([seed, number])
         n_drawn = 2 * self.n_way if self.held_out else self.n_way
         relations = generator.permutation(len(self.relations))[:n_drawn]
-        is_query: dict[str, bool] = {}  # by template or subject, as relations may share one
-        rows = np.stack([self._draw_rows(generator, place, is_query) for place in relations])
+        settled: dict[str, Sides] = {
+            name: {} for name in apart
+        }  # as relations may share a template or a subject
+        rows = np.stack([self._draw_rows(generator, place, settled) for place in relations])
         seen, unseen = rows[: self.n_way], rows[self.n_way :]
         return Episode(
             seed=seed,
@@ -154,29 +186,43 @@ class EpisodeSampler:
         )
 
     def _draw_rows(
-        self, generator: np.random.Generator, relation: int, is_query: dict[str, bool]
+        self, generator: np.random.Generator, relation: int, settled: dict[str, Sides]
     ) -> np.ndarray:
         """Return one relation's rows: the queries, and then the support set."""
-        if self.split_by is None:
+        if not settled:
             return generator.permutation(self._pools[relation])[: self.n_query + self.k_shot]
         for _ in range(SPLIT_ATTEMPTS):
-            rows = generator.permutation(self._pools[relation])
-            groups = [getattr(self._examples[row], self.split_by) for row in rows]
-            sides = _split(Counter(groups), is_query, self.n_query)
-            in_queries = np.array([sides[group] for group in groups])
-            queries, support = rows[in_queries], rows[~in_queries]
+            queries = support = generator.permutation(self._pools[relation]).tolist()
+            sides = {}
+            for name, known in settled.items():
+                groups = self._groups(name, queries)
+                own = sides[name] = known | _split(Counter(groups), known, self.n_query)
+                queries = [row for row, group in zip(queries, groups, strict=True) if own[group]]
+                # A subject that has none of the queries' templates is left to the support set.
+                groups = self._groups(name, support)
+                support = [
+                    row
+                    for row, group in zip(support, groups, strict=True)
+                    if not own.setdefault(group, False)
+                ]
             if len(queries) >= self.n_query and len(support) >= self.k_shot:
-                is_query |= sides
-                return np.concatenate([queries[: self.n_query], support[: self.k_shot]])
-        raise RelrecallError(
-            f"The {len(rows)} examples of {self.relations[relation]!r}, with "
-            f"{counted(len(set(groups)), str(self.split_by))}, "
-            f"do not split into {self.n_query} queries and {self.k_shot} support examples with no {self.split_by} "
-            "in common. Add some, lower n_query or k_shot, or leave that relation out."
+                settled |= sides
+                return np.array(queries[: self.n_query] + support[: self.k_shot])
+        pool = self._pools[relation]
+        counts = " and ".join(counted(len(set(self._groups(name, pool))), name) for name in settled)
+        raise _Unsplittable(
+            f"The {len(pool)} examples of {self.relations[relation]!r}, with {counts}, do not split into "
+            f"{self.n_query} queries and {self.k_shot} support examples with no {' or '.join(settled)} in common. "
+            "Add some, lower n_query or k_shot, or leave that relation out."
         )
 
+    def _groups(self, name: str, rows: Sequence[int]) -> list[str]:
+        """Return each row's template or subject. A sentence without a template is its own."""
+        examples = self._examples.items
+        return [getattr(examples[row], name) or examples[row].text for row in rows]
 
-def _split(sizes: Mapping[str, int], settled: Mapping[str, bool], n_query: int) -> dict[str, bool]:
+
+def _split(sizes: Mapping[str, int], settled: Sides, n_query: int) -> Sides:
     """Return whether each group goes to the queries. They are filled first, and then the smaller side."""
     sides = {group: settled[group] for group in sizes if group in settled}
     totals = {side: sum(sizes[group] for group in sides if sides[group] == side) for side in (True, False)}

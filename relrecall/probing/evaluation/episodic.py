@@ -1,33 +1,33 @@
 """What every result over episodes holds: accuracy, each query's answer, and a way to explain it."""
 
 import functools
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.datasets.examples import Example, Examples
 from relrecall.errors import RelrecallError
+from relrecall.models.analysis import analysis
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.recognition import ModelLink
-from relrecall.models.running.precision import in_full_precision
 from relrecall.plurals import counted
-from relrecall.probing.activations.extraction import extract
-from relrecall.probing.activations.prompts import THE_PAPERS, Wording
+from relrecall.probing.activations.extraction import extract_in
+from relrecall.probing.activations.prompts import FILL_IN, Wording
 from relrecall.probing.activations.recall import Recall, settings_of
-from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, probe_seed, sampling_units
+from relrecall.probing.evaluation.episodes import SPLITS, Episode, EpisodeSampler, probe_seed, sampling_units
 from relrecall.probing.evaluation.uncertainty import Draws
 from relrecall.probing.explaining.explanation import Explanation
-from relrecall.probing.explaining.probe import fit_classes
+from relrecall.probing.explaining.probe import explanations, fit_classes, runner_for
+from relrecall.probing.explaining.probed import Probed, probed_fields
 from relrecall.probing.fitting.method import Method
 from relrecall.results.intervals import Interval, standard_error, with_interval
 from relrecall.results.phrases import describe_model, share_of
-from relrecall.results.result import Page, Result
+from relrecall.results.result import Page
 from relrecall.views.blocks import Heading, Headline, Lead, Note, Table
 
 REFIT_TOLERANCE = 0.05  # in probability: Adam magnifies the rounding of another device
@@ -41,25 +41,26 @@ class Difference(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Episodic(Result):
+class Episodic(Probed):
     """A result over episodes, any of whose queries can be explained.
 
     Attributes:
         episodes: One row per episode: its `seed`, its number, its `accuracy`, and its `support`, as rows of `examples`.
         queries: One row per query: its episode, its `example` row, the true `relation`, the `prediction` and
             that one's `probability`, and its `margin`: its logit less the true relation's.
-        examples: The sentences that episodes were drawn from.
-        relation_names: A readable name for each relation that has one.
+        examples: The sentences that were drawn, by their row in the `Recall`.
         pool_sizes: How many distinct examples each relation's were drawn from.
+        sampling_units: [row]: a number that the sentences of one fact share, by which intervals group them.
+        method: The options with which each probe was fitted.
     """
 
     episodes: pd.DataFrame
     queries: pd.DataFrame
-    examples: tuple[Example, ...]
-    relation_names: dict[str, str]
-    pool_sizes: dict[str, int] = field(default_factory=dict)
+    examples: dict[int, Example]
+    pool_sizes: dict[str, int]
+    sampling_units: Int[np.ndarray, " row"]
+    method: dict[str, Any]
     _recall: Recall | None = None
-    _link: ModelLink = field(default_factory=ModelLink)
 
     @property
     def accuracy(self) -> float:
@@ -89,9 +90,9 @@ class Episodic(Result):
     def errors(self) -> pd.DataFrame:
         """The wrong queries, by falling `margin`. Give a row's index to `explain`."""
         wrong = self.queries[self.queries["relation"] != self.queries["prediction"]]
-        sentences = Examples(self.examples).to_frame()[["text", "subject", "object"]]
-        by = "margin" if "margin" in wrong else "probability"  # older files have no margins
-        return wrong.join(sentences, on="example").sort_values(by, ascending=False, kind="stable")
+        sentences = Examples(tuple(self.examples.values())).to_frame().set_axis(list(self.examples))
+        wrong = wrong.join(sentences[["text", "subject", "object"]], on="example")
+        return wrong.sort_values(["margin", "probability"], ascending=False, kind="stable")
 
     def difference(self, other: "Episodic") -> Difference:
         """This accuracy less another's on the same episodes, as (difference, low, high): a paired 95% interval.
@@ -108,12 +109,12 @@ class Episodic(Result):
         if not is_paired:
             raise RelrecallError(
                 "A paired interval needs the same episodes. Run both on the same examples, with the same n_way, "
-                "k_shot, n_query, episodes and seed."
+                "k_shot, n_query, episodes, seed and split_by."
             )
         gains = self._is_correct.astype(float) - other._is_correct
         return Difference(float(gains.mean()), *self._draws.mean_interval(gains))
 
-    @in_full_precision()
+    @analysis()
     def explain(self, query: int) -> Explanation:
         """Refit the probe of a query's episode, and explain its answer.
 
@@ -125,10 +126,12 @@ class Episodic(Result):
         asked, settings = self.queries.loc[query], self.settings
         support = self._support(asked["seed"], asked["episode"])
         relations = list(dict.fromkeys(example.relation for example in support.examples))
-        method = Method.of(settings)
         seed = probe_seed(asked["seed"], asked["episode"])
-        probe = fit_classes(support, relations, settings["feature"], method, seed, among=len(self.episodes))
-        why = probe.explain(self.examples[asked["example"]])
+        probe = fit_classes(
+            support, relations, self.feature, Method(**self.method), seed, among=len(self.episodes)
+        )
+        example = self.examples[asked["example"]]
+        why = next(explanations(probe, runner_for(probe), [example], gxa=True, by_class=True))
         if abs(why.probabilities[asked["prediction"]] - asked["probability"]) > REFIT_TOLERANCE:
             raise RelrecallError(
                 f"The refitted probe answers differently. Use {settings['model']}, unchanged."
@@ -157,24 +160,19 @@ class Episodic(Result):
         if self._recall is not None:
             return self._recall[rows]
         examples = Examples(tuple(self.examples[row] for row in rows), {}, self.relation_names)
-        return extract(
-            self._link.model(self.settings),
-            examples,
-            features=[self.settings["feature"]],
-            **vars(Wording.of(self.settings)),
-        )
+        return extract_in(self.wording, self._link.model(self.settings), examples, [self.feature])
 
     @functools.cached_property
     def _draws(self) -> Draws:
-        shape = (len(self.episodes), self.settings["n_way"], -1)
         relations = self.queries["relation"].cat
-        sizes = self.pool_sizes or Counter(example.relation for example in self.examples)  # in older files
+        codes = relations.codes.to_numpy(int).reshape(len(self.episodes), -1)
+        shape = (len(codes), len(set(codes[0])), -1)
         return Draws(
-            relations=relations.codes.to_numpy(int).reshape(shape)[..., 0],
+            relations=codes.reshape(shape)[..., 0],
             support=np.stack(self.episodes["support"]).reshape(shape),
             query=self.queries["example"].to_numpy().reshape(shape),
-            pool_sizes=np.array([sizes[relation] for relation in relations.categories]),
-            facts=sampling_units(self.examples),
+            pool_sizes=np.array([self.pool_sizes[relation] for relation in relations.categories]),
+            facts=self.sampling_units,
         )
 
     @property
@@ -184,9 +182,9 @@ class Episodic(Result):
     @property
     def _task(self) -> str:
         task = "{n_way}-way {k_shot}-shot, {probe} on {feature}".format_map(self.settings)
-        if (wording := Wording.of(self.settings)) != THE_PAPERS:
-            task += f", in {wording}"
-        return f"{task}, on unseen {split}s" if (split := self.settings.get("split_by")) else task
+        if (self.layout, self.position) != (FILL_IN, "before-object"):
+            task += f", in {Wording.of(self.settings)}"
+        return f"{task}, on unseen {unseen}" if (unseen := _kept_apart(self.settings)) else task
 
     @property
     def _accuracy_in_words(self) -> str:
@@ -221,14 +219,17 @@ def describe_episodes(settings: Mapping[str, Any]) -> str:
 
     count = counted(settings["episodes"] * len(settings["seed"]), "episode")
     shots = "1 example" if listed("k_shot") == "1" else f"{listed('k_shot')} examples"
-    unseen = (
-        f", and was tested on {split}s that it had not seen" if (split := settings.get("split_by")) else ""
-    )
+    unseen = f", and was tested on {apart} that it had not seen" if (apart := _kept_apart(settings)) else ""
+    repeats = counted(settings["duplicates"], "sentence repeats", "sentences repeat")
     return (
         f"{describe_model(settings)} read {counted(settings['examples'], 'sentence')} in {Wording.of(settings)}. "
-        f"In {count}, "
-        f"a probe learnt to tell {listed('n_way')} relations apart from {shots} of each{unseen}."
+        + (f"{repeats} an earlier prompt, and could not be drawn. " if settings["duplicates"] else "")
+        + f"In {count}, a probe learnt to tell {listed('n_way')} relations apart from {shots} of each{unseen}."
     )
+
+
+def _kept_apart(settings: Mapping[str, Any]) -> str:
+    return " and ".join(f"{name}s" for name in SPLITS[settings["split_by"]])
 
 
 class EpisodeLog:
@@ -266,14 +267,17 @@ class EpisodeLog:
         )
         for name in ("relation", "prediction"):
             queries[name] = pd.Categorical.from_codes(queries[name], list(self._sampler.relations))
-        return {
+        examples = self._recall.examples
+        drawn = np.unique(np.concatenate([queries["example"], *(row["support"] for row in self._episodes)]))
+        return probed_fields(self._recall, feature) | {
             "settings": settings_of(self._recall)
             | self._sampler.settings
             | {"feature": feature, **vars(method)},
             "episodes": pd.DataFrame(self._episodes),
             "queries": queries.rename_axis("query"),
-            "examples": self._recall.examples.items,
-            "relation_names": self._recall.examples.relation_names,
+            "examples": {row: examples[row] for row in drawn.tolist()},
             "pool_sizes": self._sampler.pool_sizes,
+            "sampling_units": sampling_units(examples),
+            "method": dict(vars(method)),
             "_recall": self._recall,
         }

@@ -16,8 +16,9 @@ from relrecall.models.recognition import fitted_on
 from relrecall.options.probing import BlockingOptions
 from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture
+from relrecall.probing.activations.extraction import require_subject_first
 from relrecall.probing.activations.features import Projection
-from relrecall.probing.activations.prompts import ProbePrompt, Prompter, Wording
+from relrecall.probing.activations.prompts import ProbePrompt, Prompter
 from relrecall.probing.activations.recall import Recall, example_clusters, wording_of
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.explaining.explanation import METHOD_TITLES, Explanation, scores_by_method
@@ -119,7 +120,8 @@ def faithfulness(
         warn_of_other_wording(probe, examples)
         runner, wording, examples = runner_of(examples.model), wording_of(examples), examples.examples
     else:
-        runner, wording, examples = runner_for(probe), Wording.of(probe.settings), as_examples(examples)
+        runner, wording, examples = runner_for(probe), probe.wording, as_examples(examples)
+    require_subject_first(wording, examples)
     runner.hiding_site("Blocking attention")  # which refuses a model before any work
     classifier = classifier_of(probe, Projection(runner, probe.feature))
     prompter, generator, rows = Prompter(runner.tokenizer, wording), np.random.default_rng(seed), []

@@ -23,6 +23,7 @@ from relrecall.probing.evaluation.few_shot_result import CONTROL_TITLES, MEASURE
 from relrecall.probing.evaluation.running import MAIN, main_trial, run_episodes
 from relrecall.probing.evaluation.uncertainty import accuracy_row
 from relrecall.probing.fitting.method import Method, ProbeName, Trial
+from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.runs.jobs import Client
 
@@ -34,11 +35,12 @@ def few_shot(
     n_way: int = FewWayOptions.n_way,
     k_shot: int = FewWayOptions.k_shot,
     n_query: int = FewWayOptions.n_query,
-    feature: FeatureName = ProbeOptions.feature,
-    probe: ProbeName = ProbeOptions.probe,
-    n_features: int = ProbeOptions.n_features,
-    ties: Ties = ProbeOptions.ties,
-    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    protocol: ProtocolName = ProbeOptions.protocol,
+    feature: FeatureName | None = ProbeOptions.feature,
+    probe: ProbeName | None = ProbeOptions.probe,
+    n_features: int | None = ProbeOptions.n_features,
+    ties: Ties | None = ProbeOptions.ties,
+    keep_duplicates: bool | None = ProbeOptions.keep_duplicates,
     episodes: int = FewWayOptions.episodes,
     seed: Seeds = FewWayOptions.seed,
     controls: bool = ControlOptions.controls,
@@ -52,9 +54,17 @@ def few_shot(
     Args:
         recall: Labelled examples, as `extract` returns them.
     """
-    method = Method(probe, n_features, ties, keep_duplicates)
+    feature, method = Choices(protocol, feature, probe, n_features, ties, keep_duplicates).settled()
     sampler = EpisodeSampler(
-        recall, n_way, k_shot, n_query, episodes, seed, held_out=held_out, split_by=split_by
+        recall,
+        n_way,
+        k_shot,
+        n_query,
+        episodes,
+        seed,
+        held_out=held_out,
+        split_by=split_by,
+        protocol=protocol,
     )
     n_layers_alone = recall.model.n_layers if per_layer else 0
     plan = functools.partial(_plan, method, controls, n_layers_alone)

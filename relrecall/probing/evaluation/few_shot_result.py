@@ -17,7 +17,7 @@ MEASURES = (*CONTROL_TITLES, "auroc")
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FewShot(Episodic):
-    """Few-shot `accuracy` and its spread. The fields below are None unless they were asked for.
+    """Few-shot `accuracy` and its spread. The fields below are None where they were not measured.
 
     Attributes:
         layers: One row per `layer`: the `accuracy` of a probe on it alone, its `standard_error`, and its 95%
@@ -32,7 +32,7 @@ class FewShot(Episodic):
     shuffled_accuracy: float | None
     tfidf_accuracy: float | None
     auroc: float | None
-    controls: pd.DataFrame | None = None
+    controls: pd.DataFrame | None
 
     def summary(self) -> dict[str, Any]:
         optional = {name: getattr(self, name) for name in (*MEASURES, "layers", "controls")}
@@ -42,12 +42,10 @@ class FewShot(Episodic):
         controls = {
             title: self.episodes[name] for name, title in CONTROL_TITLES.items() if name in self.episodes
         }
-        figures = {title: f"{accuracies.mean():.1%}" for title, accuracies in controls.items()}
-        if self.controls is not None:
-            figures = {
-                row.control: with_interval(row.accuracy, (row.low, row.high), ".1%")
-                for row in self.controls.itertuples()
-            }
+        figures = {
+            row.control: with_interval(row.accuracy, (row.low, row.high), ".1%")
+            for row in (() if self.controls is None else self.controls.itertuples())
+        }
         if self.auroc is not None:
             figures["AUROC, held-out relations"] = f"{self.auroc:.3f}"
         yield from self._opening("", figures)
@@ -67,16 +65,12 @@ class FewShot(Episodic):
             ),
         )
         if self.layers is not None:
-            layers, y_title = self.layers, "accuracy, 95% interval"
-            if "high" not in layers:  # an older file
-                layers = layers.assign(high=layers["accuracy"] + layers["standard_error"])
-                y_title = "accuracy ± standard error"
             yield Curves(
-                layers,
+                self.layers,
                 x="layer",
                 y="accuracy",
                 title="A probe on each layer alone",
-                y_title=y_title,
+                y_title="accuracy" + (", 95% interval" if self.layers["high"].notna().any() else ""),
                 caption="The higher a point, the more that layer alone says about the relation.",
             )
         yield from self._error_blocks("The most confident errors", self.errors())

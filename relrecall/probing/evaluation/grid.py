@@ -20,6 +20,7 @@ from relrecall.probing.evaluation.grid_result import AXES, Combination, Grid
 from relrecall.probing.evaluation.running import run_episodes
 from relrecall.probing.evaluation.uncertainty import Draws, accuracy_row
 from relrecall.probing.fitting.method import Method, ProbeName, Trial
+from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import SupportSet
 from relrecall.runs.jobs import Client
@@ -32,11 +33,12 @@ def few_shot_grid(
     n_way: int | Sequence[int] = FewWayOptions.n_way,
     k_shot: int | Sequence[int] = FewWayOptions.k_shot,
     n_query: int = FewWayOptions.n_query,
-    feature: FeatureName | Sequence[FeatureName] = ProbeOptions.feature,
-    probe: ProbeName | Sequence[ProbeName] = ProbeOptions.probe,
-    n_features: int | Sequence[int] = ProbeOptions.n_features,
-    ties: Ties | Sequence[Ties] = ProbeOptions.ties,
-    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    protocol: ProtocolName = ProbeOptions.protocol,
+    feature: FeatureName | Sequence[FeatureName] | None = ProbeOptions.feature,
+    probe: ProbeName | Sequence[ProbeName] | None = ProbeOptions.probe,
+    n_features: int | Sequence[int] | None = ProbeOptions.n_features,
+    ties: Ties | Sequence[Ties] | None = ProbeOptions.ties,
+    keep_duplicates: bool | None = ProbeOptions.keep_duplicates,
     episodes: int = FewWayOptions.episodes,
     seed: Seeds = FewWayOptions.seed,
     split_by: SplitBy | None = FewWayOptions.split_by,
@@ -44,7 +46,8 @@ def few_shot_grid(
 ) -> Grid:
     """`few_shot` for every combination of the listed values, with the same result in each combination.
 
-    `n_way`, `k_shot`, `feature`, `probe`, `n_features` and `ties` each take one value or a list.
+    `n_way`, `k_shot`, `feature`, `probe`, `n_features` and `ties` each take one value or a list. One that
+    is left out has the same value in all cells: "focus" or "att_h", if any cell would have that by default.
 
     An episode's features are computed once for all sizes, and ranked once for all probes and counts. On a GPU,
     the activations are read once for all features.
@@ -53,17 +56,34 @@ def few_shot_grid(
         recall: Labelled examples, as `extract` returns them.
     """
     axes = _axes(feature=feature, n_way=n_way, k_shot=k_shot, probe=probe, n_features=n_features, ties=ties)
+    settled = [
+        Choices(protocol, name, kind, count, rule, keep_duplicates).settled()
+        for name, kind, count, rule in itertools.product(
+            axes["feature"], axes["probe"], axes["n_features"], axes["ties"]
+        )
+    ]
+    usual_feature, usual = max(settled, key=lambda pair: pair[1].n_ranked)
+    for name, value in {"feature": usual_feature, **vars(usual)}.items():
+        if axes.get(name) == [None]:
+            axes[name] = [value]
     sizes = list(itertools.product(axes["n_way"], axes["k_shot"]))
     for ways, shots in sizes:
         require_count(2, n_way=ways)
         require_count(k_shot=shots)
     methods = [
-        Method(name, count, rule, keep_duplicates)
+        Method(name, count, rule, usual.keep_duplicates)
         for name, count, rule in itertools.product(axes["probe"], axes["n_features"], axes["ties"])
     ]
     methods.sort(key=lambda method: -method.n_features)  # the order of the table's rows
     sampler = EpisodeSampler(
-        recall, max(axes["n_way"]), max(axes["k_shot"]), n_query, episodes, seed, split_by=split_by
+        recall,
+        max(axes["n_way"]),
+        max(axes["k_shot"]),
+        n_query,
+        episodes,
+        seed,
+        split_by=split_by,
+        protocol=protocol,
     )
     sources = {name: open_feature(recall, name) for name in axes["feature"]}  # refuse before hours are spent
 
@@ -93,7 +113,7 @@ def few_shot_grid(
     )
     seed_std = table.groupby([*AXES, "seed"])["accuracy"].mean().groupby(AXES).std().rename("seed_std")
     return Grid(
-        settings=settings_of(recall) | sampler.settings | axes | {"keep_duplicates": keep_duplicates},
+        settings=settings_of(recall) | sampler.settings | axes | {"keep_duplicates": usual.keep_duplicates},
         cells=cells.join(seed_std, on=AXES)[[*AXES, "accuracy", "standard_error", "seed_std", "low", "high"]],
         episodes=table,
         differences=_differences(draws, correct),

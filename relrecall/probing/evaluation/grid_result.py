@@ -37,7 +37,7 @@ class Grid(Result):
 
     cells: pd.DataFrame
     episodes: pd.DataFrame
-    differences: pd.DataFrame | None = None
+    differences: pd.DataFrame
 
     def summary(self) -> dict[str, Any]:
         return {"cells": self.cells, "differences": self.differences}
@@ -46,7 +46,6 @@ class Grid(Result):
         along, *others = [axis for axis in AXES if self.cells[axis].nunique() > 1] or ["feature"]
         titles = [", ".join(f"{axis} {cell[axis]}" for axis in others) for _, cell in self.cells.iterrows()]
         groups = dict(iter(self.cells.groupby(pd.Series(titles, self.cells.index), sort=False)))
-        has_intervals = "high" in self.cells  # older files have none
         best = self.cells.loc[self.cells["accuracy"].idxmax()]
         setting = ", ".join(f"{axis} {best[axis]}" for axis in (along, *others))
         finding = f"Of {len(self.cells)} settings the highest, at {best['accuracy']:.1%}, has {setting}."
@@ -56,17 +55,14 @@ class Grid(Result):
         yield Bars(
             list(self.cells[along].unique()),
             {title: cells["accuracy"] for title, cells in groups.items()},
-            errors={
-                title: (cells["low"], cells["high"]) if has_intervals else cells["standard_error"]
-                for title, cells in groups.items()
-            },
+            errors={title: (cells["low"], cells["high"]) for title, cells in groups.items()},
             title="Few-shot accuracy",
             x_title=along,
-            y_title="accuracy, 95% interval" if has_intervals else "accuracy ± standard error",
+            y_title="accuracy" + (", 95% interval" if self.cells["high"].notna().any() else ""),
             caption="All settings share their episodes, so two may differ reliably even where their bars overlap.",
         )
         yield Table(self.cells.dropna(axis=1, how="all"), rows=64)
-        if self.differences is not None and len(self.differences):
+        if len(self.differences):
             yield Heading("Differences in accuracy, with paired 95% intervals")
             yield Table(self.differences, rows=64)
 

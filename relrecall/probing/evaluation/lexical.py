@@ -30,7 +30,8 @@ from relrecall.probing.evaluation.lexical_result import LexicalCues
 from relrecall.probing.evaluation.running import MAIN, main_trial, run_episodes
 from relrecall.probing.explaining import attribution
 from relrecall.probing.fitting.classifier import Classifier
-from relrecall.probing.fitting.method import Method, ProbeName
+from relrecall.probing.fitting.method import ProbeName
+from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.runs.jobs import Client
 from relrecall.runs.progress import progress
@@ -47,23 +48,28 @@ def lexical_cues(
     n_way: int | None = AllWayOptions.n_way,
     k_shot: int = AllWayOptions.k_shot,
     n_query: int = AllWayOptions.n_query,
-    probe: ProbeName = MethodOptions.probe,
-    n_features: int = MethodOptions.n_features,
-    ties: Ties = MethodOptions.ties,
-    keep_duplicates: bool = MethodOptions.keep_duplicates,
+    protocol: ProtocolName = MethodOptions.protocol,
+    probe: ProbeName | None = MethodOptions.probe,
+    n_features: int | None = MethodOptions.n_features,
+    ties: Ties | None = MethodOptions.ties,
+    keep_duplicates: bool | None = MethodOptions.keep_duplicates,
     episodes: int = AllWayOptions.episodes,
     seed: Seeds = AllWayOptions.seed,
     split_by: SplitBy | None = AllWayOptions.split_by,
     client: Client | None = RunningOptions.client,
 ) -> LexicalCues:
-    """Compare `att_h`'s TokenScore with each episode's TF-IDF profile of the predicted relation.
+    """Compare TokenScore with each episode's TF-IDF profile of the predicted relation.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
     """
-    method = Method(probe, n_features, ties, keep_duplicates)
-    sampler = EpisodeSampler(recall, n_way, k_shot, n_query, episodes, seed, split_by=split_by)
-    source = open_feature(recall, "att_h")
+    feature, method = Choices(protocol, None, probe, n_features, ties, keep_duplicates).settled(
+        by_relation=True
+    )
+    sampler = EpisodeSampler(
+        recall, n_way, k_shot, n_query, episodes, seed, split_by=split_by, protocol=protocol
+    )
+    source = open_feature(recall, feature)
     attribution.require_attributable(source.projection, tokens=True)
     log = EpisodeLog(recall, sampler)
     plan = functools.partial(main_trial, method)
@@ -73,7 +79,7 @@ def lexical_cues(
             log.add(outcome.episode, outcome.logits[MAIN])
             fitted.add(outcome.episode, outcome.logits[MAIN], *outcome.attributions)
         cues = fitted.score_queries()
-    fields = log.fields("att_h", method)
+    fields = log.fields(feature, method)
     fields["queries"][["rho", "mass"]] = cues.reshape(-1, 2)
     return LexicalCues(**fields)
 

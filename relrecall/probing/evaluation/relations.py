@@ -22,7 +22,8 @@ from relrecall.probing.evaluation.relations_result import RelationScores
 from relrecall.probing.evaluation.running import MAIN, main_trial, run_episodes
 from relrecall.probing.explaining import attribution
 from relrecall.probing.fitting.classifier import Classifier
-from relrecall.probing.fitting.method import Method, ProbeName
+from relrecall.probing.fitting.method import ProbeName
+from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.runs.jobs import Client
 
@@ -34,11 +35,12 @@ def score_relations(
     n_way: int | None = AllWayOptions.n_way,
     k_shot: int = AllWayOptions.k_shot,
     n_query: int = AllWayOptions.n_query,
-    feature: FeatureName = ProbeOptions.feature,
-    probe: ProbeName = ProbeOptions.probe,
-    n_features: int = ProbeOptions.n_features,
-    ties: Ties = ProbeOptions.ties,
-    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    protocol: ProtocolName = ProbeOptions.protocol,
+    feature: FeatureName | None = ProbeOptions.feature,
+    probe: ProbeName | None = ProbeOptions.probe,
+    n_features: int | None = ProbeOptions.n_features,
+    ties: Ties | None = ProbeOptions.ties,
+    keep_duplicates: bool | None = ProbeOptions.keep_duplicates,
     episodes: int = AllWayOptions.episodes,
     seed: Seeds = AllWayOptions.seed,
     split_by: SplitBy | None = AllWayOptions.split_by,
@@ -49,8 +51,12 @@ def score_relations(
     Args:
         recall: Labelled examples, as `extract` returns them.
     """
-    method = Method(probe, n_features, ties, keep_duplicates)
-    sampler = EpisodeSampler(recall, n_way, k_shot, n_query, episodes, seed, split_by=split_by)
+    feature, method = Choices(protocol, feature, probe, n_features, ties, keep_duplicates).settled(
+        by_relation=True
+    )
+    sampler = EpisodeSampler(
+        recall, n_way, k_shot, n_query, episodes, seed, split_by=split_by, protocol=protocol
+    )
     source = open_feature(recall, feature)
     log = EpisodeLog(recall, sampler)
     names = list(sampler.relations)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +12,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.datasets.examples import Example
-from relrecall.errors import RelrecallError, require_probability, warn
+from relrecall.errors import RelrecallError, require_probability
 from relrecall.models.runner import Runner
+from relrecall.options.probing import SCAN_RECALL
 from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_every_token
+from relrecall.probing.activations.holding_out import hold_out
 from relrecall.probing.activations.prompts import Prompter, Wording
-from relrecall.probing.fitting.detector import Detector, sentence_keys
+from relrecall.probing.activations.recall import Recall, distinct_rows, wording_of
+from relrecall.probing.fitting.detector import Detector, fit_detector, sentence_keys, some_of_each_class
 from relrecall.results.archive import register
 from relrecall.results.phrases import describe_model
 from relrecall.runs.progress import progress
+
+HELD_OUT_ONE_IN = 3
+Places = dict[
+    tuple[int, ...], set[int]
+]  # by each distinct sentence's tokens, those after which an object begins
 
 
 @dataclass(frozen=True)
@@ -32,76 +40,124 @@ class Calibration:
     before_objects: Float[Tensor, "2 object"]
     elsewhere: Float[Tensor, "2 token"]
 
-    def threshold(
-        self, recall: float | None, false_readings: float | None, look_ahead: bool
-    ) -> tuple[float, dict[str, Any]]:
-        """The threshold for the one share that is asked for; and as settings, what it does on these sentences."""
+    def threshold(self, aim: str, value: float, look_ahead: bool) -> float:
+        """The threshold that gives this value of "recall" or of "false_readings"."""
         objects, others = (part[int(look_ahead)].numpy() for part in (self.before_objects, self.elsewhere))
-        if recall is not None and false_readings is None:
-            require_probability(recall=recall)
-            asked = {"recall": recall}
-            threshold = np.sort(objects)[_rank(1 - recall, len(objects), asked, "object") - 1]
-        elif false_readings is not None and recall is None:
-            require_probability(false_readings=false_readings)
-            asked = {"false_readings": false_readings}
-            unread = np.sort(others)[-_rank(false_readings, len(others), asked, "other token")]
-            if unread >= 1:
-                raise RelrecallError(
-                    "No threshold gives so few false readings on these sentences. Allow more."
-                )
-            threshold = np.nextafter(unread, np.float32(1))
-        else:
-            raise RelrecallError("One threshold cannot set both. Give either recall or false_readings.")
-        held_out = {
+        if aim == "recall":
+            return float(np.sort(objects)[_rank(1 - value, len(objects), {aim: value}, "object") - 1])
+        unread = np.sort(others)[-_rank(value, len(others), {aim: value}, "other token")]
+        if unread >= 1:
+            raise RelrecallError("No threshold gives so few false readings on these sentences. Allow more.")
+        return float(np.nextafter(unread, np.float32(1)))
+
+    def reached(self, threshold: float, last_threshold: float, look_ahead: bool) -> dict[str, Any]:
+        """What the thresholds do on these sentences."""
+        objects, others = self.before_objects[int(look_ahead)], self.elsewhere[int(look_ahead)]
+        return {
             "model": self.model,
             "sentences": self.sentences,
             "objects": len(objects),
             "objects_read": int((objects >= threshold).sum()),
-            "objects_read_without_look_ahead": int((self.before_objects[0].numpy() >= threshold).sum()),
+            "objects_read_without_look_ahead": int((self.before_objects[0] >= last_threshold).sum()),
             "other_tokens": len(others),
             "other_tokens_read": int((others >= threshold).sum()),
         }
-        return float(threshold), asked | {"held_out": held_out}
 
 
 register(Calibration)
 
 
+class Thresholds(NamedTuple):
+    """A text's last token has none to look ahead to, so it has a threshold of its own."""
+
+    threshold: float
+    last_threshold: float
+    look_ahead: bool
+    record: dict[str, Any]  # what was asked for, and what that reaches on the held-out sentences
+
+
+def choose_thresholds(
+    calibration: Calibration | None,
+    recall: float | None,
+    false_readings: float | None,
+    threshold: float | None,
+    look_ahead: bool,
+) -> Thresholds:
+    aims = {"recall": recall, "false_readings": false_readings, "threshold": threshold}
+    asked = {aim: value for aim, value in aims.items() if value is not None} or {"recall": SCAN_RECALL}
+    if len(asked) > 1:
+        raise RelrecallError(
+            "Each of recall, false_readings and threshold sets the threshold. Give only one."
+        )
+    require_probability(**asked)
+    ((aim, value),) = asked.items()
+    if calibration is None:
+        if aim == "threshold":
+            return Thresholds(value, value, look_ahead, {})
+        raise RelrecallError(
+            "This probe has no held-out sentences to choose its threshold on. Give some, with "
+            "probe.calibrated(held_out), or in the command, --data beside --load; or choose a threshold= yourself."
+        )
+    usual, last = (
+        value if aim == "threshold" else calibration.threshold(aim, value, ahead)
+        for ahead in (look_ahead, False)
+    )
+    return Thresholds(
+        usual, last, look_ahead, asked | {"held_out": calibration.reached(usual, last, look_ahead)}
+    )
+
+
+def fit_calibrated_detector(
+    runner: Runner, recall: Recall, labels: np.ndarray, seed: int, held_out: Sequence[Example] | None
+) -> tuple[Detector, Calibration | None]:
+    """Without `held_out`, a part of `recall` is held out. There is no calibration if it has none to spare."""
+    rows, wording = distinct_rows(recall), wording_of(recall)
+    if held_out is not None:
+        detector = fit_detector(runner, recall, rows, labels, seed)
+        return detector, calibrate(runner, detector, held_out, wording)
+    fitting, unseen = hold_out(recall.examples, rows, HELD_OUT_ONE_IN)
+    detector = fit_detector(runner, recall, fitting, labels, seed)
+    drawn = some_of_each_class(np.random.default_rng(seed).permutation(np.array(unseen, int)), labels)
+    places = _unseen_places(
+        Prompter(runner.tokenizer, wording), detector, [recall.examples[row] for row in drawn]
+    )
+    return detector, _scores_at(runner, detector, places) if places else None
+
+
 def calibrate(
     runner: Runner, detector: Detector, examples: Sequence[Example], wording: Wording
 ) -> Calibration:
-    positions = _held_out_positions(Prompter(runner.tokenizer, wording), detector, examples)
-    texts, scores, is_before_object = sorted(positions, key=len), [], []
+    if not detector.fitted_on:
+        raise RelrecallError(
+            "This probe has no record of its sentences, so none is known to be held out. Fit it again."
+        )
+    if not (places := _unseen_places(Prompter(runner.tokenizer, wording), detector, examples)):
+        raise RelrecallError("The probe was fitted on all of these sentences. Calibrate it on others.")
+    return _scores_at(runner, detector, places)
+
+
+def _scores_at(runner: Runner, detector: Detector, places: Places) -> Calibration:
+    texts, scores, is_before_object = sorted(places, key=len), [], []
     captured = progress(capture_every_token(runner, texts, ["z"]), "Calibrating", len(texts))
     for text, factors in zip(texts, captured, strict=True):
-        z = factors["z"].flatten(1).cpu()
+        # A BOS is no token of the text, and would lower the rate of false readings.
+        first = min(runner.tokenizer.bos_length(text), *places[text])
+        z = factors["z"][first:].flatten(1).cpu()
         scores.append(torch.stack([detector.probabilities(z, look_ahead) for look_ahead in (False, True)]))
-        is_before_object += [place in positions[text] for place in range(len(text))]
+        is_before_object += [place in places[text] for place in range(first, len(text))]
     joined, chosen = torch.cat(scores, dim=1), torch.tensor(is_before_object)
     return Calibration(describe_model(runner.settings), len(texts), joined[:, chosen], joined[:, ~chosen])
 
 
-def _held_out_positions(
-    prompter: Prompter, detector: Detector, examples: Sequence[Example]
-) -> dict[tuple[int, ...], set[int]]:
-    """By each distinct sentence's tokens, the places after which an object begins."""
-    if not detector.fitted_on:
-        raise RelrecallError(
-            "This probe was saved without a record of its sentences, so none is known to be held out. Fit it again."
-        )
-    positions, seen, fitted_on = defaultdict(set), set(), set(detector.fitted_on)
+def _unseen_places(prompter: Prompter, detector: Detector, examples: Sequence[Example]) -> Places:
+    """Without the sentences that the detector was fitted on, at least up to the object."""
+    places, seen, fitted_on = defaultdict(set), set(), set(detector.fitted_on)
     for example in examples:
         text, prompt = prompter.whole(example), prompter.prompt(example)
-        positions[text].add(len(prompt.token_ids) - 1)
+        places[text].add(len(prompt.token_ids) - 1)
         if fitted_on.intersection(sentence_keys(text, prompt)):
             seen.add(text)
-    if len(seen) == len(positions):
-        raise RelrecallError("The probe was fitted on all of these sentences. Calibrate it on others.")
-    if seen:
-        warn(
-            f"Left out {counted(len(seen), 'sentence')} that the probe was fitted on, at least up to the object."
-        )
-    return {text: places for text, places in positions.items() if text not in seen}
+    return {text: own for text, own in places.items() if text not in seen}
 
 
 def _rank(share: float, count: int, asked: dict[str, float], noun: str) -> int:
@@ -113,5 +169,5 @@ def _rank(share: float, count: int, asked: dict[str, float], noun: str) -> int:
         raise RelrecallError(f"No sample can promise {name}={value}. Ask for a share between 0 and 1.")
     raise RelrecallError(
         f"{name}={value} needs {counted(math.ceil(1 / share - 1 - 1e-9), noun)} in the held-out sentences, "
-        f"which have {count:,}. Calibrate on more sentences, or ask for less."
+        f"which have {count:,}. Fit or calibrate on more sentences, or ask for less."
     )

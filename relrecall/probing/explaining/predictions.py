@@ -1,7 +1,7 @@
 """A probe's answers for many sentences."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -31,8 +31,8 @@ class Predictions(Result):
 
     predictions: pd.DataFrame
     probabilities: pd.DataFrame
-    explanations: tuple[Explanation, ...] = ()
-    relation_names: dict[str, str] = field(default_factory=dict)
+    explanations: tuple[Explanation, ...]
+    relation_names: dict[str, str]
 
     @property
     def accuracy(self) -> float:

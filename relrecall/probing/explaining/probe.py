@@ -1,8 +1,8 @@
 """A probe fitted on all of a `Recall`, to predict and explain new sentences."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 import pandas as pd
@@ -17,15 +17,20 @@ from relrecall.errors import RelrecallError, require_count, require_probability,
 from relrecall.models.analysis import analysis
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
-from relrecall.models.recognition import ModelLink, ReferenceStates, fitted_on, with_edits_of
+from relrecall.models.recognition import (
+    ModelLink,
+    ReferenceStates,
+    fitted_on,
+    require_same_states,
+    with_edits_of,
+)
 from relrecall.models.runner import MODEL_SETTINGS, Runner
-from relrecall.models.running.precision import in_full_precision
 from relrecall.models.verbs import texts_of
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import FittingOptions, PredictionOptions, ProbeOptions, ScanOptions
 from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_each
-from relrecall.probing.activations.extraction import extract
+from relrecall.probing.activations.extraction import extract_in, require_subject_first
 from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.prompts import Prompter, Wording
 from relrecall.probing.activations.recall import (
@@ -40,19 +45,26 @@ from relrecall.probing.activations.selected import selected_features
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.activations.sweep import is_worth_composing
 from relrecall.probing.explaining import attribution
-from relrecall.probing.explaining.calibration import Calibration, calibrate
+from relrecall.probing.explaining.calibration import (
+    Calibration,
+    calibrate,
+    choose_thresholds,
+    fit_calibrated_detector,
+)
 from relrecall.probing.explaining.explanation import ClassScores, Explanation, evidence
 from relrecall.probing.explaining.predictions import Predictions
-from relrecall.probing.explaining.reference_prompt import reference_states, require_same_model
-from relrecall.probing.explaining.scan import scan_texts
+from relrecall.probing.explaining.probed import Probed, probed_fields
+from relrecall.probing.explaining.reference_prompt import reference_states
+from relrecall.probing.explaining.scan import Scan, ScanKeywords, scan_texts
 from relrecall.probing.fitting.classifier import Classifier
-from relrecall.probing.fitting.detector import Detector, fit_detector
+from relrecall.probing.fitting.detector import Detector
 from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoots
+from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import select_features
 from relrecall.probing.fitting.training import fit_alone
 from relrecall.results.phrases import describe_model
-from relrecall.results.result import Page, Result
+from relrecall.results.result import Page
 from relrecall.runs.jobs import Client
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import announce, batches
@@ -62,14 +74,13 @@ EXAMPLES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Probe(Result):
+class Probe(Probed):
     """A linear probe: `logits = weight @ (features.flatten()[index] - centre) + bias`.
 
     It applies to the model that it was fitted on, and to any edited form of that (see `with_model`).
 
     Attributes:
         relations: The classes, in order.
-        relation_names: A readable name for each relation that has one.
         index: [selected]: the selected features, as flat places in `feature_shape`.
         weight: [class, selected].
         bias: [class].
@@ -79,11 +90,10 @@ class Probe(Result):
         witness: [layer, unit]: the model's states on a fixed sentence, by which the probe knows it again.
         witness_ids: That sentence's prompt, by which it knows the tokenizer and the chat template.
         detector: For a probe on plain prompts: what tells `scan` whether an object comes next at all.
-        calibration: After `calibrated`: the detector's scores on held-out sentences.
+        calibration: The detector's scores on held-out sentences, from which `scan` chooses its threshold.
     """
 
     relations: tuple[str, ...]
-    relation_names: dict[str, str]
     index: Int[Tensor, " selected"]
     weight: Float[Tensor, "class selected"]
     bias: Float[Tensor, " class"]
@@ -91,17 +101,11 @@ class Probe(Result):
     head_offsets: Float[Tensor, "class layer head"]
     feature_shape: tuple[int, ...]
     witness: Float[Tensor, "layer unit"]
-    witness_ids: tuple[int, ...] = ()
+    witness_ids: tuple[int, ...]
     detector: Detector | None = None
     calibration: Calibration | None = None
-    _link: ModelLink = field(default_factory=ModelLink)
 
-    @property
-    def feature(self) -> FeatureName:
-        """The feature that it reads, such as "att_h"."""
-        return self.settings["feature"]
-
-    @in_full_precision()
+    @analysis()
     def explain(
         self,
         text: str | Example,
@@ -123,6 +127,7 @@ class Probe(Result):
             rival: Contrast it with this one alone, instead of all the others.
         """
         example = text if isinstance(text, Example) else make_example(text, subject, object)
+        require_subject_first(self.wording, [example])
         why = next(explanations(self, runner_for(self), [example], gxa=gxa, by_class=True))
         return why if relation is None and rival is None else why.contrasting(relation, rival)
 
@@ -176,9 +181,9 @@ class Probe(Result):
             relation_names=self.relation_names,
         )
 
-    @in_full_precision()
+    @analysis()
     def calibrated(self, examples: Recall | ExamplesLike) -> Self:
-        """This probe, able to scan for a `recall` or for a rate of `false_readings`. It saves with that.
+        """This probe, with the threshold of its scans calibrated anew. It saves with that.
 
         Args:
             examples: Held-out sentences, like the texts to be scanned: a `Recall`, or anything that `load_examples`
@@ -186,8 +191,13 @@ class Probe(Result):
         """
         detector, runner = self._required_detector(), runner_for(self)
         _require_its_model(self, runner)
-        sentences = examples.examples if isinstance(examples, Recall) else as_examples(examples)
-        return replace(self, calibration=calibrate(runner, detector, sentences, Wording.of(self.settings)))
+        return replace(self, calibration=calibrate(runner, detector, _sentences(examples), self.wording))
+
+    @overload
+    def scan(self, text: str | Example | Fact, **options: Unpack[ScanKeywords]) -> Scan: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def scan(self, text: Iterable[str | Example | Fact], **options: Unpack[ScanKeywords]) -> list[Scan]: ...
 
     @analysis(ScanOptions)
     def scan(
@@ -195,44 +205,34 @@ class Probe(Result):
         text: str | Example | Fact | Iterable[str | Example | Fact],
         *,
         generate: int = ScanOptions.generate,
-        threshold: float = ScanOptions.threshold,
         recall: float | None = ScanOptions.recall,
         false_readings: float | None = ScanOptions.false_readings,
+        threshold: float | None = ScanOptions.threshold,
         look_ahead: bool = ScanOptions.look_ahead,
-    ) -> Any:
+    ) -> Scan | list[Scan]:
         """Read the probe at every token, in one pass: where is a relation being recalled, and which?
 
         Args:
             text: Any text, for one `Scan`; or a list of texts or `Examples`, for a list of them.
         """
         require_count(0, generate=generate)
-        require_probability(threshold=threshold)
         detector = self._required_detector()
-        calibrated: dict[str, Any] = {}
-        if recall is not None or false_readings is not None:
-            if threshold != ScanOptions.threshold:
-                raise RelrecallError("recall and false_readings choose the threshold. Leave threshold out.")
-            if self.calibration is None:
-                raise RelrecallError(
-                    "That is calibrated on sentences that the probe has not seen: "
-                    "use probe.calibrated(held_out).scan(...), or in the command, --data beside --load."
-                )
-            threshold, calibrated = self.calibration.threshold(recall, false_readings, look_ahead)
+        thresholds = choose_thresholds(self.calibration, recall, false_readings, threshold, look_ahead)
         runner = runner_for(self)
-        classifier = classifier_of(self, Projection(runner, self.feature))
         scans = scan_texts(
-            classifier,
+            classifier_of(self, Projection(runner, self.feature)),
             detector,
             texts_of(text),
             self.relations,
             self.relation_names,
-            settings_on(self, runner) | calibrated,
+            settings_on(self, runner),
+            bos=self.bos,
             generate=generate,
-            threshold=threshold,
-            look_ahead=look_ahead,
+            thresholds=thresholds,
         )
         return scans[0] if isinstance(text, str | Example | Fact) else scans
 
+    @analysis()
     def with_model(self, model: ModelLike) -> Self:
         """This probe, set to read another form of its model.
 
@@ -268,7 +268,7 @@ class Probe(Result):
         )
         n_layers, n_heads, width = self.feature_shape
         title, unit, sizes = "Where the selected features lie", "features", None
-        if self.settings["probe"].startswith("dense"):  # it selects them all
+        if len(self.index) == np.prod(self.feature_shape):
             title, unit, sizes = (
                 "Where the weights lie",
                 "sum of squared weights",
@@ -301,14 +301,10 @@ class Probe(Result):
 
     def _extract(self, examples: ExamplesLike, cache: bool, client: Client | None) -> Recall:
         _require_its_model(self, runner_for(self))  # before a long run
-        model = self._link.model(self.settings)
-        return extract(
-            model,
-            examples,
-            features=[self.feature],
-            cache=cache,
-            client=client,
-            **vars(Wording.of(self.settings)),
+        sentences = as_examples(examples)
+        require_subject_first(self.wording, sentences)
+        return extract_in(
+            self.wording, self._link.model(self.settings), sentences, [self.feature], cache, client
         )
 
 
@@ -316,29 +312,41 @@ class Probe(Result):
 def fit_probe(
     recall: Recall,
     *,
-    feature: FeatureName = ProbeOptions.feature,
-    probe: ProbeName = ProbeOptions.probe,
-    n_features: int = ProbeOptions.n_features,
-    ties: Ties = ProbeOptions.ties,
-    keep_duplicates: bool = ProbeOptions.keep_duplicates,
+    protocol: ProtocolName = ProbeOptions.protocol,
+    feature: FeatureName | None = ProbeOptions.feature,
+    probe: ProbeName | None = ProbeOptions.probe,
+    n_features: int | None = ProbeOptions.n_features,
+    ties: Ties | None = ProbeOptions.ties,
+    keep_duplicates: bool | None = ProbeOptions.keep_duplicates,
     seed: int = FittingOptions.seed,
     scannable: bool = True,
+    calibrate_on: Recall | ExamplesLike | None = None,
 ) -> Probe:
     """Select features and fit a linear probe, with all of `recall` as the support set.
 
     Args:
         recall: Labelled examples, as `extract` returns them.
-        scannable: On plain prompts, also fit what `Probe.scan` needs. That reads up to 320 sentences once more.
+        scannable: On plain prompts, also fit what `Probe.scan` needs. That reads up to 640 sentences once more.
+        calibrate_on: Other sentences, on which the threshold of its scans is calibrated. By default, a third of
+            `recall` is set aside for that. The relations are learnt from all of it in either case.
     """
     require_count(0, seed=seed)
     relations = sorted(require_labels(require_recall(recall).examples))
-    fitted = fit_classes(recall, relations, feature, Method(probe, n_features, ties, keep_duplicates), seed)
+    feature, method = Choices(protocol, feature, probe, n_features, ties, keep_duplicates).settled()
+    fitted = fit_classes(recall, relations, feature, method, seed)
+    fitted = replace(fitted, settings=fitted.settings | {"protocol": protocol})
     wording, runner = wording_of(recall), runner_of(recall.model)
     suits_a_scan = (wording.layout, wording.position) == ("plain", "before-object") and "e1" not in feature
     if not (scannable and suits_a_scan and runner.holds("heads")):
-        return fitted
+        return fitted if calibrate_on is None else fitted.calibrated(calibrate_on)  # which says what it lacks
     labels = np.array([relations.index(example.relation) for example in recall.examples])
-    return replace(fitted, detector=fit_detector(runner, recall, labels, seed))
+    held_out = None if calibrate_on is None else _sentences(calibrate_on)
+    detector, calibration = fit_calibrated_detector(runner, recall, labels, seed, held_out)
+    return replace(fitted, detector=detector, calibration=calibration)
+
+
+def _sentences(examples: Recall | ExamplesLike) -> Sequence[Example]:
+    return examples.examples if isinstance(examples, Recall) else as_examples(examples)
 
 
 def fit_classes(
@@ -360,7 +368,7 @@ def fit_classes(
     return Probe(
         settings=settings_of(recall) | {"feature": feature, **vars(method), "seed": seed},
         relations=tuple(relations),
-        relation_names=recall.examples.relation_names,
+        **probed_fields(recall, feature),
         index=classifier.selected.index,
         weight=classifier.weight.cpu(),
         bias=classifier.bias.cpu(),
@@ -380,7 +388,7 @@ def require_probe(probe: object) -> Probe:
 
 
 def warn_of_other_wording(probe: Probe, recall: Recall) -> None:
-    own, other = Wording.of(probe.settings), wording_of(recall)
+    own, other = probe.wording, wording_of(recall)
     tokenizer = runner_of(recall.model).tokenizer
     opens_alike = Prompter(tokenizer, own).scaffold_ids == Prompter(tokenizer, other).scaffold_ids
     if (own.layout, own.position) != (other.layout, other.position) or not opens_alike:
@@ -410,7 +418,7 @@ def explanations(
     by_class: bool = False,
 ) -> Iterator[Explanation]:
     """By default, in the probe's own wording."""
-    wording = wording or Wording.of(probe.settings)
+    wording = wording or probe.wording
     prompter = Prompter(runner.tokenizer, wording)
     prompts = list(map(prompter.prompt, examples))
     runner.warn_of_idle_edits([prompt.path for prompt in prompts])
@@ -477,7 +485,11 @@ def true_head_scores(probe: Probe, recall: Recall) -> Float[Tensor, "example lay
 
 
 def _require_its_model(probe: Probe, runner: Runner) -> None:
-    require_same_model(runner, ReferenceStates(probe.witness, probe.witness_ids), probe.settings)
+    found, saved = (
+        reference_states(runner, probe.feature, probe.wording),
+        ReferenceStates(probe.witness, probe.witness_ids),
+    )
+    require_same_states(runner, found, saved, probe.settings, "probe")
 
 
 def settings_on(probe: Probe, runner: Runner) -> dict[str, Any]:

@@ -1,14 +1,12 @@
 """The states by which a probe knows its model again."""
 
 import weakref
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from relrecall.datasets.examples import make_example
 from relrecall.models.loading.tracking import Tracker
-from relrecall.models.recognition import REFERENCE_SENTENCE, ReferenceStates, require_same_states
+from relrecall.models.recognition import REFERENCE_SENTENCE, ReferenceStates
 from relrecall.models.runner import Runner
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import FEATURES, Projection
@@ -36,10 +34,3 @@ def reference_states(runner: Runner, feature: str, wording: Wording) -> Referenc
         known = key, ReferenceStates(torch.nn.functional.normalize(states, dim=-1).cpu(), prompt.token_ids)
         _latest[runner.tracker] = known
     return known[1]
-
-
-def require_same_model(runner: Runner, saved: ReferenceStates, settings: Mapping[str, Any]) -> None:
-    """`settings` are those of the probe that `saved` belongs to."""
-    require_same_states(
-        runner, reference_states(runner, settings["feature"], Wording.of(settings)), saved, settings, "probe"
-    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from relrecall.models.running.tokenizer import Bos
 from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.store import ExampleFactors
+from relrecall.probing.explaining.calibration import Thresholds
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
 from relrecall.results.phrases import describe_model, share_of
@@ -31,6 +32,14 @@ P_OBJECT, P_RELATION, P_BOTH = (
     "P(relation | object next)",
     "P(object next, of this relation)",
 )
+
+
+class ScanKeywords(TypedDict, total=False):
+    generate: int
+    recall: float | None
+    false_readings: float | None
+    threshold: float | None
+    look_ahead: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -62,8 +71,14 @@ class Scan(Result):
             followed_by=["".join(tokens[position + 1 : position + 5]) for position in best["position"]]
         )
 
+    @property
+    def recall(self) -> float:
+        """The share of the held-out sentences' objects that its threshold finds; NaN if the probe has none."""
+        held_out = self.settings.get("held_out")
+        return held_out["objects_read"] / held_out["objects"] if held_out else np.nan
+
     def summary(self) -> dict[str, Any]:
-        return {"text": self.text, "readings": self.readings}
+        return {"text": self.text, "recall": self.recall, "readings": self.readings}
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tokens = pd.MultiIndex.from_frame(self.readings[["position", "token"]])
@@ -122,30 +137,31 @@ class Scan(Result):
 
     def __repr__(self) -> str:
         (best,) = self.top(1).itertuples()
+        reached = (
+            ""
+            if np.isnan(self.recall)
+            else f", at a threshold that finds {self.recall:.0%} of held-out objects"
+        )
         return (
-            f"Scan({self.text[:60]!r}: {counted(self.readings['reading'].count(), 'reading')}; "
+            f"Scan({self.text[:60]!r}: {counted(self.readings['reading'].count(), 'reading')}{reached}; "
             f"the likeliest place is {best.token!r}, p_here = {best.p_here:.2f}, for {self._name(best.relation)})"
         )
 
     def _on_the_threshold(self) -> str:
         settings = self.settings
         if not (held_out := settings.get("held_out")):
-            return (
-                "This threshold was not calibrated, so how many objects it misses is not known. "
-                "Ask for a recall or a rate of false readings to choose one on held-out sentences."
-            )
-        aim = (
-            f"to find {100 * settings['recall']:g}% of objects"
-            if "recall" in settings
-            else f"to give a reading to {100 * settings['false_readings']:g}% of the tokens that no object follows"
-        )
+            return "This threshold was not calibrated, so how many objects it misses is not known."
+        aim = "was given, and tried"
+        if "recall" in settings:
+            aim = f"was chosen to find {100 * settings['recall']:g}% of objects,"
+        if "false_readings" in settings:
+            aim = f"was chosen to read {100 * settings['false_readings']:g}% of the tokens that no object follows,"
         at_the_end = (
-            " The last token has none to look ahead to, and without look-ahead this threshold finds "
-            f"{share_of(held_out['objects_read_without_look_ahead'], held_out['objects'])}. To ask about a prompt's "
-            "end, pass look_ahead=False."
+            f" The last token has none to look ahead to. Its threshold is {settings['last_threshold']:.3g}, which "
+            f"finds {share_of(held_out['objects_read_without_look_ahead'], held_out['objects'])} without look-ahead."
         )
         return (
-            f"The threshold was chosen {aim}, on {counted(held_out['sentences'], 'held-out sentence')} that "
+            f"The threshold {aim} on {counted(held_out['sentences'], 'held-out sentence')} that "
             f"{held_out['model']} read. There it finds {share_of(held_out['objects_read'], held_out['objects'])} "
             "of the objects, whatever relation it names, and gives a reading to "
             f"{share_of(held_out['other_tokens_read'], held_out['other_tokens'])} of the other tokens. "
@@ -164,14 +180,16 @@ def scan_texts(
     relation_names: dict[str, str],
     settings: dict[str, Any],
     *,
+    bos: Bos,
     generate: int,
-    threshold: float,
-    look_ahead: bool,
+    thresholds: Thresholds,
 ) -> list[Scan]:
     """Return each text's scan. `settings` are the probe's."""
-    settings = settings | {"generate": generate, "threshold": threshold, "look_ahead": look_ahead}
+    threshold, last_threshold, look_ahead, record = thresholds
+    chosen = {"threshold": threshold, "last_threshold": last_threshold, "look_ahead": look_ahead}
+    settings = settings | record | {"generate": generate} | chosen
     projection, runner = classifier.projection, classifier.projection.runner
-    given, bos = list(map(clean_prompt, texts)), Framing.saved_in(settings).bos
+    given = list(map(clean_prompt, texts))
     wholes = _continued(runner, given, generate, bos)
     encodings = [runner.tokenizer.encode(text, [(0, len(text))], bos) for text in wholes]
     for encoding in encodings:
@@ -198,7 +216,10 @@ def scan_texts(
                 "probability": probabilities.max(1),
             }
         )
-        readings["reading"] = readings["relation"].where(readings["p_here"] >= threshold)
+        least = np.full(len(readings), threshold, np.float32)
+        least[-1] = last_threshold
+        least[: runner.tokenizer.bos_length(encoding.ids)] = np.inf  # nothing has been read yet
+        readings["reading"] = readings["relation"].where(readings["p_here"] >= least)
         readings["generated"] = [end > len(prompt) for _, end in encoding.offsets]
         scans.append(
             Scan(

@@ -18,7 +18,7 @@ from relrecall.models.runner import Runner
 from relrecall.models.running.kernels import linear
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.prompts import ProbePrompt, Prompter
-from relrecall.probing.activations.recall import Recall, distinct_rows, wording_of
+from relrecall.probing.activations.recall import Recall, wording_of
 from relrecall.results.archive import register
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import announce
@@ -38,7 +38,7 @@ class Detector:
     bias: Float[Tensor, " class"]
     ahead_weight: Float[Tensor, "class both_features"]
     ahead_bias: Float[Tensor, " class"]
-    fitted_on: tuple[str, ...] = ()  # `sentence_keys`, which keep its own sentences out of a calibration
+    fitted_on: tuple[str, ...]  # `sentence_keys`, which keep its own sentences out of a calibration
 
     def probabilities(self, z: Float[Tensor, "token feature"], look_ahead: bool) -> Float[Tensor, " token"]:
         """That an object comes next. The last token has none to look ahead to."""
@@ -51,9 +51,10 @@ class Detector:
 register(Detector)
 
 
-def fit_detector(runner: Runner, recall: Recall, labels: np.ndarray, seed: int) -> Detector:
+def fit_detector(runner: Runner, recall: Recall, rows: list[int], labels: np.ndarray, seed: int) -> Detector:
+    """Return the detector of some of these `rows`. `labels` has the class of every row of `recall`."""
     generator, prompter = np.random.default_rng(seed), Prompter(runner.tokenizer, wording_of(recall))
-    rows = _some_of_each_class(generator.permutation(distinct_rows(recall)), labels)
+    rows = some_of_each_class(generator.permutation(rows), labels)
     texts = dict(
         sorted(((row, prompter.whole(recall.examples[row])) for row in rows), key=lambda item: len(item[1]))
     )
@@ -100,7 +101,7 @@ def sentence_keys(text: tuple[int, ...], prompt: ProbePrompt) -> list[str]:
     return [xxhash.xxh3_64_hexdigest(" ".join(map(str, ids)).encode()) for ids in (text, prompt.token_ids)]
 
 
-def _some_of_each_class(rows: np.ndarray, labels: np.ndarray) -> list[int]:
+def some_of_each_class(rows: np.ndarray, labels: np.ndarray) -> list[int]:
     classes = np.unique(labels)
     per_class = max(1, MOST_SENTENCES // len(classes))
     return [row for label in classes for row in rows[labels[rows] == label][:per_class].tolist()]

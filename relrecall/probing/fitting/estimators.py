@@ -14,7 +14,7 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
 from relrecall.models.running.precision import in_full_precision
-from relrecall.options.probing import MethodOptions
+from relrecall.options.probing import SELECTED_FEATURES
 from relrecall.probing.activations.sweep import Chunk
 from relrecall.probing.fitting.devices import CPU_CHUNK_VALUES
 from relrecall.probing.fitting.method import Method, ProbeName, warn_of_overshoots
@@ -32,7 +32,7 @@ class FeatureSelector(SelectorMixin, BaseEstimator):
         ties: How equal average precisions are ordered: by "effect" size, or by "index".
     """
 
-    def __init__(self, n_features: int = MethodOptions.n_features, ties: Ties = MethodOptions.ties) -> None:
+    def __init__(self, n_features: int = SELECTED_FEATURES, ties: Ties = "effect") -> None:
         self.n_features, self.ties = n_features, ties
 
     @in_full_precision()
@@ -79,7 +79,7 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
         self,
         probe: ProbeName = "ridge",
         n_features: int | None = None,
-        ties: Ties = MethodOptions.ties,
+        ties: Ties = "effect",
         seed: int = 42,
     ) -> None:
         self.probe, self.n_features, self.ties, self.seed = probe, n_features, ties, seed

@@ -1,8 +1,8 @@
 """The choice of a probe, and its training on selected features."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -30,10 +30,6 @@ class Method:
         require_choice("probe", self.probe, PROBES)
         require_choice("ties", self.ties, TIES)
         require_count(n_features=self.n_features)
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Method":
-        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
 
     @property
     def n_ranked(self) -> int:
@@ -110,6 +106,6 @@ def warn_of_overshoots(overshot: list[bool], feature: str) -> None:
         share = "" if len(overshot) == 1 else f" in {sum(overshot)} of {len(overshot)} fits"
         warn(
             f"Adam overshot on {feature}{share}: these activations are too large for the paper's learning rate, so "
-            "the accuracy may be lower than the feature allows. Use probe='adam-scaled' (--probe adam-scaled), the "
-            "same recipe on rescaled features."
+            "the accuracy may be lower than the feature allows, and the probabilities are too sure. Use "
+            "probe='adam-scaled' (--probe adam-scaled), the same recipe on rescaled features."
         )
