@@ -90,7 +90,7 @@ def test_a_perfect_probe_has_an_interval_of_some_width_and_one_episode_has_none(
 
 
 def test_differences_are_paired_and_need_the_same_episodes(recall):
-    options = dict(episodes=10, n_features=20)
+    options = dict(episodes=10, feature="att_h", n_features=20)
     first, second = (rr.few_shot(recall, probe=probe, **options) for probe in ("ridge", "dense"))
     (row,) = rr.few_shot_grid(recall, probe=["ridge", "dense"], **options).differences.itertuples()
     assert (row.probe, row.varied, row.against) == ("dense", "probe", "ridge")

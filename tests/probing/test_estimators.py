@@ -12,7 +12,9 @@ import relrecall as rr
 @pytest.mark.parametrize("probe", ["adam-scaled", "ridge", "focus", "dense", "dense-focus"])
 def test_the_estimators_equal_fit_probe(recall, probe):
     support, x = recall[::4], recall.features()
-    expected = rr.fit_probe(support, probe=probe, n_features=20).predict(recall).probabilities
+    expected = (
+        rr.fit_probe(support, feature="att_h", probe=probe, n_features=20).predict(recall).probabilities
+    )
     estimators = [rr.ProbeClassifier(probe, n_features=20)]
     if probe in ("adam-scaled", "ridge"):
         estimators.append(make_pipeline(rr.FeatureSelector(20), rr.ProbeClassifier(probe)))

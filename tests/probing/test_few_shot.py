@@ -41,10 +41,10 @@ def test_one_seed_gives_one_result(recall, probe):
 def test_changing_a_query_changes_neither_selection_nor_probe(recall, probe, tmp_path, monkeypatch):
     fitted, make = [], training.Classifier
     monkeypatch.setattr(training, "Classifier", lambda *parts: fitted.append(make(*parts)) or fitted[-1])
-    z = stored_z(recall)
-    before = rr.few_shot(plant(recall, z, tmp_path / "a"), probe=probe, episodes=1, n_features=20)
+    z, options = stored_z(recall), dict(probe=probe, episodes=1, n_features=20, controls=False)
+    before = rr.few_shot(plant(recall, z, tmp_path / "a"), **options)
     z[before.queries["example"][0]] *= -50
-    after = rr.few_shot(plant(recall, z, tmp_path / "b"), probe=probe, episodes=1, n_features=20)
+    after = rr.few_shot(plant(recall, z, tmp_path / "b"), **options)
     assert all(
         torch.equal(*(getattr(each, name) for each in fitted)) for name in ("weight", "bias", "centre")
     )
@@ -97,11 +97,14 @@ def test_adam_warns_only_where_it_overshoots_and_scaling_cures_it(recall, tmp_pa
     z = signal_in_one_head(recall, strength=3) + 5
     small, large = (plant(recall, scale * z, tmp_path / str(scale)) for scale in (0.001, 1000))
     with pytest.warns(UserWarning, match="overshot on att_h in 4 of 4 fits.*adam-scaled"):
-        rr.few_shot(large, **SMALL)
+        few = rr.few_shot(large, probe="adam", **SMALL)
     with pytest.warns(UserWarning, match="overshot on att_h:"):
-        rr.fit_probe(large)
+        probe = rr.fit_probe(large, probe="adam")
+    for result in (few, probe, probe.predict(large[:2]), probe.explain(large.examples[0])):
+        saved = rr.load(result.save(tmp_path / f"{type(result).__name__}.zip"))
+        assert "overshot" in saved.warnings[0] and "overshot" in saved._repr_html_()
     with warnings.catch_warnings(action="error"):
-        rr.few_shot(small, **SMALL)
+        assert not rr.few_shot(small, probe="adam", **SMALL).warnings
         first, second = (rr.few_shot(each, probe="adam-scaled", **SMALL).queries for each in (small, large))
     assert_frame_equal(first, second, atol=1e-3)
 
@@ -132,8 +135,8 @@ def test_each_grid_cell_equals_few_shot(recall):
 
 def test_duplicates_are_drawn_once_and_short_relations_are_named(model, recall):
     doubled = rr.extract(model, [*recall.examples, *recall.examples])
-    with pytest.warns(UserWarning, match="not drawn: 200 here"):
-        assert rr.few_shot(doubled, **SMALL).queries["example"].max() < 200
+    result = rr.few_shot(doubled, **SMALL)
+    assert result.queries["example"].max() < 200 and "200 sentences repeat" in result._repr_html_()
     with pytest.raises(rr.RelrecallError, match=r"fewer: crosses \(15\)"):
         rr.few_shot(recall[10:], **SMALL)
 

@@ -8,7 +8,6 @@ import pytest
 
 import relrecall as rr
 from relrecall.cli import main
-from relrecall.cli.running import parse
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +29,7 @@ def test_a_scan_equals_predicting_at_each_token(model, plain, feature, passes, t
         expected = probe.predict(
             [dict(text=f"{prefix} {object_}", subject="Oslo", object=object_)]
         ).probabilities
-        last = len(model.tokenizer.encode(prefix).ids) - 1
+        last = len(model.tokenizer.encode(prefix, bos=True).ids) - 1
         assert list(scan.probabilities.iloc[last]) == pytest.approx(list(expected.iloc[0]), abs=1e-4)
         assert scan.readings["p_here"][last] == pytest.approx(
             probe.scan(prefix).readings["p_here"][last], abs=1e-4
@@ -57,7 +56,7 @@ def test_a_scan_finds_a_planted_cue_and_says_none_elsewhere(model):
         for _ in range(40)
     ]
     probe = rr.fit_probe(rr.extract(model, rows, layout="plain"), feature="z", probe="dense")
-    scans = probe.scan([sentence(cue) for cue in ("in", "of") * 10])
+    scans = probe.scan([sentence(cue) for cue in ("in", "of") * 10], threshold=0.5)
     found = [[(row.token, row.reading) for row in scan.readings.dropna().itertuples()] for scan in scans]
     assert (
         np.mean(
@@ -71,7 +70,7 @@ def test_a_scan_finds_a_planted_cue_and_says_none_elsewhere(model):
 
 @pytest.fixture(scope="module")
 def calibrated(plain):
-    return rr.fit_probe(plain[::2], probe="ridge", n_features=5).calibrated(plain[1::2])
+    return rr.fit_probe(plain[::2], probe="ridge", n_features=5, calibrate_on=plain[1::2])
 
 
 @pytest.mark.parametrize("look_ahead", [False, True])
@@ -83,7 +82,7 @@ def test_a_calibrated_threshold_keeps_its_promise_and_no_more(model, plain, cali
     ):
         scores = list(scan.readings["p_here"])
         objects.append(scores.pop(len(prompt.token_ids) - 1))
-        others += scores
+        others += scores[1:]  # without the BOS
     for asked, expected, counts in (
         ({"recall": 0.75}, sorted(objects)[(len(objects) + 1) // 4 - 1], ("objects", len(objects))),
         ({"false_readings": 0.1}, sorted(others)[-((len(others) + 1) // 10)], ("other_tokens", len(others))),
@@ -91,19 +90,38 @@ def test_a_calibrated_threshold_keeps_its_promise_and_no_more(model, plain, cali
         scan = probe.scan(held_out.examples[0], look_ahead=look_ahead, **asked)
         threshold, reached = scan.settings["threshold"], scan.settings["held_out"]
         assert threshold == pytest.approx(expected, rel=1e-4) and reached[counts[0]] == counts[1]
-        assert list(scan.readings["reading"].notna()) == list(scan.readings["p_here"] >= threshold)
+        at_the_end = probe.scan("Oslo is", look_ahead=False, **asked).settings["threshold"]
+        _, *within, last = scan.readings["p_here"]
+        expected = [False, *(score >= threshold for score in within), last >= at_the_end]
+        assert list(scan.readings["reading"].notna()) == expected
+        assert scan.settings["last_threshold"] == at_the_end
         if "recall" in asked:
             assert reached["objects_read"] == len(objects) - (len(objects) + 1) // 4 + 1
         else:
             assert reached["other_tokens_read"] == (len(others) + 1) // 10 - 1
         assert f"({reached['objects_read']} of {len(objects)}) of the objects" in scan._repr_html_()
         assert ("The last token has none" in scan._repr_html_()) == look_ahead
-    assert probe.scan("Oslo is").settings["threshold"] == 0.5
+
+
+def test_a_probe_is_calibrated_as_it_is_fitted_and_finds_that_share_of_new_objects(model):
+    sentences = rr.extract(model, rr.load_examples("sample", order="subject-first"), layout="plain")
+    seen, unseen = sentences.halves()
+    probe = rr.fit_probe(seen)
+    assert probe.calibration.sentences + len(probe.detector.fitted_on) // 2 <= len(seen)
+    scans = probe.scan(unseen.examples)
+    found = [
+        scan.readings["reading"].notna()[len(prompt.token_ids) - 1]
+        for scan, prompt in zip(scans, unseen.prompts, strict=True)
+    ]
+    assert 0.8 <= scans[0].recall < 0.9 and f"{scans[0].recall:.0%}" in repr(scans[0])
+    assert np.mean(found) == pytest.approx(0.8, abs=0.15)
+    with pytest.raises(rr.RelrecallError, match="threshold="):
+        replace(probe, calibration=None).scan("Oslo is")
+    assert np.isnan(replace(probe, calibration=None).scan("Oslo is", threshold=0.5).recall)
 
 
 def test_a_calibration_never_uses_the_detectors_own_sentences(plain, calibrated):
-    with pytest.warns(UserWarning, match=f"Left out {len(plain[::2])} sentences"):
-        mixed = calibrated.calibrated(plain).calibration
+    mixed = calibrated.calibrated(plain).calibration
     assert mixed.before_objects.equal(calibrated.calibration.before_objects)
     continued = replace(plain.examples[0], text=f"{plain.examples[0].text} And so on.")
     with pytest.raises(rr.RelrecallError, match="fitted on all of these"):
@@ -119,8 +137,8 @@ def test_a_calibration_never_uses_the_detectors_own_sentences(plain, calibrated)
         ({"recall": 1}, "No sample can promise"),
         ({"recall": 80}, "from 0 to 1"),
         ({"false_readings": 1e-4}, "needs 9,999 other tokens"),
-        ({"recall": 0.5, "false_readings": 0.1}, "either recall or false_readings"),
-        ({"recall": 0.5, "threshold": 0.1}, "Leave threshold out"),
+        ({"recall": 0.5, "false_readings": 0.1}, "only one"),
+        ({"recall": 0.5, "threshold": 0.1}, "only one"),
     ],
 )
 def test_a_request_that_cannot_be_met_is_refused(calibrated, asked, message):
@@ -128,8 +146,8 @@ def test_a_request_that_cannot_be_met_is_refused(calibrated, asked, message):
         calibrated.scan("Oslo is", **asked)
 
 
-def test_the_command_holds_sentences_out_or_asks_for_some(folder, tmp_path, capsys):
-    data = ["--data", "sample", "--order", "subject-first", "--per-relation", "4"]
+def test_the_command_holds_sentences_out_or_takes_new_ones(folder, tmp_path, capsys):
+    data = ["--data", "sample", "--per-relation", "4"]
     scan, probe = ["scan", "--text", "Oslo is in", "--recall", "0.5", "--json"], str(tmp_path / "probe.zip")
     fitting = ["--model", folder, "--probe", "ridge", "--n-features", "5", "--relations", "sport", "author"]
 
@@ -138,17 +156,14 @@ def test_the_command_holds_sentences_out_or_asks_for_some(folder, tmp_path, caps
         assert main([*scan, *flags]) == 0
         return json.loads(capsys.readouterr().out)["settings"]["held_out"]["sentences"]
 
-    assert held_out(*data, *fitting) == 4
+    assert held_out(*data, *fitting) == 2
     assert main(["fit", *data, *fitting, "--layout", "plain", "--save", probe]) == 0
     assert held_out("--load", probe, *data, "--relations", "mother") == 4
-    assert main([*scan, "--load", probe]) == 2 and "--data beside --load" in capsys.readouterr().err
+    assert held_out("--load", probe) == 2
 
 
-def test_a_command_holds_out_all_the_wordings_of_a_fact(folder):
-    flags = ["--model", folder, "--facts", "--per-relation", "4", "--probe", "ridge", "--n-features", "5"]
-    probe, unseen = parse(["faithfulness", *flags]).probe_and_unseen()
-    wordings = unseen.to_frame().groupby(["relation", "subject"]).size()
-    assert set(wordings) == {4} and probe.settings["examples"] == len(unseen)
+def test_the_command_needs_only_a_text(folder):
+    assert main(["scan", "--model", folder, "--text", "Oslo is in"]) == 0
 
 
 def test_a_scan_needs_a_plain_probe(recall):

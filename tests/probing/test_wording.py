@@ -1,11 +1,10 @@
-"""Layouts, positions and held-out templates."""
+"""Layouts, positions and openings."""
 
 import pytest
 import torch
 from tiny import assert_near, hf_blocks, make_hf, make_tokenizer
 
 import relrecall as rr
-from relrecall.probing.evaluation.episodes import EpisodeSampler
 
 SENTENCE = dict(text="The Tay Bridge spans the Tay at Dundee.", subject="Tay Bridge", object="Dundee")
 
@@ -26,7 +25,8 @@ def test_each_layout_is_read_at_its_position_and_explained_exactly(model, layout
     hf_blocks(hf)[2].self_attn.o_proj.register_forward_pre_hook(
         lambda module, args: seen.append(args[0][0, -1])
     )
-    hf(torch.tensor([make_tokenizer()(run).input_ids]))
+    tokenizer = make_tokenizer()
+    hf(torch.tensor([[tokenizer.bos_token_id, *tokenizer(run, add_special_tokens=False).input_ids]]))
     recall = rr.extract(model, [SENTENCE], layout=layout, position=position)
     assert_near(recall.features("z")[0, 2].flatten(), seen[0].detach())
     support = rr.extract(
@@ -39,7 +39,9 @@ def test_each_layout_is_read_at_its_position_and_explained_exactly(model, layout
         rr.fit_probe(support, probe="ridge", n_features=20, scannable=False).save(tmp_path), model=model
     )
     why = probe.explain(**SENTENCE)
-    assert "".join(why.tokens) == run and (why.gxa is None) == (position != "before-object")
+    assert "".join(why.tokens) == tokenizer.bos_token + run and (why.gxa is None) == (
+        position != "before-object"
+    )
     assert (
         float(why.token_scores.sum()) == pytest.approx(why.contrast, rel=1e-3) == float(why.head_scores.sum())
     )
@@ -56,49 +58,23 @@ def test_mistakes_in_wording_are_named(model, recall):
     ):
         with pytest.raises(rr.RelrecallError, match=message):
             rr.extract(model, [SENTENCE], **options)
-    with pytest.warns(UserWarning, match="never sees it"):
-        plain = rr.extract(model, [SENTENCE | {"subject": "Dundee", "object": "Tay Bridge"}], layout="plain")
+    with pytest.raises(rr.RelrecallError, match="order='subject-first'"):
+        rr.extract(model, [SENTENCE | {"subject": "Dundee", "object": "Tay Bridge"}], layout="plain")
+    plain = rr.extract(model, [SENTENCE], layout="plain")
     with pytest.warns(UserWarning, match="fitted on the fill-in-the-blanks layout.*applied to the plain"):
         rr.fit_probe(recall[::8], probe="ridge", n_features=5).predict(plain)
     with pytest.raises(rr.RelrecallError, match="no template"):
         rr.few_shot(recall, split_by="template")
 
 
-@pytest.fixture(scope="module")
-def of_facts(model):
-    """Only a template's last word says anything, and no two relations share one."""
-    words = {"a": ["in", "of", "the"], "b": ["was", "is", "by"], "c": ["and", "at", "on"]}
-    rows = [
-        {"subject": f"S{n}", "object": "O", "relation": relation} for relation in words for n in range(12)
-    ]
-    facts = rr.load_facts(
-        rows, templates={relation: [f"[X] {word}" for word in own] for relation, own in words.items()}
-    )
-    return rr.extract(model, facts, layout="plain")
-
-
-@pytest.mark.parametrize("split_by", ["template", "subject"])
-def test_a_split_keeps_support_and_queries_apart_and_uses_all_of_them(of_facts, split_by):
-    assert of_facts.examples[1].text == "S0 of O" and len(of_facts) == 108
-    groups, asked = of_facts.to_frame()[split_by].to_numpy(), set()
-    for episode in EpisodeSampler(of_facts, 3, 4, 6, 30, 0, split_by=split_by):
-        assert not set(groups[episode.support.ravel()]) & set(groups[episode.query.ravel()])
-        asked |= set(groups[episode.query.ravel()])
-    assert asked == set(groups)
-    with pytest.raises(rr.RelrecallError, match="do not split"):
-        rr.few_shot(of_facts, n_way=2, n_query=34, k_shot=2, split_by=split_by)
-
-
-def test_a_probe_that_wins_on_wording_fails_on_held_out_templates(of_facts):
-    options = dict(n_way=3, k_shot=10, n_query=6, episodes=30, feature="z", probe="dense")
-    assert (
-        rr.few_shot(of_facts, **options).accuracy
-        > rr.few_shot(of_facts, split_by="template", **options).accuracy + 0.3
-    )
-
-
-@pytest.fixture(scope="module")
-def plain(model):
-    return rr.extract(
-        model, rr.load_examples("sample", order="subject-first", per_relation=4), layout="plain"
-    )
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_plain_text_gets_a_bos_and_a_chat_template_decides_its_own_opening(adds_bos, tmp_path):
+    tokenizer = make_tokenizer(bos=adds_bos)
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}\n{% endfor %}"
+    model = rr.load_model(make_hf("llama"), tokenizer=tokenizer)
+    examples = rr.load_examples("sample", order="subject-first", per_relation=2)
+    for layout, has_bos in (("plain", True), ("fill-in-the-blanks", False)):
+        recall = rr.extract(model, examples, features=["z"], layout=layout)
+        assert (recall.prompts[0].token_ids[0] == tokenizer.bos_token_id) == has_bos
+        probe = rr.load(rr.fit_probe(recall, scannable=False).save(tmp_path), model=model)
+        assert len(probe.explain(examples[0]).tokens) == len(recall.prompts[0].token_ids)

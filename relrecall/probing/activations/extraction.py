@@ -13,7 +13,7 @@ import torch
 from relrecall.datasets.examples import Example, Examples, ExamplesLike, as_examples
 from relrecall.errors import RelrecallError
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import given
+from relrecall.models.framing import Framing
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
@@ -115,8 +115,8 @@ def extract_in(
 def _wording(runner: Runner, layout: str, position: Position, bos: Bos | NotGiven) -> Wording:
     """Plain text gets the token that starts a text, and a chat template decides its own opening."""
     is_chat = layout == FILL_IN and bool(runner.tokenizer.source.chat_template)
-    chosen = {**runner.framing, **given(bos=bos)}.get("bos", None if is_chat else True)
-    return Wording(layout, position, chosen).pinned(runner.tokenizer)
+    opening = Framing.of(runner, bos).opening(in_chat=is_chat)
+    return Wording(layout, position, opening).pinned(runner.tokenizer)
 
 
 def require_subject_first(wording: Wording, examples: Sequence[Example]) -> None:

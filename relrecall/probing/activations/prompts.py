@@ -13,7 +13,7 @@ from relrecall.extents import Extent, overlap
 from relrecall.models.framing import bos_token
 from relrecall.models.question import Question
 from relrecall.models.running.passes import Path
-from relrecall.models.running.tokenizer import Bos, Encoding, Tokenizer
+from relrecall.models.running.tokenizer import AS_WRITTEN, Bos, Encoding, Tokenizer
 from relrecall.options.probing import WordingOptions
 from relrecall.questions.targets import read_tokens
 from relrecall.runs.cache import content_key
@@ -56,9 +56,12 @@ class Wording:
 
     def pinned(self, tokenizer: Tokenizer) -> "Wording":
         """With the BOS by name, so that what is saved keeps its token."""
+        ids = Prompter(tokenizer, self).scaffold_ids
+        if self.bos == AS_WRITTEN:  # which is what the tokenizer does, unless that adds a BOS to the template
+            usual = replace(self, bos=None)
+            return usual if Prompter(tokenizer, usual).scaffold_ids == ids else replace(self, bos=False)
         if not self.bos:
             return self
-        ids = Prompter(tokenizer, self).scaffold_ids
         return replace(self, bos=bos_token(tokenizer, ids[: tokenizer.bos_length(ids, self.bos)]) or True)
 
     @property

@@ -16,6 +16,7 @@ from relrecall.probing.activations.recall import FeatureSource
 from relrecall.probing.activations.store import Store
 from relrecall.probing.activations.sweep import is_worth_composing
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler
+from relrecall.probing.evaluation.few_shot_result import SHUFFLED
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.devices import spare_bytes, to_host
 from relrecall.probing.fitting.method import Method, Trial, warn_of_overshoots
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
     episode: Episode
     logits: dict[Any, Logits]  # by the plan's names
     attributions: list[Tensor]
-    overshot: list[bool]  # for each fit of adam
+    overshot: list[bool]  # for each fit of adam on the true labels
 
 
 def main_trial(method: Method, episode: Episode) -> dict[Any, Trial]:
@@ -132,14 +133,18 @@ def _run_together(
     trials = [list(named.values()) for named in plans]
     fitted = fit_episodes(source, trials, composed=composed, with_classifiers=attribute is not None)
     on_device = []  # for each episode: its logits, its attributions, and its flags
-    for episode, fits in zip(episodes, fitted, strict=True):
+    for episode, named, fits in zip(episodes, plans, fitted, strict=True):
         attributions = [
             part
             for fit in fits
             if attribute and fit.classifier
             for part in attribute(source, episode, fit.classifier(), fit.logits)
         ]
-        flags = [fit.overshot for fit in fits if fit.overshot is not None]
+        flags = [
+            fit.overshot
+            for name, fit in zip(named, fits, strict=True)
+            if fit.overshot is not None and name != SHUFFLED
+        ]
         on_device.append(([fit.logits for fit in fits], attributions, flags))
 
     on_host = iter(to_host([tensor for parts in on_device for part in parts for tensor in part]))

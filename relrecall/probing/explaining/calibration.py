@@ -116,6 +116,9 @@ def fit_calibrated_detector(
         detector = fit_detector(runner, recall, rows, labels, seed)
         return detector, calibrate(runner, detector, held_out, wording)
     fitting, unseen = hold_out(recall.examples, rows, HELD_OUT_ONE_IN)
+    if not unseen:  # each relation has one fact, so its sentences stand for themselves
+        unseen = rows[1::HELD_OUT_ONE_IN]
+        fitting = sorted(set(rows) - set(unseen))
     detector = fit_detector(runner, recall, fitting, labels, seed)
     drawn = some_of_each_class(np.random.default_rng(seed).permutation(np.array(unseen, int)), labels)
     places = _unseen_places(
