@@ -20,7 +20,9 @@ def _parser(purpose: str | None, model: str, per_relation: int | None) -> argpar
         description=purpose, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--model", default=model, help="hub name or folder")
-    parser.add_argument("--dtype", default="float32", help="the model's precision")
+    parser.add_argument(
+        "--dtype", default="float32", help="the precision of the weights and of the arithmetic"
+    )
     parser.add_argument(
         "--per-relation", type=int, default=per_relation, help="rows of each relation; None is all"
     )
@@ -54,7 +56,7 @@ def tracing_flags(purpose: str | None, data: str = "pararel", **counts: int) -> 
 
 def model_of(flags: argparse.Namespace, **framing: Any) -> rr.Model:
     """Each script states the `framing` of its published rows. With `bos=None`, a BOS is up to the tokenizer."""
-    return rr.load_model(flags.model, dtype=flags.dtype, **framing)
+    return rr.load_model(flags.model, dtype=flags.dtype, compute_dtype=flags.dtype, **framing)
 
 
 def recall_of(flags: argparse.Namespace, features: Any = ("att_h",)) -> rr.Recall:

@@ -62,7 +62,10 @@ def probe_against_model(
                 f"The prompt for {example.text[:60]!r} never shows the subject, so there is nothing to corrupt. "
                 "Load the examples with order='subject-first'."
             )
-    run, noise = Run(runner, cache, client), Noise(noise_level(runner, None), samples, seed)
+    run, noise = (
+        Run(runner, cache, client),
+        Noise(noise_level(runner, None), samples, seed, shared_noise=False),
+    )
     head_scores = true_head_scores(require_probe(probe), recall)
     splits = split_logits(run, questions, by_source=False)
     restoration = Restoration.of(runner.n_layers, "head", None, subject_only=False)

@@ -158,8 +158,8 @@ def test_the_command_holds_sentences_out_or_takes_new_ones(folder, tmp_path, cap
 
     assert held_out(*data, *fitting) == 2
     assert main(["fit", *data, *fitting, "--layout", "plain", "--save", probe]) == 0
-    assert held_out("--load", probe, *data, "--relations", "mother") == 4
-    assert held_out("--load", probe) == 2
+    assert held_out("--model", folder, "--load", probe, *data, "--relations", "mother") == 4
+    assert held_out("--model", folder, "--load", probe) == 2
 
 
 def test_the_command_needs_only_a_text(folder):
