@@ -16,8 +16,8 @@ from relrecall.tracing.gate import is_uncertain
 
 ARITHMETIC = {
     "float32": {},
-    "bfloat16 weights, float32 arithmetic": {"dtype": "bfloat16", "compute_dtype": "float32"},
-    "bfloat16": {"dtype": "bfloat16"},
+    "bfloat16 weights, float32 arithmetic": {"dtype": "bfloat16"},
+    "bfloat16": {"compute_dtype": "bfloat16"},
 }
 warnings.filterwarnings("ignore", ".*rounding can decide")
 

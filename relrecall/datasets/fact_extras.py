@@ -4,14 +4,16 @@ Other tools use these headers for offsets and records. Such a cell is passed ove
 """
 
 import contextlib
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from relrecall.datasets.facts import Fact
+from relrecall.datasets.facts import OBJECT_SEPARATOR, Fact
 from relrecall.datasets.readers.fact_layouts import SPAN_COLUMN
-from relrecall.datasets.readers.rows import LABEL_KEYS, Row, is_blank
+from relrecall.datasets.readers.rows import LABEL_KEYS, Row, is_blank, is_list, tidy
+from relrecall.datasets.readers.slots import SUBJECT_SLOT
 from relrecall.errors import RelrecallError
 
 _COUNT_OR_OFFSET = re.compile(rf"candidates|{re.escape(SPAN_COLUMN)}(.*[._])?(start|end)")
@@ -23,10 +25,10 @@ def with_extras(fact: Fact, row: Row) -> Fact:
     return replace(
         fact,
         context="\n".join(row.texts("context")) or None,
-        rival=row.text("rival", required=False) or _new_object(row, fact),
+        rival=row.text("rival", required=False) or _new_object(row),
         spans={name: words for name in spans.cells if (words := spans.text(name, required=False))},
-        paraphrases=_prompts(row, "paraphrases"),
-        neighbours=_prompts(row, "neighbours"),
+        paraphrases=_prompts(row, "paraphrases", fact.subject),
+        neighbours=_neighbours(row, fact),
     )
 
 
@@ -81,18 +83,51 @@ def _span_cells(row: Row) -> dict[str, Any]:
     return cells
 
 
-def _new_object(row: Row, fact: Fact) -> str | None:
-    """An editing set's, unless it is what the fact already says."""
+def locality_questions(row: Row) -> list[tuple[str, list[str]]]:
+    """An editing set's prompts that an edit should leave alone, each with its answers."""
+    prompts, answers = row.values("locality_prompt"), row.values("locality_ground_truth")
+    pairs = (
+        list(itertools.zip_longest(prompts, answers))
+        if prompts[1:]
+        else [(each, answers) for each in prompts]
+    )
+    records = [value for value in row.values("locality") if isinstance(value, Mapping)]
+    while records:  # they may be listed by kind
+        record = Row(row.where, records.pop(0))
+        if "prompt" in record.cells:
+            pairs.append((record.cells["prompt"], record.cells.get("ground_truth")))
+        records += [
+            value for key in record.cells for value in record.values(key) if isinstance(value, Mapping)
+        ]
+    return [(tidy(prompt).strip(), _names_in(names)) for prompt, names in pairs if isinstance(prompt, str)]
+
+
+def _names_in(value: Any) -> list[str]:
+    if is_list(value):
+        return [name for each in value for name in _names_in(each)]
+    return [] if is_blank(value) else [tidy(str(value)).strip()]
+
+
+def _neighbours(row: Row, fact: Fact) -> tuple[str, ...]:
+    """Those that the row lists, and its locality prompts whose answer is the fact's own."""
+    right = {*fact.objects, *fact.aliases}
+    local = [prompt for prompt, answers in locality_questions(row) if right.intersection(answers)]
+    return tuple(dict.fromkeys([*_prompts(row, "neighbours"), *local]))
+
+
+def _new_object(row: Row) -> str | None:
+    """An editing set's."""
     with contextlib.suppress(RelrecallError):
-        return next(
-            (name for name in row.texts("target_new") if name not in (*fact.objects, *fact.aliases)), None
-        )
+        return next(iter(row.texts("target_new")), None)
     return None
 
 
-def _prompts(row: Row, field: str) -> tuple[str, ...]:
-    """The row's list of them, or its text split at bars."""
+def _prompts(row: Row, field: str, subject: str = "") -> tuple[str, ...]:
+    """The row's list of them, or its text split at bars. Without spaces, a bar must leave the subject on each side."""
     texts = row.texts(field)
-    if row.holds_list(field):
+    if not texts or row.holds_list(field):
         return tuple(texts)
-    return tuple(part.strip() for text in texts for part in text.split("|") if part.strip())
+    parts = [part.strip() for part in texts[0].split("|") if part.strip()]
+    if not all(subject in part or SUBJECT_SLOT.search(part) for part in parts):
+        parts = [part.strip() for part in texts[0].split(OBJECT_SEPARATOR) if part.strip()]
+    return tuple(parts)

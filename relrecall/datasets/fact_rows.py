@@ -1,5 +1,7 @@
 """From rows to facts: each subject's objects gathered, and each prompt's subject located."""
 
+import contextlib
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +9,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relrecall.datasets.fact_extras import with_extras, without_foreign_fields
-from relrecall.datasets.facts import OBJECT_SEPARATOR, REPEAT, Fact, Omissions, bare, require_spans
+from relrecall.datasets.facts import (
+    OBJECT_SEPARATOR,
+    REPEAT,
+    Fact,
+    Omissions,
+    bare,
+    question_of,
+    require_spans,
+)
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.datasets.messages import Messages, checked_messages, plain_text
 from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
 from relrecall.datasets.readers.file_relations import relations_of_files
 from relrecall.datasets.readers.rows import Row, convert_rows, tidy, whole_number
+from relrecall.datasets.readers.slots import SUBJECT_SLOT, respelt
 from relrecall.datasets.templates import (
     Templates,
     cut_at_object,
@@ -21,10 +32,7 @@ from relrecall.datasets.templates import (
     split_template,
     templates_in,
 )
-from relrecall.errors import RelrecallError, warn
-from relrecall.plurals import counted
-
-_PLACEHOLDER = re.compile(r"\[X\]|\{\}")
+from relrecall.errors import RelrecallError
 
 
 @dataclass
@@ -38,8 +46,24 @@ class Gathered:
     record: dict[str, Any] = field(default_factory=dict)  # of the source, for the settings
 
 
-def gather_facts(rows: Iterable[Row], skip_bad_rows: bool) -> Gathered:
-    read, skipped = convert_rows(rows, _read, skip_bad_rows)
+def gather_facts(rows: Sequence[Row], skip_bad_rows: bool) -> Gathered:
+    sound: dict[int, tuple[Fact, list[str]]] = {}
+    right: dict[object, set[str]] = defaultdict(set)
+    for row in (row for row in rows if not row.problem):
+        with contextlib.suppress(RelrecallError):  # it is raised again below, with the row's place
+            fact, _ = sound[id(row)] = _read(row)
+            right[question_of(fact)].update(fact.objects, fact.aliases)
+
+    def checked(row: Row) -> tuple[Fact, list[str]]:
+        fact, forms = sound.get(id(row)) or _read(row)
+        if fact.rival in right[question_of(fact)]:
+            raise RelrecallError(
+                f"the rival {fact.rival!r} is a right answer for {fact.subject!r} in another row. Choose a wrong "
+                "one, or keep the rows apart by their relations, prompts or contexts."
+            )
+        return fact, forms
+
+    read, skipped = convert_rows(rows, checked, skip_bad_rows)
     gathered = merged([fact for fact, _ in read])
     gathered.skipped = skipped
     for fact, forms in read:
@@ -48,19 +72,17 @@ def gather_facts(rows: Iterable[Row], skip_bad_rows: bool) -> Gathered:
 
 
 def merged(facts: Iterable[Fact]) -> Gathered:
-    """One fact for each subject of a relation, with all its objects. Facts with prompts of their own stay apart.
+    """One fact for each subject of a relation and each context, with all its objects.
 
-    A fact that comes with several contexts or rivals is then listed once for each.
+    Facts with prompts of their own stay apart. One that comes with several rivals is listed once for each.
     """
     by_question: dict[object, Fact] = {}
-    variants: dict[object, dict[tuple[str | None, str | None], list[Fact]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    variants: dict[object, dict[str | None, list[Fact]]] = defaultdict(lambda: defaultdict(list))
     omissions: Omissions = Counter()
     for fact in facts:
-        own = bare(fact)
-        question = own if fact.prompt is not None else (fact.relation, fact.subject)
-        alike = variants[question][fact.context, fact.rival]
+        own = bare(fact, used=["context"])
+        question = own if fact.prompt is not None else question_of(fact)
+        alike = variants[question][fact.rival]
         if first := by_question.get(question):
             by_question[question] = _pooled(first, own)
             if alike and set(fact.objects) <= set(first.objects):
@@ -73,27 +95,36 @@ def merged(facts: Iterable[Fact]) -> Gathered:
         for question, fact in by_question.items()
         for alike in variants[question].values()
     ]
-    if lost := [
-        (fact.subject, rival)
-        for question, fact in by_question.items()
-        for _, rival in variants[question]
-        if rival in (*fact.objects, *fact.aliases)
-    ]:
-        warn(
-            f"{counted(len(lost), 'rival is', 'rivals are')} dropped, as another row gives that answer as right, such "
-            f"as {lost[0][1]!r} for {lost[0][0]!r}. To keep such rows apart, give each a relation or a prompt."
-        )
     return Gathered(list(dict.fromkeys(listed)), {}, omissions=omissions)
 
 
+def pooled_over_contexts(facts: Sequence[Fact], *, keep_rivals: bool) -> tuple[Fact, ...]:
+    """For an analysis that uses no context: each subject with the objects that it has in any of them."""
+    groups: dict[object, list[Fact]] = defaultdict(list)
+    for fact in facts:
+        if fact.prompt is None:
+            groups[fact.relation, fact.subject].append(fact)
+    pools = {
+        key: functools.reduce(_pooled, map(bare, group))
+        for key, group in groups.items()
+        if len({fact.context for fact in group}) > 1
+    }
+
+    def widened(fact: Fact) -> Fact:
+        if fact.prompt is not None or not (pool := pools.get((fact.relation, fact.subject))):
+            return fact
+        is_right = fact.rival in (*pool.objects, *pool.aliases)
+        names = {name: getattr(pool, name) for name in ("object", "other_objects", "candidates", "aliases")}
+        return replace(fact, **names, rival=None if is_right and not keep_rivals else fact.rival)
+
+    return tuple(map(widened, facts))
+
+
 def _variant(fact: Fact, alike: Sequence[Fact]) -> Fact:
-    """The fact, with what some of its rows of one context and one rival add to it."""
-    rival = alike[0].rival
-    is_right = rival in (*fact.objects, *fact.aliases)
+    """The fact, with what some of its rows of one rival add to it."""
     return replace(
         fact,
-        context=alike[0].context,
-        rival=None if is_right else rival,
+        rival=alike[0].rival,
         spans={name: words for each in reversed(alike) for name, words in each.spans.items()},
         paraphrases=tuple(dict.fromkeys(text for each in alike for text in each.paraphrases)),
         neighbours=tuple(dict.fromkeys(text for each in alike for text in each.neighbours)),
@@ -177,6 +208,7 @@ def _messages(row: Row) -> Messages:
 
 def _with_messages(fact: Fact, messages: Messages, row: Row) -> Fact:
     """A last turn of the assistant's is cut at its object, as a text is. One that is the answer alone goes."""
+    messages = [{**each, "content": each["content"].replace("{subject}", fact.subject)} for each in messages]
     *earlier, last = messages
     has_space = None
     if last["role"] == "assistant":
@@ -197,7 +229,10 @@ def _with_messages(fact: Fact, messages: Messages, row: Row) -> Fact:
 
 
 def _names(row: Row, field: str) -> list[str]:
-    return [name for text in row.texts(field) for name in text.split(OBJECT_SEPARATOR)]
+    texts = row.texts(field)
+    return (
+        texts if row.holds_list(field) else [name for text in texts for name in text.split(OBJECT_SEPARATOR)]
+    )
 
 
 def _candidates(row: Row, objects: Sequence[str]) -> list[str]:
@@ -226,7 +261,7 @@ def _with_own_prompt(fact: Fact, row: Row) -> Fact:
     subject, written = fact.subject, row.text("prompt")
     given_offset = row.text("subject_offset", required=False)
     offset: int | None
-    if not given_offset and _has_slot_for(subject, written):
+    if not given_offset and _has_slot_for(subject, respelt(written)):
         opening, has_space = split_template(written)
         prompt, (offset, _) = fill(opening, subject)
     else:
@@ -259,8 +294,8 @@ def _checked_offset(row: Row, given: str) -> int:
 
 def _has_slot_for(subject: str, prompt: str) -> bool:
     """Whether a placeholder stands for the subject, even if the subject's word occurs elsewhere too."""
-    slot = _PLACEHOLDER.search(prompt)
-    if not slot or (_PLACEHOLDER.search(subject) and subject in prompt):
+    slot = SUBJECT_SLOT.search(prompt)
+    if not slot or (SUBJECT_SLOT.search(respelt(subject)) and respelt(subject) in prompt):
         return False
     is_final_blank = slot[0] == "{}" and not re.search(r"[\w{]", prompt[slot.end() :])
     return not (is_final_blank and whole_word_spans(prompt, subject))  # that blank would be the object's
@@ -269,8 +304,8 @@ def _has_slot_for(subject: str, prompt: str) -> bool:
 def _offset_by_template(row: Row) -> int | None:
     """ROME's facts come with the template that their prompt began as, which says which mention is meant."""
     template = row.cells.get("template")
-    if isinstance(template, str) and _PLACEHOLDER.search(template):
-        opening = _PLACEHOLDER.split(row.text("template"))[0]
+    if isinstance(template, str) and SUBJECT_SLOT.search(template):
+        opening = SUBJECT_SLOT.split(row.text("template"))[0]
         if row.text("prompt").startswith(opening + row.text("subject")):
             return len(opening)
     return None

@@ -4,19 +4,21 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from relrecall.datasets.fact_checks import require_filled_slots, warn_of_doubts
 from relrecall.datasets.fact_rows import (
     Gathered,
     gather_facts,
+    pooled_over_contexts,
     with_questions_as_prompts,
     with_relations_of_files,
 )
-from relrecall.datasets.fact_warnings import warn_of_doubts
 from relrecall.datasets.facts import (
     Fact,
     Facts,
@@ -40,7 +42,13 @@ from relrecall.datasets.readers.sources import (
     source_record,
 )
 from relrecall.datasets.records import choose_relations, sample_per_relation
-from relrecall.datasets.templates import gather_templates, parse_template, read_templates, runs_past_object
+from relrecall.datasets.templates import (
+    gather_templates,
+    read_templates,
+    runs_past_object,
+    split_template,
+    with_spacing,
+)
 from relrecall.errors import RelrecallError, keeps_warnings, warn
 from relrecall.options import documented
 from relrecall.options.general import ChoosingOptions, FactOptions, ReadingOptions
@@ -63,6 +71,7 @@ def load_facts(
     encoding: str | None = ReadingOptions.encoding,
     columns: Mapping[str, str] | None = ReadingOptions.columns,
     wide: bool = FactOptions.wide,
+    keep_slots: bool = FactOptions.keep_slots,
 ) -> Facts:
     """Read facts. Whatever cannot be used is counted in `.left_out`, with its reason.
 
@@ -104,7 +113,7 @@ def load_facts(
     for relation, forms in whole.templates.items():
         distinct = list(dict.fromkeys(forms))
         if relation in wanted:
-            parsed = [parse_template(text) for text in distinct if not runs_past_object(text)]
+            parsed = [with_spacing(*split_template(text)) for text in distinct if not runs_past_object(text)]
             usable[relation] = tuple(dict.fromkeys(parsed))
             omissions[relation, "templates", "words follow the object"] = len(distinct) - len(parsed)
             omissions[relation, "templates", "repeats another"] = len(parsed) - len(usable[relation])
@@ -145,9 +154,12 @@ def load_facts(
             for relation, name in commonest_objects(facts).items()
         },
     )
+    if not keep_slots and (templates is not None or not isinstance(source, Facts)):
+        require_filled_slots(loaded)
     return _with_sound_spans(with_omissions(loaded, omissions))
 
 
+@keeps_warnings
 def as_facts(source: Any, used: Collection[str] = ()) -> Facts:
     """The facts that an analysis runs on: each has a prompt, and none repeats another in what is `used` of it."""
     if not isinstance(source, Facts):
@@ -155,6 +167,8 @@ def as_facts(source: Any, used: Collection[str] = ()) -> Facts:
     if not source:
         raise RelrecallError("There are no facts. Choose at least one.")
     _require_prompts(source, source.templates)
+    if "context" not in used:
+        source = replace(source, items=pooled_over_contexts(source, keep_rivals="rival" in used))
     return without_repeats(_with_sound_spans(source), used)
 
 
@@ -195,6 +209,8 @@ def _read(
     pass_over(source, other_files)
 
     rows = with_relations_of_files(rows)
+    if "target_new" in schema.mapped.get("object", ""):  # then it is no rival
+        rows = [replace(row, cells={**row.cells, "target_new": None}) for row in rows]
     if not (has_templates or template_rows):
         rows = with_questions_as_prompts(rows)
     whole = gather_facts(rows, skip_bad_rows)
@@ -221,7 +237,7 @@ def _require_same_templates(facts: Iterable[Fact]) -> None:
 
 def _drawn(facts: Sequence[Fact], per_relation: int, seed: int) -> list[Fact]:
     """Some facts of each relation, each with all its contexts and rivals."""
-    keys = list(map(bare, facts))
+    keys = [Fact(fact.subject, "", fact.relation) if fact.prompt is None else bare(fact) for fact in facts]
     drawn = set(sample_per_relation(list(dict.fromkeys(keys)), per_relation, seed))
     return [fact for fact, key in zip(facts, keys, strict=True) if key in drawn]
 

@@ -14,6 +14,7 @@ import regex
 from relrecall.datasets.readers.fact_layouts import TEMPLATE_SCHEMA
 from relrecall.datasets.readers.json_files import templates_by_relation
 from relrecall.datasets.readers.rows import Row, convert_rows
+from relrecall.datasets.readers.slots import PRINTF_SLOT, respelt
 from relrecall.datasets.readers.sources import read_rows, require_one_version
 from relrecall.datasets.records import choose_relations
 from relrecall.errors import RelrecallError, warn
@@ -25,7 +26,11 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _OPENS_A_WORD = regex.compile(rf"(?!['\u2019]s(\s|$)|-\p{{L}})[^\w\s]*(?![{_UNSPACED}])\w")
 _ENDS_A_WORD = regex.compile(rf"""(?<![\s\p{{Ps}}\p{{Pi}}$/>\-{_UNSPACED}]|\s["'])\Z""")
 _ENDS_BEFORE_A_SPACE = regex.compile(rf"(?![{_UNSPACED}ー])\w( ?[,:;?!)])*\Z")
-_ANY_SLOT = re.compile(r"\{\w*\}|\[Y\]|\[MASK\]|<mask>")
+_ANY_SLOT = re.compile(
+    r"(?<![A-Za-z0-9_^}])\{\w*\}"  # but not LaTeX's x^{2}
+    r"|\[[A-Z][A-Z0-9_;:]*\]|<[A-Z][A-Z0-9_]*>|(?i:[\[<](subject|object|entity|mask|blank)[\]>])"
+    f"|{PRINTF_SLOT}"
+)
 _FINAL_SLOT = re.compile(r"(\[Y\]|\[MASK\]|\{\}|<mask>|(?<![A-Za-z0-9_])_{2,})(?=\W*\Z)")
 
 
@@ -59,7 +64,7 @@ def with_spacing(opening: str, has_space: bool | None) -> str:
 def parse_template(text: str) -> str:
     """The stored form of a template in any accepted spelling."""
     opening, has_space = split_template(text)
-    warn_of_unfilled_slots([opening])
+    warn_of_unfilled_slots([opening.replace("[X]", "…")])
     return with_spacing(opening, has_space)
 
 
@@ -69,7 +74,7 @@ def split_template(text: str) -> tuple[str, bool | None]:
     opening, has_space = cut_at_object(template)
     if opening.count("[X]") != 1 or runs_past_object(text):
         raise RelrecallError(
-            f"the template {text!r} must hold the subject once, as [X] or {{}}, and end at the object, "
+            f"the template {text!r} must hold the subject once, as [X], {{}} or %s, and end at the object, "
             "as in '[X] was born in [Y].'"
         )
     require_open_end(opening.partition("[X]")[2], text)
@@ -99,14 +104,21 @@ def require_open_end(ending: str, text: str) -> None:
 
 
 def warn_of_unfilled_slots(texts: Iterable[str]) -> None:
-    """Warn once if templates or prompts, already cut at their objects, still hold a slot."""
-    slots = [slot for slot in map(_ANY_SLOT.search, texts) if slot]
-    if slots:
-        others = f" and in {len(slots) - 1} more" if len(slots) > 1 else ""
+    """Warn once if typed prompts still hold a slot."""
+    if found := [(slots[0], text) for text in texts if (slots := slots_in(text))]:
+        slot, text = found[0]
+        others = f" and in {len(found) - 1} more" if len(found) > 1 else ""
         warn(
-            f"Nothing fills {slots[0][0]} in {slots[0].string!r}{others}, so the model reads it as it stands. "
+            f"Nothing fills {slot} in {text!r}{others}, so the model reads it as it stands. "
             "Write its text in, unless that is meant."
         )
+
+
+def slots_in(text: str, names: Iterable[str] = ()) -> list[str]:
+    """What looks like a placeholder in a text. `names`, such as the film [REC], may stand in it as they are."""
+    for name in names:
+        text = text.replace(name, " ") if _ANY_SLOT.search(name) else text
+    return [slot[0] for slot in _ANY_SLOT.finditer(text)]
 
 
 def templates_in(row: Row) -> list[str]:
@@ -192,5 +204,6 @@ def _is_template(value: Any) -> bool:
 
 
 def _with_named_slots(text: str) -> str:
+    text = respelt(text)
     template = text if "[X]" in text else text.replace("{}", "[X]", 1)
     return template.replace("{}", "[Y]").replace("[MASK]", "[Y]")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from relrecall.datasets.mentions import find_mentions, is_inside_word
 from relrecall.datasets.readers.rows import Row, whole_number
-from relrecall.errors import RelrecallError, warn
+from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 
 
@@ -16,7 +16,7 @@ def spans_in_text(row: Row) -> tuple[str, list[Extent], list[Extent]]:
     return text, _outside(subjects, objects), _outside(objects, subjects)
 
 
-def warn_of_cut_words(marked: Sequence[tuple[str, Extent]]) -> None:
+def require_whole_words(marked: Sequence[tuple[str, Extent]]) -> None:
     """Offsets whose ends are inclusive cut off the last letter of nearly every (text, span)."""
     cut = [
         text[start:end]
@@ -24,9 +24,10 @@ def warn_of_cut_words(marked: Sequence[tuple[str, Extent]]) -> None:
         if is_inside_word(text, end) and not is_inside_word(text, end + 1)
     ]
     if len(cut) > len(marked) / 2:
-        warn(
+        raise RelrecallError(
             f"{len(cut)} of {len(marked)} entities stop one letter short of a word's end, as {cut[0]!r} does. "
-            "A character offset's end is one past the last letter: add 1 to the ends."
+            "A character offset's end is one past the last letter: add 1 to the ends. If they are right, name the "
+            "entities in subject and object columns."
         )
 
 

@@ -54,7 +54,7 @@ def is_tokenised(row: Row) -> bool:
 
 
 def settle_token_ends(rows: Sequence[Row], asked: TokenEnds | None) -> TokenEnds | None:
-    """What the ends in these rows mean; None if no row has any. Says so where that is not certain."""
+    """What the ends in these rows mean; None if no row has any. It is never guessed."""
     ranges = []
     for row in rows:
         if is_tokenised(row) and "subject_start" in row.cells:
@@ -64,7 +64,7 @@ def settle_token_ends(rows: Sequence[Row], asked: TokenEnds | None) -> TokenEnds
         return None
     declared = next((row.cells["token_ends"] for row in rows if "token_ends" in row.cells), None)
     ends = asked or declared or _ends_by_names(ranges) or _ends_by_indices(ranges)
-    _warn_of_other_names(ranges, ends)
+    _check_names(ranges, ends)
     return ends
 
 
@@ -90,18 +90,16 @@ def _ends_by_names(ranges: list[_Range]) -> TokenEnds | None:
 def _ends_by_indices(ranges: list[_Range]) -> TokenEnds:
     if any(entity.start == entity.end for entity in ranges):
         return "inclusive"  # read the other way, that entity would be empty
-    ends: TokenEnds = "inclusive"
-    reason = "as in TACRED, since nothing in the data settles it"
     if any(entity.end == len(entity.tokens) for entity in ranges):
-        ends, reason = "exclusive", "since some lie one past the last token"
-    warn(
-        f"Token ends were read as {ends}, {reason}. So the first subject is {ranges[0].words(ends)!r}. "
-        "To choose, pass token_ends='inclusive' or 'exclusive' (--token-ends)."
+        return "exclusive"
+    inclusive, exclusive = map(ranges[0].words, TOKEN_ENDS)
+    raise RelrecallError(
+        "Nothing in the data says whether an entity's end is its last token. Pass token_ends='inclusive' "
+        f"(--token-ends) if the first subject is {inclusive!r}, or 'exclusive' if it is {exclusive!r}."
     )
-    return ends
 
 
-def _warn_of_other_names(ranges: list[_Range], ends: TokenEnds) -> None:
+def _check_names(ranges: list[_Range], ends: TokenEnds) -> None:
     """A name may be a fuller one than the sentence's. If the sentence has it elsewhere, indices may be off."""
     elsewhere = [
         entity
@@ -110,11 +108,15 @@ def _warn_of_other_names(ranges: list[_Range], ends: TokenEnds) -> None:
         and not any(map(entity.spells_name, TOKEN_ENDS))
         and _squeezed(entity.name) in _squeezed("".join(entity.tokens))
     ]
-    if elsewhere:
-        warn(
-            f"The indices of {counted(len(elsewhere), 'entity', 'entities')} do not mark the name: "
-            f"{elsewhere[0].name!r} was read as {elsewhere[0].words(ends)!r}. Check that tokens are counted from 0."
+    if not elsewhere:
+        return
+    finding = f"The indices of {counted(len(elsewhere), 'entity', 'entities')} do not mark the name."
+    example = f"They give {elsewhere[0].words(ends)!r} for {elsewhere[0].name!r}."
+    if len(elsewhere) > len(ranges) / 2:
+        raise RelrecallError(
+            f"{finding} {example} Count tokens from 0, or leave the names out if that is meant."
         )
+    warn(finding, aside=f"{example} Check that tokens are counted from 0.")
 
 
 def _ranged_mention(entity: _Range, ends: TokenEnds) -> Extent:

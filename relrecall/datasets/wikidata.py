@@ -155,6 +155,11 @@ def _ask(endpoint: Endpoint, query: str) -> bytes:
         raise RelrecallError(f"Cannot reach {endpoint.url} ({type(error).__name__}). {ADVICE}") from error
     if reply.status_code == 504 or (reply.status_code == 500 and "Timeout" in reply.text):
         raise _TooSlow
+    if reply.status_code == 403:
+        raise RelrecallError(
+            f"{endpoint.url} answered 403 {reply.reason}. Wikidata refuses clients that name no contact: give an "
+            "e-mail or web address as contact= (--contact), or in RELRECALL_CONTACT."
+        )
     if not reply.ok:
         raise RelrecallError(f"{endpoint.url} answered {reply.status_code} {reply.reason}. {ADVICE}")
     return reply.content

@@ -1,5 +1,6 @@
 """From a name, a folder or a loaded model to a `Model`."""
 
+import gc
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from relrecall.errors import RelrecallError, require_choice, require_text, warn
+from relrecall.errors import RelrecallError, keeps_warnings, require_choice, require_text, warn
 from relrecall.models.editing.edits import edits_from_settings
 from relrecall.models.framing import Chat, given
 from relrecall.models.loading import folders, shadow_copies
 from relrecall.models.loading.bridges import quietly
 from relrecall.models.loading.hub import DECODERS_ONLY, Checkpoint, require_decoder
+from relrecall.models.loading.shadow_copies import MORE_MEMORY
 from relrecall.models.loading.tracking import Provenance, Tracker, shortened
 from relrecall.models.model import Model, runner_of
 from relrecall.models.runner import Runner
@@ -27,6 +29,7 @@ ModelLike = str | os.PathLike[str] | torch.nn.Module | Model
 
 
 @torch.inference_mode(False)  # GxA needs gradients through these weights
+@keeps_warnings
 @documented(LoadingOptions, FramingOptions)
 def load_model(
     model: ModelLike,
@@ -80,10 +83,12 @@ def load_model(
             is_causal = runner_of(ready).holds("causal")
     except Exception as error:  # its class depends on the device and the file format
         if is_out_of_memory(error):
-            raise RelrecallError(
-                "Out of memory while loading the model. dtype='bfloat16' halves its weights; device='split' spreads "
-                "them over all GPUs, and device='cpu' uses the main memory."
-            ) from error
+            halving = (
+                "dtype='bfloat16' halves float32 weights. "
+                if dtype_name(dtype or "float32") == "float32"
+                else ""
+            )
+            raise RelrecallError(f"Out of memory while loading the model. {halving}{MORE_MEMORY}") from error
         raise
     if not is_causal:
         raise RelrecallError(f"{ready.name} lets later tokens change earlier ones. {DECODERS_ONLY}")
@@ -145,13 +150,14 @@ def _from_files(
     name: str, device: str | torch.device, tokenizer: Any, provenance: Provenance
 ) -> tuple[Any, Any]:
     """Return a Hugging Face model and its tokenizer, and complete `provenance`."""
+    gc.collect()  # a dropped model's modules refer to each other, and would keep its weights beside the new ones
     placement = "auto" if device == "split" else _device(device)
     checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code).resolved()
     provenance.location = name
     provenance.is_from_files = True
     provenance.revision = checkpoint.revision
     base = checkpoint.base()
-    model = (base or checkpoint).load(placement, provenance.dtype or "float32")
+    model = (base or checkpoint).load(placement, provenance.dtype)
     provenance.dtype = None  # it has that type now, but for any weights that transformers keeps in float32
     if provenance.compute_dtype == "float32" or base is not None:  # an adapter computes in float32 too
         restore_embedding_scale(model)
@@ -215,7 +221,7 @@ def _name_or_folder(model: str | os.PathLike[str]) -> str:
 
 def _device(device: str | torch.device) -> torch.device:
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+        device = "cuda" if torch.cuda.is_available() else "cpu"  # MPS has given wrong numbers in silence
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:

@@ -19,13 +19,13 @@ class LoadingOptions:
 
     device: Any = option(
         "auto",
-        '"auto" (CUDA, else MPS, else the CPU), a torch device, or "split" to spread the layers over all GPUs. With '
-        '"auto", a loaded model stays where it is.',
+        '"auto" (CUDA, else the CPU), a torch device such as "mps", or "split" to spread the layers over all GPUs. '
+        'With "auto", a loaded model stays where it is.',
     )
     dtype: Any = option(
         None,
-        'The type in which the weights are stored: "float32", "bfloat16" or "float16". By default float32, or that '
-        "of a loaded model. It does not set the arithmetic.",
+        'The type in which the weights are stored: "float32", "bfloat16" or "float16". By default that of a loaded '
+        "model; or float32, unless only the checkpoint's own half precision fits. It does not set the arithmetic.",
     )
     compute_dtype: Any = option(
         None,
@@ -45,7 +45,7 @@ class ReadingOptions:
     """Reading files"""
 
     encoding: str | None = option(
-        None, "The encoding of text files. By default Unicode and Windows-1252 are told apart."
+        None, "The encoding of text files. By default it is detected, among Unicode and the usual code pages."
     )
     skip_bad_rows: bool = option(False, "Leave bad rows out and list them, instead of stopping.")
     columns: Any = option(
@@ -85,6 +85,10 @@ class FactOptions:
         False,
         'For "pararel": keep every template that ends in the object, and subjects with several objects.',
     )
+    keep_slots: bool = option(
+        False,
+        "Let the model read text that looks like an unfilled slot, such as [ENTITY] or {year}, as it stands.",
+    )
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class ExampleOptions:
     token_ends: Any = option(
         None,
         'In rows of tokens, whether a span ends at its last token ("inclusive", as in TACRED) or one past it '
-        '("exclusive"). By default the data decides; where it cannot, a warning says so.',
+        '("exclusive"). By default the data decides; where it cannot, this is required.',
     )
 
 
@@ -119,7 +123,9 @@ class FramingOptions(BosOptions):
     chat: Any = option(
         NOT_GIVEN,
         "Put the prompt in the model's chat template, as the user's turn. If this is a text, that is the user's "
-        "turn, and the prompt opens the assistant's. By default it is as the model was loaded.",
+        "turn, and the prompt opens the assistant's. In Python it may be a list of messages, such as a system turn; "
+        "the prompt is then the next turn. Slots such as {context}, {subject} and {prompt} are filled from each fact. "
+        "By default it is as the model was loaded.",
         nargs="?",
         const=True,
         metavar="TEXT",
@@ -132,7 +138,7 @@ class MentionOptions(FramingOptions):
 
     occurrence: Any = option(
         None,
-        'Which mention of a repeated subject is meant, from 1; or "all".',
+        'Which mention of a repeated subject is meant, from 1; or "all". Without it, such a prompt is refused.',
         type=number_or("all"),
         metavar="N",
     )

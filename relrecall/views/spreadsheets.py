@@ -2,17 +2,13 @@
 
 import functools
 import re
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from relrecall.runs.files import replacing
-
-
-def write_csv(path: Path, frame: pd.DataFrame) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(csv_bytes(frame))
+# Text that already has apostrophes before such a start gets one more, so that `as_written` can take one off.
+_FORMULA = re.compile(r"'*([\t\r]|\s*[=+\-@])")
+_NUMBER = re.compile(r" *[+-][0-9]+([.,][0-9]+)*")
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
@@ -42,6 +38,11 @@ def cell_text(value: Any) -> str:
     return f"{value:.1e}" if 0 < abs(value) < 5e-4 else f"{value:.3f}"
 
 
+def as_written(cell: str) -> str:
+    """A cell's text, without the apostrophe that kept it from running."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
 def _inert(value: Any) -> Any:
-    is_formula = isinstance(value, str) and re.match(r"[\t\r]|\s*[=+\-@]", value)
+    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
     return f"'{value}" if is_formula else value

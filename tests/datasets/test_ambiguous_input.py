@@ -2,11 +2,13 @@
 
 import json
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import relrecall as rr
+from relrecall.views.spreadsheets import csv_bytes
 
 TOKENS = ["The", "Forth", "Bridge", "reaches", "Fife", "."]
 
@@ -43,20 +45,68 @@ def test_names_settle_whether_token_ends_are_inclusive(past_the_end):
     assert (example.subject, example.object) == ("Forth Bridge", "Fife")
 
 
-def test_token_ends_that_nothing_settles_are_stated_and_can_be_chosen():
+def test_token_ends_that_nothing_settles_are_refused_until_chosen():
     rows = [dict(token=TOKENS, subj_start=1, subj_end=3, obj_start=4, obj_end=5)]
-    with pytest.warns(UserWarning, match="token_ends"):
-        assert rr.load_examples(rows)[0].subject == "Forth Bridge reaches"
+    with pytest.raises(rr.RelrecallError, match=r"token_ends.*'Forth Bridge reaches'.*'Forth Bridge'"):
+        rr.load_examples(rows)
     (example,) = rr.load_examples(rows, token_ends="exclusive")
     assert (example.subject, example.object) == ("Forth Bridge", "Fife")
 
 
-def test_an_encoding_can_be_named_and_a_guess_is_stated(tmp_path):
+@pytest.mark.filterwarnings("error")
+def test_an_end_past_the_last_token_settles_them():
+    rows = [dict(token=TOKENS[:5], subj_start=1, subj_end=3, obj_start=4, obj_end=5)]
+    assert rr.load_examples(rows)[0].subject == "Forth Bridge"
+
+
+def test_offsets_that_miss_most_entities_are_refused():
+    row = dict(tokens=TOKENS, subject="Forth Bridge", object="Fife", subject_start=2, object_start=5)
+    with pytest.raises(rr.RelrecallError, match="Count tokens from 0"):
+        rr.load_examples([row | dict(subject_end=3, object_end=5)])
+    with pytest.raises(rr.RelrecallError, match="add 1 to the ends"):
+        rr.load_examples(
+            [dict(text="Oban, Argyll", subject_start=0, subject_end=3, object_start=6, object_end=11)]
+        )
+
+
+@pytest.mark.parametrize(
+    ("encoding", "subject", "name"),
+    [
+        ("cp1250", "Łódź", "Województwo łódzkie"),
+        ("cp1251", "Москва", "Россия"),
+        ("cp1252", "São Paulo", "Côte d'Ivoire"),
+        ("cp1253", "Αθήνα", "Ελλάδα"),
+        ("cp1256", "القاهرة", "مصر"),
+        ("cp932", "東京の山手線", "日本"),
+        ("gbk", "北京", "中国"),
+        ("cp949", "서울", "한국"),
+    ],
+)
+def test_the_usual_code_pages_are_detected(tmp_path, encoding, subject, name):
+    (tmp_path / "a.csv").write_bytes(
+        f"subject,object,prompt\n{subject},{name},{subject} is in\n".encode(encoding)
+    )
+    with pytest.warns(UserWarning, match="not Unicode.*line 2.*encoding="):
+        assert rr.load_facts(tmp_path / "a.csv").items == (rr.Fact(subject, name, "", f"{subject} is in"),)
+
+
+def test_an_export_loads_back_as_it_was_and_runs_no_formula(tmp_path):
+    names = ["-39", "+47", "-3.5", "=1+1", "-2+3", "@home", "'=A1", "'-39", "'tis", "-"]
+    parts = dict(
+        paraphrases=["A | B: it is"], aliases=["x|y", "z"], context="- a | b", spans={"bar": "a | b"}
+    )
+    facts = rr.load_facts([rr.Fact("It", name, "", "It is", **parts) for name in names])
+    (tmp_path / "a.csv").write_bytes(csv_bytes(facts.to_frame()))
+    written = list(pd.read_csv(tmp_path / "a.csv")["object"])
+    assert written[:3] == names[:3] and all(cell.startswith("'") for cell in written[3:])
+    assert rr.load_facts(tmp_path / "a.csv").items == facts.items
+    assert [fact.object for fact in facts] == names
+
+
+def test_an_encoding_can_be_named(tmp_path):
     path = tmp_path / "data.csv"
     path.write_bytes("text,subject,object\nМосква и Ока,Москва,Ока\n".encode("cp1251"))
     assert rr.load_examples(path, encoding="cp1251")[0].subject == "Москва"
-    with pytest.warns(UserWarning, match="Windows-1252.*line 2.*encoding="):
-        rr.load_examples(path)
     with pytest.raises(rr.RelrecallError, match="line 2: this is not utf-8"):
         rr.load_examples(path, encoding="utf-8")
     with pytest.raises(rr.RelrecallError, match="not known"):

@@ -1,12 +1,13 @@
 """A fact's prompt may be a chat's messages."""
 
 import json
+from dataclasses import replace
 
 import pandas as pd
 import pytest
+from conftest import ROOT
 
 import relrecall as rr
-from relrecall.results.archive import read_archive, register, write_archive
 
 CHAT = [{"role": "system", "content": 'Say "it" briefly.'}, {"role": "user", "content": "Where is Graz?"}]
 FACT = rr.Fact("Graz", "Austria", "", CHAT)
@@ -33,9 +34,8 @@ def test_every_source_gives_the_same_fact(tmp_path, key):
 
 
 def test_it_is_saved_whole(tmp_path):
-    register(rr.Fact)
-    write_archive(tmp_path / "fact.zip", FACT)
-    assert {read_archive(tmp_path / "fact.zip", print)} == {FACT}
+    stored = replace(rr.load(ROOT / "tests/formats/1/Knowledge.zip"), facts=rr.load_facts(FACT))
+    assert set(rr.load(stored.save(tmp_path / "chat.zip")).facts) == {FACT}
 
 
 def test_the_assistants_turn_ends_before_the_answer():

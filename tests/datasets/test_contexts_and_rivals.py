@@ -5,6 +5,8 @@ import pytest
 from conftest import needs_data
 
 import relrecall as rr
+from relrecall.datasets.fact_sources import as_facts
+from relrecall.datasets.facts import right_objects
 
 ROW = dict(subject="Oban", object="Scotland", prompt="Oban is in")
 FULL = rr.Fact(
@@ -57,7 +59,7 @@ def test_editing_sets_give_their_new_object_paraphrases_and_neighbours():
         rephrase="Oban lies in",
         loc="Who?",
     )
-    with pytest.warns(UserWarning, match="Not read: loc. A fact's neighbours"):
+    with pytest.warns(UserWarning, match="1 locality prompt is not used"):
         assert rr.load_facts([zsre])[0] == rr.Fact(**ROW, **expected)
     several = rr.load_facts([{"requested_rewrite": [edit, edit | {"subject": "Ayr"}], **rest}])
     assert [fact.paraphrases for fact in several] == [(), ()]  # nothing says whose they are
@@ -95,8 +97,7 @@ def test_columns_that_an_analysis_does_not_use_change_nothing_in_it(model):
         dict(subject=subject, object=name, relation="in", template="[X] is in") for subject, name in pairs
     ] + [ROW] * 2
     extended = [
-        row | dict(context=f"Row {n}.", target_new="Styria", rephrase=f"Way {n}")
-        for n, row in enumerate(plain)
+        row | dict(context=f"Row {n}.", target_new="Mali", rephrase=f"Way {n}") for n, row in enumerate(plain)
     ]
     for count in (None, 2):
         loaded = [rr.load_facts(rows, per_relation=count) for rows in (plain, extended)]
@@ -119,13 +120,56 @@ def test_a_fact_with_several_contexts_does_not_make_its_object_the_commonest():
     assert rr.load_facts(rows, templates="[X] is in").commonest == {"in": "Austria"}
 
 
-def test_a_rival_that_another_row_makes_right_is_not_dropped_in_silence():
+def test_a_rival_that_another_row_makes_right_is_refused():
     rows = [
         dict(subject="Oban", object=own, rival=other, relation="in")
         for own, other in (("A", "B"), ("B", "A"))
     ]
-    with pytest.warns(UserWarning, match="2 rivals are dropped"):
+    with pytest.raises(rr.RelrecallError, match="item 0: the rival 'B' is a right answer"):
         rr.load_facts(rows, templates="[X] is in")
+
+
+def test_a_context_has_its_own_right_answer():
+    rows = [
+        dict(subject="Ann", object=own, rival=other, relation="in", context=f"Ann lives in {own}.")
+        for own, other in (("Rome", "Oslo"), ("Oslo", "Rome"))
+    ]
+    facts = rr.load_facts(rows, templates="[X] lives in")
+    assert right_objects(as_facts(facts, used=["context"])) == [("Rome",), ("Oslo",)]
+    with pytest.warns(UserWarning, match="1 repeated fact"):
+        assert right_objects(as_facts(facts)) == [("Rome", "Oslo")]
+
+
+@pytest.mark.parametrize(
+    "locality",
+    [
+        lambda answer: dict(locality_prompt="Perth is in", locality_ground_truth=answer),
+        lambda answer: dict(loc="Perth is in", loc_ans=answer),
+        lambda answer: dict(locality={"kind": [dict(prompt="Perth is in", ground_truth=[[answer, "Alba"]])]}),
+    ],
+)
+def test_a_locality_prompt_is_a_neighbour_if_its_answer_is_the_object(locality):
+    assert rr.load_facts([ROW | locality("Scotland")])[0].neighbours == ("Perth is in",)
+    with pytest.warns(UserWarning, match="1 locality prompt is not used"):
+        assert rr.load_facts([ROW | locality("Australia")])[0].neighbours == ()
+
+
+@pytest.mark.parametrize(
+    ("cells", "count"),
+    [
+        ({"rephrase_prompt": "Home | Towns. Oban lies in"}, 1),
+        ({"paraphrases": "Home|Towns. Oban lies in"}, 1),
+        ({"paraphrases": "Oban lies in|Visit Oban in"}, 2),
+        ({"paraphrases": "Oban lies in | An t-Òban is in"}, 2),
+    ],
+)
+def test_a_bar_may_be_part_of_a_paraphrase(cells, count):
+    assert len(rr.load_facts([ROW | cells])[0].paraphrases) == count
+
+
+def test_a_wrong_answer_is_the_rival():
+    row = {"subject": "Oban", "Correct answer": "Scotland", "Wrong answer": "Mali", "prompt": "Oban is in"}
+    assert rr.load_facts([row])[0] == rr.Fact(**ROW, relation="", rival="Mali")
 
 
 def test_an_objects_cell_may_list_several():
@@ -136,6 +180,7 @@ def test_an_objects_cell_may_list_several():
     ("cells", "message"),
     [
         ({"rival": "Scotland"}, "rival 'Scotland' is a right answer"),
+        ({"target_new": "Scotland"}, "rival 'Scotland' is a right answer"),
         ({"spans": "kind=port"}, "kind='port' stands 0 times"),
         ({"spans": "verb=is", "context": "It is far."}, "verb='is' stands 2 times.*Give more words"),
         ({"spans": "subject=Oban"}, "These names are taken"),

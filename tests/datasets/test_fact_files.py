@@ -180,9 +180,30 @@ def test_templates_by_relation_may_be_single_texts_that_end_in_a_blank(tmp_path)
         {"prompt": "Oban was in {year}", "subject_offset": 0},
     ],
 )
-def test_a_slot_that_nothing_fills_is_pointed_out(cells):
-    with pytest.warns(UserWarning, match=r"Nothing fills \{year\}"):
-        assert "{year}" in rr.load_facts([OBAN | {"relation": "in"} | cells]).prompts()[0]
+def test_a_slot_that_nothing_fills_is_refused_unless_it_is_meant(cells):
+    rows = [OBAN | {"relation": "in"} | cells]
+    with pytest.raises(rr.RelrecallError, match=r"Nothing fills \{year\}.*keep_slots"):
+        rr.load_facts(rows)
+    assert "{year}" in rr.load_facts(rows, keep_slots=True).prompts()[0]
+
+
+def test_one_message_names_the_slots_of_templates_and_contexts():
+    row = OBAN | {"relation": "in", "template": "[X] est [PREP;Y] [Y].", "context": "Oban est en [ENTITY]."}
+    with pytest.raises(rr.RelrecallError, match=r"\[PREP;Y\] in the template.*\[ENTITY\] in the context"):
+        rr.load_facts([row])
+
+
+def test_the_brackets_of_real_passages_are_no_slots():
+    context = "[REC] is a film [1] [sic] [citation needed], 50%sure, of x^{2} <b>stars</b>."
+    assert (
+        rr.load_facts([rr.Fact("[REC]", "Spain", "", "[REC] is from", context=context)])[0].context == context
+    )
+
+
+def test_templates_by_relation_may_have_printfs_slots(tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps({"in": ["%s is in", "Those in %s live in %s."]}))
+    facts = rr.load_facts([OBAN | {"relation": "in"}], templates=tmp_path / "t.json")
+    assert facts.templates == {"in": ("[X] is in", "Those in [X] live in")}
 
 
 def test_a_mask_inside_a_template_is_pointed_out():

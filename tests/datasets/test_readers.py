@@ -31,7 +31,7 @@ def load(folder, content, name="data.csv", **options):
     return rr.load_examples(folder / name, **options)
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*not Unicode")
 @pytest.mark.parametrize(
     "content",
     [
@@ -96,7 +96,7 @@ words = st.text("ab,;\"'é東|\\{}=", min_size=1, max_size=5)
 )
 def test_any_table_survives_a_round_trip(tmp_path_factory, rows, delimiter, encoding):
     frame = pd.DataFrame(
-        [(f"{c} S{s} \n O{o}", f"S{s}", f"O{o}", r) for s, o, c, r in rows], columns=list(FRAME)
+        [(f"{c} S{s} \n O{o}", f"S{s}", f"O{o}", f"R{r}") for s, o, c, r in rows], columns=list(FRAME)
     )
     folder = tmp_path_factory.mktemp("table")
     for content in (
@@ -181,7 +181,17 @@ def test_an_empty_relation_column_means_unlabelled(tmp_path):
     assert load(tmp_path, HEADER + "A is B,A,B,\n")[0].relation == ""
 
 
-@pytest.mark.parametrize("template", ["[X] is in {}.", "[X] is in [MASK] .", "{} is in {}", "{} is in"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "[X] is in {}.",
+        "[X] is in [MASK] .",
+        "{} is in {}",
+        "{} is in",
+        "%s is in",
+        "{subject} is in {object}.",
+    ],
+)
 def test_spellings_of_a_template(template):
     assert parse_template(template) == "[X] is in"
 
@@ -254,7 +264,7 @@ def test_fact_layouts():
         "[X] and [X]",
         "{} {} {}",
         "[X] is in.",
-        "[X] is {object}",
+        "[X] is {answer}",
         "[X] is [y].",
     ],
 )

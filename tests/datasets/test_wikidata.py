@@ -93,10 +93,15 @@ def test_time_outs_shrink_the_batch_or_leave_a_gap_that_is_not_cached(service, f
 def test_refusals(service):
     with pytest.raises(rr.RelrecallError, match="not a Wikidata property"):
         property_figures("P9> ?o } #", service.endpoint)
-    service.faults = [(429, {"Retry-After": "86400"}, bytes), (200, {}, lambda _: b"<html>")]
+    service.faults = [
+        (429, {"Retry-After": "86400"}, bytes),
+        (200, {}, lambda _: b"<html>"),
+        (403, {}, bytes),
+    ]
     for endpoint, message in (
         (service.endpoint, "answered 429"),
         (service.endpoint, "SPARQL JSON"),
+        (service.endpoint, "403.*contact="),
         (Endpoint(closed_port()), "Cannot reach"),
     ):
         with pytest.raises(rr.RelrecallError, match=message):

@@ -1,5 +1,6 @@
 """Adapters in folders and on the hub. The right value comes from the bare Hugging Face or PEFT model."""
 
+import os
 import shutil
 
 import peft
@@ -58,7 +59,7 @@ def test_a_hub_adapter_that_ships_a_config_uses_its_base(given, folder, tmp_path
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model = rr.load_model("someone/adapter")
     assert_near(model.logits(TEXT), hf_logits(given, TEXT))
-    assert (model.settings["revision"], model.settings["base"]) == (COMMIT, folder)
+    assert (model.settings["revision"], model.settings["base"]) == (COMMIT, os.path.basename(folder))
 
 
 @pytest.mark.parametrize("renamed", ["layers.", "layers.1."])

@@ -84,7 +84,7 @@ def test_an_adapter_folder_loads_with_its_base(tmp_path):
     given.save_pretrained(tmp_path / "adapter")
     model = rr.load_model(tmp_path / "adapter")
     assert_near(model.logits(TEXT), hf_logits(given, TEXT))
-    assert model.settings["base"] == str(tmp_path / "base")
+    assert model.settings["base"] == "base" and str(tmp_path) not in repr(model.settings)
     probe = rr.fit_probe(rr.extract(model, rr.load_examples("sample", per_relation=2)))
     assert_near(
         rr.load(probe.save(tmp_path)).explain(**EXAMPLE[0]).head_scores,
@@ -174,3 +174,9 @@ def test_virtual_tokens_are_refused():
     )
     with pytest.raises(rr.RelrecallError, match="virtual tokens"):
         adopt(given)
+
+
+def test_an_adapter_whose_copies_cannot_fit_is_refused_with_the_way_out(monkeypatch):
+    monkeypatch.setattr("relrecall.models.loading.shadow_copies.available_memory", lambda device: 100)
+    with pytest.raises(rr.RelrecallError, match="merge_and_unload"):
+        adopt(adapted(make_hf("llama"), lora(["v_proj"])))

@@ -165,7 +165,9 @@ def test_multimodal_gemma_keeps_its_window_and_nothing_is_installed(tmp_path, mo
 @needs_lens_4
 def test_a_coarse_dtype_admits_no_shortcut_that_float32_rejects():
     sizes = dict(d_model=32, n_heads=4, n_layers=3, max_seq_len=256)
-    full, half = (holding(adopt(make_hf("mpt", **sizes), dtype=dtype)) for dtype in ("float32", "bfloat16"))
+    full, half = (
+        holding(adopt(make_hf("mpt", **sizes), compute_dtype=dtype)) for dtype in ("float32", "bfloat16")
+    )
     assert full == half and not half["sequences can be packed and resumed"]
 
 

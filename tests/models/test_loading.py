@@ -1,5 +1,7 @@
+import gc
 import json
 import math
+import weakref
 
 import pytest
 import torch
@@ -199,6 +201,46 @@ def test_remote_code_is_not_run_unasked(tmp_path):
 def test_bad_options_name_the_choices(folder, options):
     with pytest.raises(rr.RelrecallError, match=r"'cpu'|float32"):
         rr.load_model(folder, **options)
+
+
+def test_a_dropped_model_is_freed_before_the_next_is_loaded(folder):
+    gc.disable()
+    try:
+        model = rr.load_model(folder)
+        rr.knockout(model, "Oslo is in", subject="Oslo")
+        weights = weakref.ref(model.lens.W_E.untyped_storage())
+        assert weights() is not None
+        del model
+        rr.load_model(folder)
+        assert weights() is None
+    finally:
+        gc.enable()
+
+
+def test_a_half_precision_checkpoint_is_widened_only_if_that_fits(tmp_path, monkeypatch):
+    hf = make_hf("llama").bfloat16()
+    hf.save_pretrained(tmp_path)
+    wide = rr.load_model(tmp_path, tokenizer=make_tokenizer())
+    monkeypatch.setattr(hub, "available_memory", lambda device: 3 * hf.num_parameters())  # 24 GB for 8B
+    narrow = rr.load_model(tmp_path, tokenizer=make_tokenizer())
+    assert (wide.dtype, narrow.dtype) == ("float32", "bfloat16")
+    assert_close(narrow.logits("Oslo is in"), wide.logits("Oslo is in"))
+
+
+def test_mps_is_never_taken_unasked(folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert rr.load_model(folder).device.type == "cpu"
+
+
+def test_memory_that_runs_out_among_experts_is_not_taken_for_a_wrong_name(tmp_path, monkeypatch):
+    def fail(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    make_hf("mixtral").save_pretrained(tmp_path)
+    monkeypatch.setattr(torch, "stack", fail)
+    with pytest.raises(rr.RelrecallError, match="device='split'"):
+        rr.load_model(tmp_path, tokenizer=make_tokenizer())
 
 
 def test_float16_overflow_suggests_a_dtype():

@@ -32,7 +32,8 @@ def test_a_change_before_or_after_loading_leaves_the_same_mark(folder, change):
     assert describe_model(model.settings) != describe_model(before)
 
 
-def test_a_model_loaded_by_name_is_marked_only_while_it_is_changed(folder):
+def test_a_hub_model_is_marked_only_while_it_is_changed(folder, monkeypatch):
+    monkeypatch.setattr("relrecall.models.loading.folders.is_local", lambda location: False)
     model = rr.load_model(folder)
     plain = {"model": folder, "dtype": "float32", "revision": None}
     assert rr.check(model).settings == plain | {"tolerance": 1e-3}

@@ -8,6 +8,7 @@ from pathlib import Path
 from relrecall.datasets.readers.rows import Cells, Row
 from relrecall.datasets.readers.schema import MAX_TITLE_ROWS, Schema, likeliest_header, rows_below_header
 from relrecall.errors import RelrecallError
+from relrecall.views.spreadsheets import as_written
 
 DELIMITERS = "\t;,|"
 
@@ -49,7 +50,7 @@ def _split(text: str, path: Path, delimiter: str, quote: str | None) -> list[Cel
     lines, number = [], 1
     try:
         for values in reader:
-            lines.append(Cells(f"{path}, line {number}", values))
+            lines.append(Cells(f"{path}, line {number}", list(map(as_written, values))))
             number = reader.line_num + 1
     except csv.Error as error:
         raise RelrecallError(

@@ -24,7 +24,6 @@ _LAYOUT_KEYS = (
     "requested_rewrite",
     "target_new",
     "alt",
-    "rephrase",
     "question",
     "src",
     "sub",
@@ -33,26 +32,20 @@ _LAYOUT_KEYS = (
     "answer_options",
     *_ANSWER_PLACES,
 )
-_LOCALITY_FIELDS = ("locality", "locality_prompt", "loc")  # their answers are not the fact's object
+_LOCALITY_FIELDS = {"locality": (), "locality_prompt": ("loc",), "locality_ground_truth": ("loc_ans",)}
+_ANSWER_WORDS = ("answer", "object", "target")
 _NO_GROUND_TRUTH = "<|endoftext|>"  # EasyEdit's placeholder
 _ENTITY_ID = re.compile(r"/[mg]/\w+|Q\d+")  # Freebase's or Wikidata's
 
 
-def unread_edit_fields(rows: Sequence[Row], schema: Schema) -> list[str]:
-    """The fields of an editing set that the rows have and that no fact holds."""
-    return [name for name in schema.unread_headers(rows) if name in _LOCALITY_FIELDS]
-
-
 def _derived_fields(row: Row) -> dict[str, Any]:
     cells = row.cells
-    if edits := row.values("requested_rewrite"):
-        return _from_counterfact(edits)
-    _require_names(row)
     fields: dict[str, Any] = {}
-    if "rephrase" in cells and "paraphrases" not in cells:
-        fields["paraphrases"] = (
-            [cells["rephrase"]] if isinstance(cells["rephrase"], str) else cells["rephrase"]
-        )
+    if "paraphrase" in cells and "paraphrases" not in cells:
+        fields["paraphrases"] = row.values("paraphrase")  # as a list, so that no text is split
+    if edits := row.values("requested_rewrite"):
+        return fields | _from_counterfact(edits)
+    _require_names(row)
     if "subject" not in cells and "sub" in cells:
         fields["subject"] = cells["sub"]
     if "object" not in cells:
@@ -110,20 +103,30 @@ SCHEMA = Schema(
         "object": ("tail", "obj", "obj_label", "attribute", "answer", "target"),
         **TEMPLATE_SCHEMA.synonyms,
         **dict.fromkeys((*_OPTIONAL, *_LAYOUT_KEYS), ()),
+        **_LOCALITY_FIELDS,
+        "paraphrase": (),
         "paraphrases": ("paraphrase_prompts",),
         "neighbours": ("neighbors", "neighborhood_prompts", "neighbourhood_prompts"),
     },
     required=("subject", "object"),
     rare_synonyms={
-        "object": ("ans",),
+        "object": (
+            "ans",
+            *(f"{kind}_{word}" for kind in ("right", "true", "correct", "gold") for word in _ANSWER_WORDS),
+        ),
         "prompt": ("messages",),
         "context": ("passage",),
-        "paraphrases": ("rephrase_prompt",),
+        "paraphrase": ("rephrase", "rephrase_prompt"),
+        "rival": tuple(
+            f"{kind}_{word}"
+            for kind in ("wrong", "false", "incorrect", "fake", "counterfactual")
+            for word in _ANSWER_WORDS
+        ),
         "candidates": ("candidate_ans", "candidate_answers"),
         **TEMPLATE_SCHEMA.rare_synonyms,
     },
     repeated="requested_rewrite",
-    unshared=("paraphrases", "neighbours"),
+    unshared=("paraphrase", "paraphrases", "neighbours", *_LOCALITY_FIELDS),
     open_prefix=SPAN_COLUMN,
     other_headers=(
         ("sub", "object"),

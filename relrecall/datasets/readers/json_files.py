@@ -8,6 +8,7 @@ from typing import Any
 
 from relrecall.datasets.readers.rows import Row
 from relrecall.datasets.readers.schema import Schema, UnknownLayout, record_rows
+from relrecall.datasets.readers.slots import SUBJECT_SLOT, respelt
 from relrecall.errors import RelrecallError
 
 MAX_NESTING = 32
@@ -81,7 +82,7 @@ def templates_by_relation(document: Mapping[str, Any]) -> list[dict[str, Any]]:
         for relation, value in document.items()
     }
     firsts = [forms[0] if isinstance(forms, list) and forms else forms for forms in lists.values()]
-    if all(isinstance(first, str) and re.search(r"\[X\]|\{\}", first) for first in firsts):
+    if all(isinstance(first, str) and SUBJECT_SLOT.search(respelt(first)) for first in firsts):
         return [{"relation": relation, "template": forms} for relation, forms in lists.items()]
     return []
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -90,10 +91,11 @@ def is_list(value: Any) -> TypeGuard[Sequence[Any]]:
 
 
 def _evaluated(cell: Any) -> Any:
-    """The list or record that pandas wrote into a CSV file as "['a', 'b']", or else the cell itself."""
+    """The list or record in a cell of text, as JSON or as pandas writes it; or else the cell itself."""
     if isinstance(cell, str) and _PYTHON_LITERAL.fullmatch(cell.strip()):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            return ast.literal_eval(cell.strip())
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return parse(cell.strip())
     return cell
 
 

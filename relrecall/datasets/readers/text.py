@@ -1,6 +1,5 @@
 """Bytes to text, within a stated size."""
 
-import codecs
 import re
 from pathlib import Path
 
@@ -9,10 +8,11 @@ import chardet
 from relrecall.errors import RelrecallError, warn
 
 MAX_FILE_BYTES = 512 * 2**20
-# Among all encodings, a short file's would too often be guessed wrongly.
+# Unicode, and the code pages that Excel and editors save in. Among all others, a short file's is too often mistaken.
 DETECTED_ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    "cp1252",
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "koi8-r", "mac-roman"),
 )
 OTHER_ENCODING = "save it as UTF-8, or name its encoding with encoding= (--encoding)"
 
@@ -39,8 +39,8 @@ def read_text(path: Path, encoding: str | None) -> str:
         ) from error
     if "\0" in text:
         raise RelrecallError(f"{path} is not a text file. Save it as CSV, JSON, Parquet or xlsx.")
-    if not encoding and codecs.lookup(used).name == "cp1252":
-        _warn_of_windows_1252(path, text)
+    if not (encoding or used.lower().startswith("utf")):
+        _warn_of_code_page(path, text, used)
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
@@ -50,7 +50,11 @@ def _detect(data: bytes) -> str:
     return found["encoding"] or "utf-8"
 
 
-def _warn_of_windows_1252(path: Path, text: str) -> None:
+def _warn_of_code_page(path: Path, text: str, name: str) -> None:
+    """A file does not state its code page, and a few accents may fit several."""
     if word := re.search(r"\b\w*[^\x00-\x7f]\w*|[^\x00-\x7f]\w*", text):
         line = text.count("\n", 0, word.start()) + 1
-        warn(f"{path} was read as Windows-1252. If {word[0]!r} on line {line} is wrong, {OTHER_ENCODING}.")
+        warn(
+            f"{path.name} is not Unicode, and was read as {name}.",
+            aside=f"If {word[0][:40]!r} on line {line} is wrong, {OTHER_ENCODING}.",
+        )

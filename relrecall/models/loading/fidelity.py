@@ -29,7 +29,9 @@ def require_faithful(network: Network, reference: Any, ids: Sequence[int], name:
     own_sublayers = {part: module for part, module in reference.named_modules() if part in sublayers}
     options = {"use_cache": False} if network.wraps_module else {}
     own_forward = functools.partial(reference, use_cache=False, logits_to_keep=COMPARED_TOKENS)
-    expected = _outputs(network, lambda tokens: own_forward(tokens).logits, ids, own_sublayers)
+    expected = _outputs(
+        network, lambda tokens: own_forward(tokens.to(reference.device)).logits, ids, own_sublayers
+    )
     try:
         found = _outputs(network, functools.partial(network.bridge, **options), ids, sublayers)
     except RuntimeError as failure:
@@ -53,9 +55,10 @@ def require_faithful(network: Network, reference: Any, ids: Sequence[int], name:
         )
     for part, error in errors.items():
         if error > TOLERANCE:
+            cause = "Try device='cpu'." if network.device.type == "mps" else _likely_cause(reference)
             raise RelrecallError(
                 f"TransformerLens does not reproduce {name}'s own forward pass on {len(ids)} tokens: {part} is off by "
-                f"{error:.1%}, so every result would be wrong. {_likely_cause(reference)}"
+                f"{error:.1%}, so every result would be wrong. {cause}"
             )
     return max(errors.values())
 

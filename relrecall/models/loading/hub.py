@@ -1,5 +1,6 @@
 """Reading a model, its adapter and its tokenizer from the hub or from a folder."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +15,11 @@ from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file, extract_commit_hash
 
 from relrecall.errors import RelrecallError
-from relrecall.models.loading.shadow_copies import quantised
-from relrecall.runs.resources import is_out_of_memory
+from relrecall.models.loading.shadow_copies import MORE_MEMORY, quantised
+from relrecall.runs.resources import available_memory, is_out_of_memory
 
 DECODERS_ONLY = "relrecall needs a decoder-only language model, such as openai-community/gpt2."
+WEIGHTS_SHARE = 2 / 3  # of the memory. The rest is for activations, and for copies of fused weights
 _WEIGHTS_FILES = [
     name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")
 ]
@@ -55,7 +57,7 @@ class Checkpoint:
             config["base_model_name_or_path"], config.get("revision"), self.trust_remote_code
         ).resolved()
 
-    def load(self, placement: str | torch.device, dtype: str) -> Any:
+    def load(self, placement: str | torch.device, dtype: str | None) -> Any:
         """Return the model without any adapter that is stored beside it."""
         # transformers would apply that one, and report its missing weights instead of the model's.
         adapter_search = {"subfolder": "no-adapter"} if Path(self.name).is_dir() else {}
@@ -66,7 +68,7 @@ class Checkpoint:
                 raise quantised(self.name)
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
-                dtype=getattr(torch, dtype),
+                dtype=getattr(torch, dtype) if dtype else self._widest_that_fits(config, placement),
                 device_map=placement,
                 attn_implementation="eager",
                 output_loading_info=True,
@@ -114,6 +116,19 @@ class Checkpoint:
             raise RelrecallError(advice)  # a folder without tokenizer files yields an empty one
         return tokenizer
 
+    def _widest_that_fits(self, config: Any, placement: str | torch.device) -> torch.dtype:
+        """Float32 is faster. A half-precision checkpoint gives the same numbers if it is left as it is."""
+        if config.dtype not in (torch.bfloat16, torch.float16):
+            return torch.float32
+        with torch.device("meta"):
+            outline = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), trust_remote_code=self.trust_remote_code
+            )
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        devices = (gpus or [torch.device("cpu")]) if placement == "auto" else [torch.device(placement)]
+        fits = 4 * outline.num_parameters() <= WEIGHTS_SHARE * sum(map(available_memory, devices))
+        return torch.float32 if fits else config.dtype
+
     @property
     def _options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
@@ -142,6 +157,11 @@ class Checkpoint:
             return (
                 "The adapter does not fit its base model. Correct base_model_name_or_path in its "
                 f"adapter_config.json, or save it again from the PeftModel. The cause: {cause}"
+            )
+        if "automatic conversion" in cause:  # transformers keeps the first error to itself
+            return (
+                "Converting its weights failed, as it does if memory runs out while experts are stacked. "
+                f"{MORE_MEMORY} If memory is ample, from_pretrained prints the cause."
             )
         if "trust_remote_code" in str(error):
             return "It runs its own code. If you trust it, pass trust_remote_code=True (--trust-remote-code)."

@@ -1,6 +1,7 @@
 """Copies of a Hugging Face model that share its weights' memory. TransformerLens rewires what it is given."""
 
 import copy
+from collections import Counter
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
 from relrecall.errors import RelrecallError
+from relrecall.runs.resources import available_memory, readable_size
+
+MORE_MEMORY = "device='split' spreads the weights over all GPUs, and device='cpu' uses the main memory."
 
 
 def inner_model(model: Any) -> Any:
@@ -62,6 +66,7 @@ def shadow_copy(model: Any, dtype: str | None = None, device: torch.device | Non
 
 def with_adapters_merged(model: Any) -> Any:
     """Fold the active adapters of a shadow copy into its weights, so that head features include them."""
+    _require_room_for_merging(model)
     for name, module in reversed(list(model.named_modules())):  # inner wrappers first
         if _is_adapter_layer(module):
             model.set_submodule(name, _merged(module, name))
@@ -77,6 +82,22 @@ def with_adapters_merged(model: Any) -> Any:
 def active_adapters(model: nn.Module) -> list[str]:
     layers = [layer for layer in model.modules() if _is_adapter_layer(layer) and not layer.disable_adapters]
     return sorted({name for layer in layers for name in layer.merged_adapters or layer.active_adapters})  # type: ignore[union-attr]
+
+
+def _require_room_for_merging(model: nn.Module) -> None:
+    needed: Counter[torch.device] = Counter()
+    layers: list[Any] = [layer for layer in model.modules() if _is_adapter_layer(layer)]
+    for layer in layers:
+        if layer.disable_adapters == layer.merged:
+            for weight in layer.get_base_layer().parameters(recurse=False):
+                needed[weight.device] += 4 * weight.numel()
+    for device, size in needed.items():
+        if size > (free := available_memory(device)):
+            raise RelrecallError(
+                f"Folding the adapter in takes float32 copies of the weights that it changes: {readable_size(size)}, "
+                f"where {device} has {readable_size(free)}. {MORE_MEMORY} Or save peft's merge_and_unload() and load "
+                "that, which needs no copies, but rounds the adapter to the weights' type."
+            )
 
 
 def _is_adapter_layer(module: nn.Module) -> bool:

@@ -191,6 +191,8 @@ class Tracker:
         network = Network(make_bridge(merged, self.provenance.location, self.tokenizer.source))
         SplitWeights(network)  # which refuses a wrapped fused weight, with the cause
         ids = _lengthened(self._sample(network), min(length, network.bridge.cfg.n_ctx))
+        if network.device.type == "mps":  # its kernels can be wrong in silence, and both sides would use them
+            reference = shadow_copies.shadow_copy(reference, device=torch.device("cpu"))
         return network, fidelity.require_faithful(network, reference, ids, name)
 
     def _adopt(self, network: Network) -> None:
