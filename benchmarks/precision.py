@@ -27,7 +27,12 @@ for title, options in ARITHMETIC.items():
         sys.exit()
     extract = functools.partial(rr.extract, probing_model(**options), examples(sized(3, 1)), cache=False)
     trace = functools.partial(
-        rr.trace, tracing_model(**options), "The Space Needle is in the city of", subject="The Space Needle"
+        rr.trace,
+        tracing_model(**options),
+        "The Space Needle is in the city of",
+        subject="The Space Needle",
+        cache=False,
+        bos=False,
     )
     print(
         f"{title}: extraction {timed(extract, 3)[0]:.3g} s, resid trace {timed(trace, 3)[0]:.3g} s",
@@ -41,7 +46,9 @@ models["the bfloat16 weights in float32"] = rr.load_model(
 )
 facts = rr.load_facts(sized("pararel", "sample"), per_relation=sized(40, 2))
 tables = {
-    title: rr.trace_facts(model, facts, kinds=[], noise_std=0.4, threshold=THRESHOLD, cache=False).facts
+    title: rr.trace_facts(
+        model, facts, kinds=[], noise_std=0.4, threshold=THRESHOLD, cache=False, bos=False, shared_noise=True
+    ).facts
     for title, model in models.items()
 }
 passes = {title: np.array(table["total_effect"] >= THRESHOLD) for title, table in tables.items()}
