@@ -10,11 +10,11 @@ import relrecall as rr
 VAGUE_TEMPLATES = ("[X] is associated with", "[X]:", "[X] goes with")
 
 flags, name = tracing_flags(__doc__, planted=50, natural=150, seed=0), "diagnosis"
-model, everything = model_of(flags).with_framing(bos=True), all_facts(flags)
+model, everything = model_of(flags, bos=True), all_facts(flags)
 generator = np.random.default_rng(flags.seed)
 base = rr.load_facts(everything, templates={key: forms[:1] for key, forms in everything.templates.items()})
 knows = rr.knowledge(model, base)
-said, known = set(knows.known()), set(knows.known(flagged=False) if flags.threshold >= 0 else everything)
+said, known = set(knows.known(flagged=True)), set(knows.known() if flags.threshold >= 0 else everything)
 # A subject of several facts would be broken in all of them.
 counts = everything.to_frame()["subject"].value_counts()
 single = everything.take(row for row, fact in enumerate(everything) if counts[fact.subject] == 1)
@@ -27,7 +27,7 @@ def without_subjects() -> rr.Model:
     """Wherever a victim's name stands, all its tokens get the embeddings of random ones. That removes all its facts."""
     embeddings, swaps = model.lens.W_E.detach(), []
     for text in (space + subject for subject in subjects for space in ("", " ")):
-        ids = model.tokenizer.source.encode(text, add_special_tokens=False)
+        ids = model.tokenizer(text, add_special_tokens=False).input_ids
         swaps.append((embeddings[ids, :4], embeddings[generator.integers(len(embeddings), size=len(ids))]))
 
     def forget(state: torch.Tensor) -> None:

@@ -5,7 +5,7 @@ from common import all_facts, folder, in_percent, model_of, show, tracing_flags
 import relrecall as rr
 
 flags = tracing_flags(__doc__)
-result = rr.knowledge(model_of(flags), all_facts(flags))
+result = rr.knowledge(model_of(flags, bos=True), all_facts(flags))
 result.report(folder(flags, "knowledge"))
 print(result.facts)
 means = result.intervals.query("relation == 'mean over relations'").set_index("metric")
@@ -13,5 +13,5 @@ show(flags, "knowledge", "Metrics: %, as means over relations", in_percent(means
 baselines = 100 * result.relations[["chance", "commonest"]].mean()
 show(flags, "knowledge", "Baselines: accuracy in %, as means over relations", baselines.to_frame("value"))
 print(
-    f"It says {len(result.known())} objects; {len(result.known(flagged=False))} of those answers are not flagged."
+    f"It says {len(result.known(flagged=True))} objects; {len(result.known())} of those answers are not flagged."
 )

@@ -8,7 +8,7 @@ import relrecall as rr
 flags = tracing_flags(
     __doc__, data="relations", draws=3, most_facts=100, layer_step=1, n_query=10, causality=1
 )
-model, name = model_of(flags), "linear_relations"
+model, name = model_of(flags, bos=True), "linear_relations"
 facts = rr.load_facts(flags.data, relations="factual" if flags.data == "relations" else None)
 layers = range(flags.layer_step - 1, model.n_layers - 1, flags.layer_step)
 scores = rr.evaluate_lre(
@@ -34,7 +34,7 @@ show(flags, name, "Known: facts of each relation", scores.relations[["relation",
 # On templates that it has seen, a probe would only have to recognise the wording.
 reworded = [relation for relation, forms in facts.templates.items() if len(forms) > 1]
 recall = rr.extract(
-    model, rr.load_facts(facts, relations=reworded, per_relation=20), features=["z"], layout="plain", bos=True
+    model, rr.load_facts(facts, relations=reworded, per_relation=20), features=["z"], layout="plain"
 )
 probed = rr.score_relations(
     recall, feature="z", probe="dense-focus", n_query=flags.n_query, episodes=30, split_by="template"

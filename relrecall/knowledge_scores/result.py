@@ -50,7 +50,7 @@ class Knowledge(Result):
             gives the object and ends it there; the likeliest of the relation's objects, the `candidate`, and whether
             that is `correct`. That is missing where no candidate is wrong, so that its `chance` is 1. Of several
             right objects, the best counts. Three flags mark answers that may need no recall: `in_subject` (it
-            begins a word there), `in_context` (it stands in the passage, or elsewhere in the question) and
+            begins or ends a word there), `in_context` (it stands in the passage, or elsewhere in the question) and
             `guessable` (in the top 10 with a pronoun for the subject). A question to a chat model has its `reply`.
             `is_top` then says whether the first answer that this names is right, and the rest is read at that
             answer's place, or at the reply's start if it names none. With `rival=True`, there are also the

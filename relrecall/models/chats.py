@@ -1,19 +1,19 @@
-"""Turns with slots, and the text that a model's chat template makes of them."""
+"""The text that a model's chat template makes of some turns, and where their parts stand in it."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from relrecall.datasets.mentions import whole_word_spans
 from relrecall.datasets.messages import Messages, checked_messages
 from relrecall.errors import RelrecallError
-from relrecall.extents import Extent
+from relrecall.extents import Extent, overlap
 from relrecall.models.runner import Runner
 
 Chat = bool | str | Messages
 USER, ASSISTANT = "user", "assistant"
-_SLOT = re.compile(r"\{(\{\w+\})\}|\{(\w+)\}")  # doubled braces are only text
 _STAND_IN = "\ue000{}\ue001"  # so that no template ever sees a user's text
 
 
@@ -44,6 +44,30 @@ class Framed(NamedTuple):
     gap: str | None = None
     awaits_reply: bool = False
 
+    @property
+    def prompt(self) -> Extent:
+        """The prompt's characters, with those of a context that stands right before it."""
+        start, end = self.slots["prompt"][-1]
+        for first, last in self.slots.get("context", ()):
+            is_in_one_turn = any(own <= first and end <= stop for own, stop in self._written)
+            if is_in_one_turn and last <= start and not self.text[last:start].strip():
+                return first, end
+        return start, end
+
+    def mentions(self, subject: str, beside: Iterable[Extent]) -> list[Extent]:
+        """The subject's mentions beside some known ones. None lies in the template's own words, or in a context."""
+        taken = [*beside, *self.slots.get("context", ())]
+        mentions = [
+            (start + first, start + last)
+            for start, end in self._written
+            for first, last in whole_word_spans(self.text[start:end], subject)
+        ]
+        return [mention for mention in mentions if not any(overlap(mention, other) for other in taken)]
+
+    @property
+    def _written(self) -> list[Extent]:
+        return self.turns or [(0, len(self.text))]
+
 
 def is_chat(prompt: object) -> bool:
     is_list = isinstance(prompt, list | tuple) and len(prompt) > 0
@@ -53,47 +77,6 @@ def is_chat(prompt: object) -> bool:
 def roles_and_contents(messages: Any) -> list[tuple[str, str]]:
     checked = checked_messages(messages)
     return [(message["role"], unicodedata.normalize("NFC", message["content"])) for message in checked]
-
-
-def turns_of(chat: Chat) -> list[tuple[str, str]]:
-    """The roles and contents that `chat=` stands for. Without a slot of its own, the prompt is the next turn."""
-    if isinstance(chat, bool) or not chat:
-        return [(USER, "{prompt}")]
-    turns = roles_and_contents([{"role": USER, "content": chat}] if isinstance(chat, str) else chat)
-    if "prompt" in slots_in(turns):
-        return turns
-    return [*turns, (ASSISTANT if turns[-1][0] == USER else USER, "{prompt}")]
-
-
-def slots_in(turns: Sequence[tuple[str, str]]) -> list[str]:
-    return [slot[2] for _, content in turns for slot in _SLOT.finditer(content) if slot[2]]
-
-
-def filled(content: str, values: Mapping[str, str]) -> list[Piece]:
-    """A turn's pieces. An empty value takes the blanks after it along, or at the turn's end those before it."""
-    pieces: list[Piece] = []
-    for place, text in enumerate(_SLOT.split(content)):
-        if text and place % 3 == 2:
-            pieces.append(Piece(values[text], text) if text in values else Piece(f"{{{text}}}"))
-        elif text:
-            pieces.append(Piece(text.lstrip() if pieces and not pieces[-1].text else text))
-    while pieces and not pieces[-1].slot and not pieces[-1].text.strip():
-        pieces.pop()
-    if len(pieces) > 1 and not pieces[-1].text:
-        pieces[-2] = pieces[-2]._replace(text=pieces[-2].text.rstrip())
-    return [piece for piece in pieces if piece.text]
-
-
-def with_context(turns: Sequence[Turn], context: str) -> list[Turn]:
-    """The turns, with a passage at the start of the user's last, unless a slot has placed it."""
-    if not context or any(piece.slot == "context" for turn in turns for piece in turn.pieces):
-        return list(turns)
-    own = max((place for place, turn in enumerate(turns) if turn.role == USER), default=0)
-    opening = [Piece(context, "context"), Piece(" " if context[-1].strip() else "")]
-    return [
-        turn._replace(pieces=opening + turn.pieces) if place == own else turn
-        for place, turn in enumerate(turns)
-    ]
 
 
 def as_plain_text(turns: Sequence[Turn]) -> Framed:
@@ -119,7 +102,11 @@ def in_chat_template(runner: Runner, turns: Sequence[Turn]) -> Framed:
         )
     scaffolds = parts[:-1:2]
     if turns[-1].pieces:
-        return _joined(scaffolds, turns)
+        *earlier, last = turns[-1].pieces
+        opened = Turn(
+            ASSISTANT, [*earlier, last._replace(text=last.text if last.slot else last.text.rstrip(" "))]
+        )
+        return _joined(scaffolds, [*turns[:-1], opened])
     framed, opening = _joined(scaffolds[:-1], turns[:-1]), scaffolds[-1].rstrip(" ")
     gap = scaffolds[-1][len(opening) :]  # a space belongs to the next word's token
     return framed._replace(text=framed.text + opening, gap=gap, awaits_reply=awaits_reply)

@@ -12,20 +12,29 @@ from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts, all_prompts, has_ambiguous_subject, having
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.datasets.messages import Messages, plain_text
-from relrecall.errors import RelrecallError, require_bos, require_count, require_text, warn
-from relrecall.extents import Extent, overlap
-from relrecall.models import chats
-from relrecall.models.chats import Chat, Framed, Piece, Turn, is_chat
+from relrecall.errors import RelrecallError, require_bos, require_count, require_text
+from relrecall.extents import Extent
+from relrecall.models.chats import Chat, Framed, as_plain_text, in_chat_template, is_chat
 from relrecall.models.question import Question
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Ids
 from relrecall.models.running.tokenizer import AS_WRITTEN, Bos, Tokenizer
+from relrecall.models.slots import (
+    FACT_SLOTS,
+    chat_turns,
+    clean_prompt,
+    own_turns,
+    slots_in,
+    turns_of,
+    typed,
+    with_context,
+)
 from relrecall.options import NOT_GIVEN, NotGiven
 from relrecall.plurals import counted
 
 Prompt = str | Messages
 Occurrence = int | Literal["all"] | None
-FACT_SLOTS = ("context", "subject", "relation", "object", "rival")
+_PROMPT, _CONTEXT = "\ue002", "\ue003"  # stand-ins, of characters that no text has
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class Framing:
     def __post_init__(self) -> None:
         require_bos(self.bos)
         if is_chat(self.chat):
-            chats.turns_of(self.chat)  # for its error
+            turns_of(self.chat)  # for its error
         elif not isinstance(self.chat, bool | str):
             raise RelrecallError(
                 "chat must be True, for the prompt as the user's turn; the text of a user's turn, to which the "
@@ -61,11 +70,10 @@ class Framing:
         bos: Bos | NotGiven = NOT_GIVEN,
         chat: Chat | NotGiven = NOT_GIVEN,
         occurrence: Occurrence = None,
-        context: bool | None = True,
+        context: bool = True,
     ) -> "Framing":
         """A call's own keywords; for those that it left out, the model's; and for the rest, the defaults."""
         chosen = {**runner.framing, **given(bos=bos, chat=chat)}
-        context = True if context is None else context
         return cls(
             chosen.get("bos", True), chosen.get("chat", False), occurrence, context, "bos" not in chosen
         )
@@ -73,7 +81,7 @@ class Framing:
     @classmethod
     def saved_in(cls, settings: Mapping[str, Any]) -> "Framing":
         """The framing that a result was made with."""
-        bos = settings.get("bos_token") or True if settings.get("bos") else settings.get("bos")
+        bos = (settings.get("bos_token") or True) if settings.get("bos") else settings.get("bos")
         return cls(bos, settings.get("chat", False), context="context" not in settings.get("unused", ()))
 
     def opening(self, *, in_chat: bool) -> Bos:
@@ -82,16 +90,17 @@ class Framing:
 
     def check(self, runner: Runner) -> None:
         """Raise now if the model cannot be asked in this way."""
-        slots = chats.slots_in(chats.turns_of(self.chat))
+        slots = slots_in(turns_of(self.chat))
         self._question(runner, self._framed(runner, "A", dict.fromkeys(slots, "A")), [])
 
     def question(self, runner: Runner, prompt: Prompt, subject: str | None = None) -> Question:
         """The question in a typed prompt."""
+        prompt = prompt if is_chat(prompt) else clean_prompt(prompt)
         if subject is None:
-            return self._question(runner, self._framed(runner, _typed(prompt, {}), {}), [])
+            return self._question(runner, self._framed(runner, typed(prompt, {}), {}), [])
         require_text(subject=subject)
         values = {"subject": unicodedata.normalize("NFC", subject)}
-        prompt = _typed(prompt, values)
+        prompt = typed(prompt, values)
         framed = self._framed(runner, prompt, values)
         return self._question(runner, framed, self._found(framed, values["subject"]))
 
@@ -109,18 +118,17 @@ class Framing:
         meant = [(start + subject[0], start + subject[1]) for start, _ in framed.slots["prompt"]]
         mentions = sorted([*meant, *framed.slots.get("subject", ())])
         if self.occurrence is not None:
-            others = [each for each in _mentions(framed, name) if not _touches(each, mentions)]
-            mentions = sorted([*mentions, *others])
+            mentions = sorted([*mentions, *framed.mentions(name, beside=mentions)])
             mentions = self._chosen(mentions, name, framed) if mentions[1:] else mentions
         return self._question(runner, framed, mentions, fact)
 
     def recovered(self, runner: Runner, text: str, subject: str) -> Question:
         """The question in a text that this framing made, as a result's table keeps it."""
-        for context in (None, "\ue003"):
+        for context in (None, _CONTEXT):
             values = {"subject": subject, "context": context or ""}
-            pattern = re.escape(self._framed(runner, "\ue002", values).text)
-            pattern = pattern.replace("\ue002", "(?P<prompt>.*)").replace("\ue003", "(?P<context>.*)")
-            if parts := regex.fullmatch(pattern, text, regex.DOTALL):
+            pattern = re.escape(self._framed(runner, _PROMPT, values).text)
+            pattern = pattern.replace(_PROMPT, "(?P<prompt>.*)").replace(_CONTEXT, "(?P<context>.*)")
+            if parts := regex.fullmatch(pattern, text, regex.DOTALL):  # re lets no name recur
                 break
         else:
             raise RelrecallError(
@@ -149,7 +157,7 @@ class Framing:
 
     def facts(self, source: Any, rival: object = False) -> Facts:
         """The facts to ask. `rival` is true if their own rivals are used."""
-        slots = chats.slots_in(chats.turns_of(self.chat))
+        slots = slots_in(turns_of(self.chat))
         uses = {"context": self.context, "rival": rival is True or "rival" in slots}
         facts = as_facts(source, [name for name, is_used in uses.items() if is_used])
         facts = having(facts, "rival") if uses["rival"] else facts
@@ -198,20 +206,17 @@ class Framing:
 
     def _found(self, framed: Framed, subject: str, *, must_choose: bool = True) -> list[Extent]:
         """The subject's mentions, where nothing marks it. Its slots count, and so does one mention beside them."""
-        mentions = _mentions(framed, subject) if subject.strip() else []
         slots = framed.slots.get("subject", []) if subject.strip() else []
-        others = [mention for mention in mentions if not _touches(mention, slots)]
+        others = framed.mentions(subject, beside=slots)
         if not slots and not others:
             try:
-                find_mentions(framed.text[slice(*_prompt_in(framed))], subject, "subject")
+                find_mentions(framed.text[slice(*framed.prompt)], subject, "subject")
             except RelrecallError as error:
                 raise RelrecallError(f"Cannot locate the subject: {error}") from None
         mentions = sorted([*slots, *others])
-        return (
-            mentions
-            if self.occurrence is None and not (must_choose and others[1:])
-            else self._chosen(mentions, subject, framed)
-        )
+        if self.occurrence is None and not (must_choose and others[1:]):
+            return mentions
+        return self._chosen(mentions, subject, framed)
 
     def _chosen(self, mentions: list[Extent], subject: str, framed: Framed) -> list[Extent]:
         if self.occurrence == "all":
@@ -227,7 +232,7 @@ class Framing:
     def _question(
         self, runner: Runner, framed: Framed, mentions: Sequence[Extent], fact: Fact | None = None
     ) -> Question:
-        prompt = _prompt_in(framed)
+        prompt = framed.prompt
         turns = [*(turn for turn in framed.turns if turn != prompt), prompt] if framed.turns else []
         question = Question.of(
             runner.tokenizer, framed.text, self.opening(in_chat=bool(turns)), mentions, turns
@@ -239,22 +244,17 @@ class Framing:
         if not prompt:
             raise RelrecallError("A prompt is empty. Give some text.")
         if isinstance(prompt, str):
-            turns = self._turns({**values, "prompt": prompt})
+            turns = chat_turns(
+                self.chat, {**({} if self.context else {"context": ""}), **values, "prompt": prompt}
+            )
         elif not isinstance(self.chat, bool) and self.chat != runner.framing.get("chat"):
             raise RelrecallError("These messages are a chat already. Leave chat out.")
         else:
-            turns = _own_turns(prompt, values.get("context"))
-        turns = chats.with_context(turns, values.get("context", ""))
+            turns = own_turns(prompt, values.get("context"))
+        turns = with_context(turns, values.get("context", ""))
         if isinstance(prompt, str) and not self.chat:
-            return chats.as_plain_text(turns)
-        return chats.in_chat_template(runner, turns)
-
-    def _turns(self, values: Mapping[str, str]) -> list[Turn]:
-        turns = chats.turns_of(self.chat)
-        for name in chats.slots_in(turns):
-            if name not in values and (name != "context" or self.context):
-                raise RelrecallError(_unfilled(name, "the chat"))
-        return [Turn(role, chats.filled(content, {"context": "", **values})) for role, content in turns]
+            return as_plain_text(turns)
+        return in_chat_template(runner, turns)
 
 
 def with_spans(
@@ -292,79 +292,3 @@ def given(**keywords: Any) -> dict[str, Any]:
 def bos_token(tokenizer: Tokenizer, opening: Ids) -> str | None:
     """The text by which `bos=` names this opening; None if it is not one token."""
     return str(tokenizer.source.convert_ids_to_tokens(opening[0])) if len(opening) == 1 else None
-
-
-def clean_prompt(prompt: object) -> str:
-    """The text with its accents composed, and without a trailing space."""
-    if not isinstance(prompt, str):
-        raise RelrecallError(
-            f"A prompt is a text, or a list of messages with a role and a content; not a {type(prompt).__name__}."
-        )
-    text = unicodedata.normalize("NFC", prompt)
-    trimmed = regex.sub(r"(?r)[\p{Zs}\t]+\Z", "", text)
-    if trimmed != text:
-        warn("The prompt's trailing space was removed: it belongs to the next word's token.")
-    return trimmed
-
-
-def _typed(prompt: Prompt, values: Mapping[str, str]) -> Prompt:
-    """A typed prompt, cleaned and with its subject's slots filled."""
-
-    def filled(text: str) -> str:
-        for name in chats.slots_in([("", text)]):
-            if name in FACT_SLOTS and name not in values:
-                raise RelrecallError(_unfilled(name, f"the prompt {text!r:.80}"))
-        pattern = rf"\{{(\{{(?:{'|'.join(FACT_SLOTS)})\}})\}}|\{{subject\}}"
-        return re.sub(pattern, lambda slot: slot[1] or values["subject"], text)
-
-    if not is_chat(prompt):
-        return filled(clean_prompt(prompt))
-    return [{"role": role, "content": filled(content)} for role, content in chats.roles_and_contents(prompt)]
-
-
-def _own_turns(messages: Messages, context: str | None) -> list[Turn]:
-    """The turns of a prompt that is a chat. All their words are the prompt's, but for a fact's context."""
-
-    def pieces(content: str) -> list[Piece]:
-        has_slot = context is not None and "{context}" in content
-        own = chats.filled(content, {"context": context or ""}) if has_slot else [Piece(content)]
-        return [Piece(piece.text, piece.slot or "prompt") for piece in own if piece.text]
-
-    *earlier, (role, last) = chats.roles_and_contents(messages)
-    turns = [Turn(role, pieces(content)) for role, content in [*earlier, (role, clean_prompt(last))]]
-    if not any(turn.pieces for turn in turns):
-        raise RelrecallError("A prompt is empty. Give some text.")
-    return turns
-
-
-def _unfilled(name: str, where: str) -> str:
-    fix = (
-        f"The slots are {{prompt}}, a fact's {', '.join(f'{{{slot}}}' for slot in FACT_SLOTS)}, and its spans"
-    )
-    if name in FACT_SLOTS:
-        fix = f"Ask facts that have their {name}" + ", or give an analysis subject=" * (name == "subject")
-    return f"Nothing fills {{{name}}} in {where}. {fix}. For the braces themselves, write {{{{{name}}}}}."
-
-
-def _prompt_in(framed: Framed) -> Extent:
-    """The prompt's characters, with those of a context that stands right before it."""
-    start, end = framed.slots["prompt"][-1]
-    for first, last in framed.slots.get("context", ()):
-        is_in_one_turn = not framed.turns or any(own <= first and end <= stop for own, stop in framed.turns)
-        if is_in_one_turn and last <= start and not framed.text[last:start].strip():
-            return first, end
-    return start, end
-
-
-def _mentions(framed: Framed, subject: str) -> list[Extent]:
-    """Not in the template's own words, nor in a context."""
-    mentions = [
-        (start + first, start + last)
-        for start, end in framed.turns or [(0, len(framed.text))]
-        for first, last in whole_word_spans(framed.text[start:end], subject)
-    ]
-    return [mention for mention in mentions if not _touches(mention, framed.slots.get("context", ()))]
-
-
-def _touches(extent: Extent, others: Iterable[Extent]) -> bool:
-    return any(overlap(extent, other) for other in others)

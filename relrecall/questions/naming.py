@@ -34,18 +34,19 @@ def named_in(
 
 
 def in_subject(subject: str, answers: Iterable[str]) -> bool:
-    """Whether an answer begins a word of the subject, in any case: "Tunis" in "Tunisia", not "Oman" in "Romania".
+    """Whether an answer begins or ends a word of the subject, in any case. A number must do both.
 
-    A number must stand there whole.
+    So "Tunis" is in "Tunisia" and "dog" in "bulldog", but "Oman" is not in "Romania", nor "1" in "Apollo 11".
     """
     subject = _lower(subject)
     return any(
-        subject.startswith(name, start)
-        and not is_inside_word(subject, start)
-        and not (name[-1:].isdecimal() and subject[start + len(name) :][:1].isdecimal())
+        (all if name.isdecimal() else any)(
+            not is_inside_word(subject, edge) for edge in (start, start + len(name))
+        )
         for name in map(_lower, answers)
         if name in subject
         for start in range(len(subject))
+        if subject.startswith(name, start)
     )
 
 

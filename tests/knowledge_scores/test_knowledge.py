@@ -143,13 +143,14 @@ def test_an_answer_in_the_context_is_said_and_flagged_but_not_known(gpt2):
     [
         ("Nokia Lumia", "nokia", True),
         ("Tunisia", "Tunis", True),
+        ("bulldog", "dog", True),
         ("Romania", "Oman", False),
         ("Apollo 11", "11", True),
         ("Apollo 11", "1", False),
         ("東京大学", "東京", True),
     ],
 )
-def test_an_answer_is_in_the_subject_if_it_begins_a_word_there(model, subject, answer, expected):
+def test_an_answer_is_in_the_subject_if_it_begins_or_ends_a_word_there(model, subject, answer, expected):
     facts = [rr.Fact(subject, answer, "", f"{subject} is", rival="Peru")]
     assert rr.knowledge(model, facts).prompts["in_subject"][0] == expected
     assert rr.conflict(model, facts, explain=False).facts["in_subject"][0] == expected

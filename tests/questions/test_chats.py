@@ -82,6 +82,25 @@ def test_an_empty_slot_leaves_no_blanks(model):
         )
 
 
+def test_an_opening_of_the_assistants_leaves_its_last_space_to_the_answer(model):
+    question = posed(
+        model, "Where is Oslo?", [OPENED[0], dict(role="assistant", content="In ")], target="Norway"
+    )
+    assert question.text.endswith("\nIn") and model.tokenizer.decode(question.target) == " Norway"
+
+
+def test_a_study_with_slots_is_repaired_in_the_prompts_that_it_ran(model):
+    runner, framing = runner_of(model), Framing(True, "{context} Where is {subject}?")
+    for fact in (FACT, replace(FACT, context=None)):
+        (question,) = framing.of_fact(runner, rr.load_facts([fact]), fact)
+        again = framing.recovered(runner, question.text, fact.subject)
+        assert (again.ids, again.mentions, again.context) == (
+            question.ids,
+            question.mentions,
+            question.context,
+        )
+
+
 def test_a_facts_prompt_may_be_messages(model):
     def fact(question):
         turns = [("system", "Be brief."), ("user", question), ("assistant", "It is in")]
