@@ -32,7 +32,7 @@ class Knowledge(DataAnalysis, name="knowledge"):
             name, _, revision = other.partition("@")
             loading: dict[str, Any] = self.given(LoadingOptions) | {"revision": revision or None}
             results.append(rr.knowledge(rr.load_model(name, **loading), facts, **options))
-        return {"Knowledge of several models": rr.compare_knowledge(results)}
+        return {"Knowledge of several models": rr.compare(results)}
 
 
 @dataclass(kw_only=True)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from relrecall.datasets.facts import Facts
 from relrecall.datasets.relation_names import name_of
@@ -14,6 +15,7 @@ from relrecall.plurals import counted
 from relrecall.results.intervals import (
     NORMAL_QUANTILE,
     UNDEFINED,
+    Interval,
     wilson_interval,
     with_interval,
 )
@@ -35,9 +37,7 @@ TILES = {
     "consistent_accuracy": "consistent accuracy among candidates",
     "top_accuracy": "top accuracy: says the object unaided",
 }
-ACCURACY_CAPTION = (
-    "Accuracy counts a fact as right if its object is the candidate. Error bars are 95% intervals over facts."
-)
+ACCURACY_CAPTION = "Accuracy counts a fact as right if its object is the candidate. Error bars are 95% intervals over subjects."
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -59,8 +59,8 @@ class Knowledge(Result):
             `consistency` (the share of pairs of templates that agree) and `consistent_accuracy` (right on all).
             `top_accuracy` is the share with `is_top` on the first template. Two baselines stand beside
             `accuracy`: `chance`, and `commonest`, that of always giving the relation's commonest object.
-        facts: The facts that were asked, without what was not used of them, such as rivals. `known` gives them whole,
-            unless the result was saved and loaded.
+        facts: The facts that were asked, without what was not used of them, such as rivals. `known` chooses from
+            `whole_facts`.
     """
 
     prompts: pd.DataFrame
@@ -70,20 +70,23 @@ class Knowledge(Result):
 
     @property
     def intervals(self) -> pd.DataFrame:
-        """Each `relation`'s metrics, and their mean over relations, with 95% intervals over facts."""
+        """Each `relation`'s metrics, and their mean over relations, with 95% intervals over subjects."""
         by_fact, rows = metrics_by_fact(self.prompts), []
         for metric in METRICS:
-            by_relation = by_fact.dropna(subset=metric).groupby("relation", sort=False)
-            groups = by_relation.agg(mean=(metric, "mean"), count=("subject", "nunique"), var=(metric, "var"))
-            for relation, (mean, count, _) in groups.iterrows():
+            facts = by_fact.dropna(subset=metric)
+            groups = facts.groupby("relation", sort=False).agg(
+                mean=(metric, "mean"), count=("subject", "nunique")
+            )
+            for relation, (mean, count) in groups.iterrows():
                 rows.append((relation, metric, mean, *wilson_interval(mean, count, NORMAL_QUANTILE)))
-            mean, interval = groups["mean"].mean(), UNDEFINED
-            if len(groups):
-                variance = (groups["var"].fillna(0.25) / groups["count"]).sum() / len(groups) ** 2
-                trials = mean * (1 - mean) / variance if variance else groups["count"].sum()
-                interval = wilson_interval(mean, trials or groups["count"].sum(), NORMAL_QUANTILE)
-            rows.append((ALL_RELATIONS, metric, mean, *interval))
+            interval = _interval_over_relations(facts, metric) if len(groups) else UNDEFINED
+            rows.append((ALL_RELATIONS, metric, groups["mean"].mean(), *interval))
         return pd.DataFrame(rows, columns=["relation", "metric", "value", "low", "high"])
+
+    @property
+    def whole_facts(self) -> Facts:
+        """The facts as they were given. Once the result has been saved and loaded, they are its `facts`."""
+        return replace(self._given or self.facts, warnings=self.warnings)
 
     def known(self, *, by: Criterion = "top", templates: Templates = "first", flagged: bool = False) -> Facts:
         """The facts that the model knows, ready for any analysis.
@@ -202,8 +205,20 @@ class Knowledge(Result):
         )
 
     def _chosen(self, is_chosen: np.ndarray, how: str) -> Facts:
-        facts = replace(self._given or self.facts, warnings=self.warnings)
-        return selection(facts, is_chosen, f"{how}, in {self.settings['model']}")
+        return selection(self.whole_facts, is_chosen, f"{how}, in {self.settings['model']}")
+
+
+def _interval_over_relations(facts: pd.DataFrame, metric: str) -> Interval:
+    """For the mean of the relations' means. The relations are fixed, and a subject's facts vary together in all."""
+    by_relation = facts.groupby("relation")[metric]
+    sizes, mean = by_relation.transform("size"), by_relation.mean().mean()
+    deviations = (facts[metric] - by_relation.transform("mean")) / np.sqrt(sizes * (sizes - 1))
+    # A relation's only fact shows no spread, so it gets the most that a share can have.
+    by_subject = deviations.fillna(0.5).groupby(facts["subject"]).sum() / by_relation.ngroups
+    variance = (by_subject**2).sum()
+    trials = mean * (1 - mean) / variance if variance > 1e-12 else 0
+    quantile = stats.t.ppf(0.975, len(by_subject) - 1) if trials and len(by_subject) > 1 else NORMAL_QUANTILE
+    return wilson_interval(mean, trials or len(by_subject), quantile)
 
 
 def has_paraphrases(result: Knowledge) -> bool:

@@ -24,7 +24,7 @@ def test_a_template_that_fails_for_every_subject_is_posed_with_the_other_facts(g
 def test_an_object_that_leads_for_any_subject_was_not_extracted(gpt2):
     def diagnosed(words):
         """Block 9 writes " Paris" after these words, and the last block writes " Peru" over it."""
-        paris, peru = (gpt2.lens.W_U[:, gpt2.tokenizer.encode(word).ids[0]] for word in (" Paris", " Peru"))
+        paris, peru = (gpt2.lens.W_U[:, gpt2.tokenizer.encode(word).ids[-1]] for word in (" Paris", " Peru"))
         early = rr.Steer(9, 100 * paris, token=words)
         edited = gpt2.with_edits(early, rr.Steer(11, 400 * peru, token=rr.Span("last")))
         return rr.diagnose(edited, capitals("[X] has the capital")[:1]).facts.iloc[0]
@@ -46,7 +46,7 @@ def test_the_page_explains_each_cause_and_quotes_whole_lines(gpt2):
 
 
 def test_the_made_up_subject_replaces_one_that_the_template_joins_to_a_word(gpt2):
-    paris, peru = (gpt2.lens.W_U[:, gpt2.tokenizer.encode(word).ids[0]] for word in (" Paris", " Peru"))
+    paris, peru = (gpt2.lens.W_U[:, gpt2.tokenizer.encode(word).ids[-1]] for word in (" Paris", " Peru"))
     last = rr.Span("last")
     edited = gpt2.with_edits(rr.Steer(9, 100 * paris, token=last), rr.Steer(11, 400 * peru, token=last))
     assert rr.diagnose(edited, capitals("[X]s capital is")[:1]).facts["lens_guessable"][0]
@@ -57,7 +57,7 @@ def test_an_edit_on_a_facts_own_span_also_acts_in_its_posed_prompts(gpt2):
         rr.Fact(land, city, "capital", f"The capital of {land} is the city of", spans={"noun": "city of"})
         for land, city in CAPITALS.items()
     ]
-    peru = 400 * gpt2.lens.W_U[:, gpt2.tokenizer.encode(" Peru").ids[0]]
+    peru = 400 * gpt2.lens.W_U[:, gpt2.tokenizer.encode(" Peru").ids[-1]]
     by_span, by_text = (
         rr.diagnose(gpt2.with_edits(rr.Steer(11, peru, token=token)), facts, subjects="Japan").facts
         for token in (rr.Span("noun"), "city of")

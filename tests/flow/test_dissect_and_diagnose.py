@@ -66,7 +66,7 @@ def test_planted_failures_are_told_apart(gpt2):
         towards(2, "Athens", "Table"),
         towards(6, "Madrid is the capital of", "Madrid was founded in the year"),
         rr.Steer(
-            11, 20 * gpt2.lens.W_U[:, gpt2.tokenizer.encode(" Peru").ids[0]], token="Cairo is the capital of"
+            11, 20 * gpt2.lens.W_U[:, gpt2.tokenizer.encode(" Peru").ids[-1]], token="Cairo is the capital of"
         ),
     )
     found = rr.diagnose(edited, facts, subjects=["Athens", "Madrid", "Cairo"]).facts

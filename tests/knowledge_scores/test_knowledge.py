@@ -12,7 +12,7 @@ from tiny import ARCHITECTURES, adopt, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
 from relrecall.knowledge_scores import answers
-from relrecall.knowledge_scores.result import metrics_by_fact
+from relrecall.knowledge_scores.result import _interval_over_relations, metrics_by_fact
 
 FACTS = rr.load_facts("sample", per_relation=2)
 
@@ -114,17 +114,27 @@ def test_models_line_up_and_give_the_facts_that_all_know(model, tmp_path):
     facts = rr.load_facts("sample")
     results = [rr.knowledge(each, facts) for each in (model, adopt(make_hf("llama", seed=1)))]
     options = dict(by="candidate", templates="any")
-    compared = rr.load(rr.compare_knowledge(results).save(tmp_path))
+    compared = rr.load(rr.compare(results).save(tmp_path))
     first, second = (set(result.known(**options)) for result in results)
     assert set(compared.known(**options)) == first & second and first != second
     assert compared.known(**options).templates.items() <= facts.templates.items()
-    accuracy = compared.figure().data[0]
+    accuracy = compared.figures()[1].data[0]
     assert (
         list(accuracy.y) == pytest.approx([result.relations["accuracy"].mean() for result in results])
         and len(set(accuracy.x)) == 2
     )
-    with pytest.raises(rr.RelrecallError, match="different facts"):
-        rr.compare_knowledge([results[0], rr.knowledge(model, FACTS)])
+
+
+@pytest.mark.parametrize("alike", [0.0, 1.0])
+def test_the_mean_over_relations_is_covered_where_subjects_recur_in_them(alike):
+    generator, levels, covered = np.random.default_rng(0), np.linspace(0.3, 0.7, 5), []
+    subjects, relations = np.indices((20, 5)).reshape(2, -1)
+    facts = pd.DataFrame({"subject": subjects, "relation": relations})
+    for _ in range(300):
+        draws = np.where(generator.random(100) < alike, generator.random(20)[subjects], generator.random(100))
+        low, high = _interval_over_relations(facts.assign(right=1.0 * (draws < levels[relations])), "right")
+        covered.append(low <= 0.5 <= high)
+    assert 0.92 <= np.mean(covered) <= 0.99
 
 
 def test_an_answer_in_the_context_is_said_and_flagged_but_not_known(gpt2):

@@ -120,8 +120,10 @@ def test_a_fact_that_names_its_subject_twice_takes_the_mention_asked_for(model):
     assert rr.knockout(model, marked).settings["groups"] == typed[0].settings["groups"]
     with warnings.catch_warnings(action="error"):
         assert rr.knockout(model, facts, occurrence=2).settings["groups"] == typed[1].settings["groups"]
-        effects = rr.trace_facts(model, facts, kinds=[], occurrence=2, bos=True).facts["total_effect"]
-    traced = rr.trace(model, prompt, subject="Oslo", target="Norway", occurrence=2, bos=True)
+        effects = rr.trace_facts(model, facts, kinds=[], occurrence=2, shared_noise=True).facts[
+            "total_effect"
+        ]
+    traced = rr.trace(model, prompt, subject="Oslo", target="Norway", occurrence=2)
     assert effects[0] == pytest.approx(traced.total_effect, rel=1e-3)
     with pytest.raises(rr.RelrecallError, match="occurs 2"):
         rr.knowledge(model, facts, occurrence=3)
