@@ -10,7 +10,7 @@ LAST_SUBJECT_TOKEN = 2  # among the roles
 
 flags = tracing_flags(__doc__, followed=200, traced=40, samples=10)
 model, facts = model_of(flags), rr.load_facts(flags.data, per_relation=flags.per_relation)
-knows = rr.compare_knowledge({f"bos={bos}": rr.knowledge(model, facts, bos=bos) for bos in (True, False)})
+knows = rr.compare({f"bos={bos}": rr.knowledge(model, facts, bos=bos) for bos in (True, False)})
 print({label: len(result.known()) for label, result in knows.results.items()}, "both:", len(knows.known()))
 known = knows.known() if flags.threshold >= 0 else facts
 followed = drawn(known, flags.followed)
