@@ -123,6 +123,11 @@ def test_a_report_holds_no_path_and_nothing_unused(private, kind, tmp_path, tmp_
     assert not leaks
 
 
+def test_the_search_would_find_a_row_inside_a_saved_table(tmp_path):
+    rr.EditScores(prompts=pd.DataFrame({"subject": [SUBJECT] * 100})).save(tmp_path)
+    assert any(text.count(SUBJECT) == 100 for _, text in texts_of(tmp_path))
+
+
 @pytest.mark.parametrize("kind", sorted(set(KINDS) - {"Check", "Comparison", "HeadTrace", "Trace"}))
 def test_a_warning_about_the_data_reaches_every_page(private, kind):
     (message,) = {message.partition(":")[0] for message in private[kind].warnings if "bad row" in message}
