@@ -66,7 +66,7 @@ class KnowledgeComparison(Paired):
             flagged: As in `Knowledge.known`.
         """
         first = next(iter(self.results))
-        facts = self.results[first].facts
+        facts = self.results[first].whole_facts
         rows = shared_rows({label: measures_of(result) for label, result in self.results.items()}, self.by)
         each = [
             is_known(result, by, templates, flagged)[rows[label]] for label, result in self.results.items()

@@ -178,6 +178,7 @@ class _Decoder:
             case {"series": table, "name": name}:
                 return self.decode({"table": table})["values"].rename(self.decode(name))
             case {"class": name, "fields": fields}:
+                self._import_class(name)  # first, as that also registers the records within it
                 fields = {field: self.decode(item) for field, item in fields.items()}
                 if self._version == 1:
                     name, fields = from_format_1(name, fields)
@@ -193,7 +194,6 @@ class _Decoder:
         return value
 
     def _class(self, name: str) -> type:
-        self._import_class(name)
         if name in _classes:
             return _classes[name]
         if name.startswith(USERS_PREFIX):

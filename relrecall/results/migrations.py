@@ -5,12 +5,18 @@ within it have been built. A step spells out what format 1 meant, and does not c
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 Fields = dict[str, Any]
 Step = Callable[[Fields], None]
 _COMPARISONS = ("Comparison", "KnowledgeComparison", "Paired")  # their settings are only those that all share
+_EPISODIC = ("FewShot", "RelationScores", "LexicalCues")
+_NO_INTERVAL = {"low": np.nan, "high": np.nan}
 
 _steps: dict[str, list[Step]] = {}
 
@@ -144,3 +150,93 @@ def _complete_a_consistency_study(fields: Fields) -> None:
     if "paraphrase_correct" not in pairs:
         is_object = pairs["prediction"].astype("string").str.strip() == pairs["object"]
         pairs["paraphrase_correct"] = is_object.fillna(False).astype(bool)
+
+
+@_step(*_EPISODIC, "Grid", "Probe", "Explanation", "Scan")
+def _record_the_wording(fields: Fields) -> None:
+    """Where none is recorded, it was the paper's, and a BOS was up to the tokenizer."""
+    papers = {"layout": "fill-in-the-blanks", "position": "before-object", "bos": None}
+    fields["settings"] |= papers | fields["settings"]
+
+
+@_step(*_EPISODIC, "Probe")
+def _keep_the_wording_in_fields(fields: Fields) -> None:
+    settings = fields["settings"]
+    fields |= {name: settings[name] for name in ("feature", "layout", "position")}
+    fields["bos"] = settings["bos"] and (settings["bos_token"] or True)
+
+
+@_step(*_EPISODIC, "Grid")
+def _record_no_split(fields: Fields) -> None:
+    fields["settings"].setdefault("split_by", None)
+
+
+@_step(*_EPISODIC)
+def _keep_examples_by_row(fields: Fields) -> None:
+    """The sentences of one fact are one sampling unit, but in a relation of one fact, each is its own."""
+    examples, settings = fields["examples"], fields["settings"]
+    numbers: dict[tuple[str, str, str], int] = {}
+    keys = [(each.relation, each.subject, "" if each.template else each.object) for each in examples]
+    facts = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    n_facts = Counter(relation for relation, _, _ in numbers)
+    is_alone = [n_facts[each.relation] == 1 for each in examples]
+    fields["sampling_units"] = np.where(is_alone, len(facts) + np.arange(len(facts)), facts)
+    fields["pool_sizes"] = fields.get("pool_sizes") or dict(Counter(each.relation for each in examples))
+    fields["examples"] = dict(enumerate(examples))
+    fields["method"] = {name: settings[name] for name in ("probe", "n_features", "ties")}
+    fields["method"]["keep_duplicates"] = settings.get("keep_duplicates", False)
+    if "margin" not in fields["queries"]:
+        fields["queries"]["margin"] = np.nan
+
+
+@_step("FewShot")
+def _tabulate_the_controls(fields: Fields) -> None:
+    if fields["layers"] is not None and "high" not in fields["layers"]:
+        fields["layers"] = fields["layers"].assign(**_NO_INTERVAL)
+    titles = {"shuffled_accuracy": "shuffled labels", "tfidf_accuracy": "TF-IDF probe"}
+    rows = [
+        {"control": title, "accuracy": fields[name], "standard_error": fields["episodes"][name].sem()}
+        for name, title in titles.items()
+        if fields[name] is not None
+    ]
+    if fields.get("controls") is None:
+        fields["controls"] = pd.DataFrame(rows).assign(**_NO_INTERVAL) if rows else None
+
+
+@_step("Grid")
+def _leave_the_grids_intervals_open(fields: Fields) -> None:
+    if "high" not in fields["cells"]:
+        fields["cells"] = fields["cells"].assign(**_NO_INTERVAL)
+    if fields.get("differences") is None:
+        axes = ["feature", "n_way", "k_shot", "probe", "n_features", "ties"]
+        fields["differences"] = pd.DataFrame(
+            columns=[*axes, "varied", "against", "difference", "low", "high"]
+        )
+
+
+@_step("Probe")
+def _know_no_prompt(fields: Fields) -> None:
+    fields.setdefault("witness_ids", ())
+
+
+@_step("Detector")
+def _know_no_sentences(fields: Fields) -> None:
+    fields.setdefault("fitted_on", ())
+
+
+@_step("Predictions")
+def _name_no_relations(fields: Fields) -> None:
+    fields.setdefault("relation_names", {})
+
+
+@_step("Scan")
+def _share_the_threshold(fields: Fields) -> None:
+    fields["settings"]["last_threshold"] = fields["settings"]["threshold"]
+
+
+@_step("LensMap")
+def _say_what_a_map_sought(fields: Fields) -> None:
+    cells = fields["cells"]
+    facts = cells["fact"] if "fact" in cells else np.zeros(len(cells))
+    places = cells["target"].groupby(facts).transform(lambda targets: pd.factorize(targets)[0] + 1)
+    fields["cells"] = cells.assign(role="prompt", sought=[f"target {place}" for place in places])

@@ -6,6 +6,7 @@ import zipfile
 from conftest import ROOT
 
 import relrecall as rr
+from relrecall.results.archive import read_archive
 
 FORMAT_1 = ROOT / "tests/formats/1"
 
@@ -68,3 +69,21 @@ def test_traces_say_what_was_restored_and_that_their_noise_was_shared():
     assert trace.rows == list(range(len(trace.tokens))) and of_heads.rows == [len(of_heads.tokens) - 1]
     assert (of_heads.measure, known.threshold) == ("logit_diff", -1) and "paraphrase_correct" in study.pairs
     assert known.settings["shared_noise"] and rr.compare([known, known]).warnings
+
+
+def test_probes_keep_the_papers_wording_and_episodes_their_controls():
+    probe, few = (rr.load(FORMAT_1 / f"{kind}.zip") for kind in ("Probe", "FewShot"))
+    assert (probe.feature, probe.layout, probe.bos) == ("att_h", "fill-in-the-blanks", None)
+    assert list(few.controls["control"]) == ["shuffled labels", "TF-IDF probe"]
+    assert isinstance(few.examples[0], rr.Example)
+
+
+def test_a_lens_map_numbers_its_targets():
+    cells = rr.load(FORMAT_1 / "LensMap.zip").cells
+    assert list(cells.drop_duplicates("target")["sought"]) == ["target 1", "target 2"]
+
+
+def test_a_class_is_imported_before_the_records_that_it_registers():
+    imported = []
+    read_archive(FORMAT_1 / "KnowledgeComparison.zip", lambda name: imported.append(getattr(rr, name, None)))
+    assert imported[0] is rr.KnowledgeComparison
