@@ -1,6 +1,7 @@
 from . import blocks as blocks
 from .comparing.compare import compare as compare
 from .comparing.edit_scores import EditScores as EditScores
+from .comparing.knowledge import KnowledgeComparison as KnowledgeComparison
 from .comparing.paired import Paired as Paired
 from .comparing.score_edit import score_edit as score_edit
 from .datasets.examples import Example as Example
@@ -10,6 +11,10 @@ from .datasets.fact_sources import load_facts as load_facts
 from .datasets.facts import Fact as Fact
 from .datasets.facts import Facts as Facts
 from .errors import RelrecallError as RelrecallError
+from .errors import keeps_warnings as keeps_warnings
+from .experiments.ask import ask as ask
+from .experiments.questions import Questions as Questions
+from .experiments.scores import Scores as Scores
 from .flow.circuit import circuit as circuit
 from .flow.circuit_result import Circuit as Circuit
 from .flow.conflict import conflict as conflict
@@ -30,8 +35,6 @@ from .flow.logit_lens import logit_lens as logit_lens
 from .flow.logit_lens_result import LogitLens as LogitLens
 from .flow.probe_against_model import probe_against_model as probe_against_model
 from .flow.story import Dissection as Dissection
-from .knowledge_scores.comparison import KnowledgeComparison as KnowledgeComparison
-from .knowledge_scores.comparison import compare_knowledge as compare_knowledge
 from .knowledge_scores.knowledge import knowledge as knowledge
 from .knowledge_scores.result import Knowledge as Knowledge
 from .linear_maps.attribute_lens import AttributeLens as AttributeLens
@@ -40,11 +43,13 @@ from .linear_maps.lre import LRE as LRE
 from .linear_maps.lre import fit_lre as fit_lre
 from .linear_maps.scores import LREScores as LREScores
 from .models.editing.edits import Ablate as Ablate
+from .models.editing.edits import BlockAttention as BlockAttention
 from .models.editing.edits import Hook as Hook
+from .models.editing.edits import Replace as Replace
 from .models.editing.edits import ScaleAttention as ScaleAttention
 from .models.editing.edits import ScaleHeads as ScaleHeads
-from .models.editing.edits import Span as Span
 from .models.editing.edits import Steer as Steer
+from .models.editing.positions import Span as Span
 from .models.load import load_model as load_model
 from .models.model import Model as Model
 from .probing.activations.extraction import extract as extract
@@ -70,6 +75,7 @@ from .probing.explaining.probe import fit_probe as fit_probe
 from .probing.explaining.scan import Scan as Scan
 from .probing.fitting.estimators import FeatureSelector as FeatureSelector
 from .probing.fitting.estimators import ProbeClassifier as ProbeClassifier
+from .results.intervals import interval as interval
 from .results.result import Result as Result
 from .runs.cache import cache_info as cache_info
 from .runs.cache import clear_cache as clear_cache
@@ -82,12 +88,12 @@ from .tracing.result import Trace as Trace
 from .tracing.similarity import similarity as similarity
 from .tracing.studies.consistency import consistency as consistency
 from .tracing.studies.consistency_result import Consistency as Consistency
-from .tracing.studies.known import trace_facts as trace_facts
 from .tracing.studies.known_result import KnownFacts as KnownFacts
 from .tracing.studies.metric_choice import MetricChoice as MetricChoice
 from .tracing.studies.metric_choice import choose_metric as choose_metric
 from .tracing.studies.repair import repair as repair
 from .tracing.studies.repair_result import Repair as Repair
 from .tracing.trace import trace as trace
+from .tracing.trace import trace_facts as trace_facts
 
 __version__: str

@@ -187,9 +187,11 @@ def adopt(hf, **options):
 
 
 def hf_logits(hf, text):
-    """[token, vocab], from the bare model."""
+    """[token, vocab], from the bare model, after a BOS."""
     with torch.no_grad():
-        return hf(torch.tensor([make_tokenizer()(text).input_ids])).logits[0].float()
+        return (
+            hf(torch.tensor([make_tokenizer()(f"<s>{text.removeprefix('<s>')}").input_ids])).logits[0].float()
+        )
 
 
 def assert_near(found, expected, tolerance=1e-4):

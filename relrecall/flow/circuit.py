@@ -15,8 +15,8 @@ from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.flow.circuit_result import CHOOSING, FEWEST_SUBJECTS, TESTING, UNUSED, Circuit, obstacles
-from relrecall.flow.mean_ablation import Ablating, Means, ablated_scores, mean_outputs, single_head_drops
-from relrecall.knowledge_scores.answers import Asking, answers_to
+from relrecall.flow.mean_ablation import MeanAblation, Means
+from relrecall.knowledge_scores.asking import known_without_copying
 from relrecall.models.analysis import analysis
 from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_model
@@ -58,7 +58,7 @@ def circuit(
     only_known: bool = CircuitOptions.only_known,
     random_sets: int = CircuitOptions.random_sets,
     seed: int = CircuitOptions.seed,
-    context: bool | None = ContextOptions.context,
+    context: bool = ContextOptions.context,
     bos: Bos | NotGiven = MentionOptions.bos,
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
@@ -84,8 +84,7 @@ def circuit(
     asked = ask_facts(runner, framing, facts)
     table = asked.table(runner).assign(token=asked.tokens_read(runner))
     if only_known:
-        answers = answers_to(run, [Asking(each, (each.target,)) for each in asked.questions], fast=fast)
-        table["known"] = [answer.is_top for answer in answers]
+        table["known"] = known_without_copying(run, asked.questions, fast=fast)
     table["half"] = _halves(table, seed)
     choosing, testing = (_rows(table, half) for half in (CHOOSING, TESTING))
 
@@ -101,14 +100,15 @@ def circuit(
     counts = head_counts(counts, available, USUAL_MOST_HEADS, are_given=are_listed)
 
     questions = {relation: [asked.questions[row] for row in rows] for relation, rows in choosing.items()}
+    ablations = {relation: MeanAblation(run, own, fast=fast) for relation, own in questions.items()}
     if mean_over == "all":
         pooled = [question for own in questions.values() for question in own]
-        means = dict.fromkeys(questions, mean_outputs(run, pooled, fast=fast))
+        means = dict.fromkeys(questions, MeanAblation(run, pooled, fast=fast).means())
     else:
-        means = {relation: mean_outputs(run, own, fast=fast) for relation, own in questions.items()}
+        means = {relation: own.means() for relation, own in ablations.items()}
     drops = {
-        relation: single_head_drops(run, own, means[relation], fast=fast).mean(0).float()
-        for relation, own in questions.items()
+        relation: own.single_head_drops(means[relation]).mean(0).float()
+        for relation, own in ablations.items()
     }
     found = {relation: ranked(runner, by_head) for relation, by_head in drops.items()}
     chosen = given or found
@@ -150,8 +150,8 @@ def _halves(table: pd.DataFrame, seed: int) -> pd.Series:
         fix = "Add facts"
         if len(usable) < len(table):
             fix = (
-                f"The model says the object for {len(usable)} of these {len(table)} facts. Add facts, try another "
-                "template, or pass only_known=False (--all-facts)"
+                f"The model says the object, and cannot copy it, for {len(usable)} of these {len(table)} facts. Add "
+                "facts, try another template, or pass only_known=False (--all-facts)"
             )
         raise RelrecallError(
             f"There are too few known facts: a circuit needs those of {FEWEST_SUBJECTS} subjects in one relation, "
@@ -194,11 +194,13 @@ class _Test(NamedTuple):
 
     def scores(self, relation: str, questions: dict[int, Question], *, fast: bool) -> pd.DataFrame:
         """Its rows of `Circuit.scores`."""
-        items = [Ablating(question, self.means, self._replaced()) for question in questions.values()]
-        scores = ablated_scores(self.run, items, fast=fast).numpy()
+        replaced = torch.stack([self._replaced() for _ in questions])
+        scores = (
+            MeanAblation(self.run, list(questions.values()), fast=fast).scores(self.means, replaced).numpy()
+        )
         (all_kept, none_kept), n_random = scores[:, :2].T, self.random_sets
         own, random, others = np.split(
-            scores[:, 2:].reshape(len(items), 2, len(self.counts), -1), [1, 1 + n_random], -1
+            scores[:, 2:].reshape(len(questions), 2, len(self.counts), -1), [1, 1 + n_random], -1
         )
         by_set = np.concatenate([own, random.mean(-1, keepdims=True), others], axis=-1)
         kinds = [("chosen", relation), ("random", relation), *self.others]

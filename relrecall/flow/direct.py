@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.datasets.facts import SPANS
@@ -32,7 +32,7 @@ def direct_effects(
     *,
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
-    context: bool | None = RivalOptions.context,
+    context: bool = RivalOptions.context,
     rival: Rivals = RivalOptions.rival,
     by_source: bool = DirectOptions.by_source,
     whole: bool = DirectOptions.whole,
@@ -106,10 +106,20 @@ def effects_of(run: Run, asked: Asked, *, by_source: bool, fast: bool = True) ->
         mixer_effects=mixers,
         source_effects=_by_span(questions, splits, sources) if by_source else None,
         sources=sources,
-        span_effects={name: _by_span(questions, splits, [name])[..., 0] for name in named},
+        has_sources=_having(questions, sources),
+        span_effects={
+            name: _by_span(questions, splits, [name])[..., 0].masked_fill(
+                ~_having(questions, [name])[..., None], torch.nan
+            )
+            for name in named
+        },
         tokens=questions[0].pieces(runner.tokenizer, splits[0].by_token.shape[-1]) if is_single else (),
         token_effects=splits[0].by_token if is_single else None,
     )
+
+
+def _having(questions: Sequence[Question], names: Sequence[str]) -> Bool[Tensor, "fact span"]:
+    return torch.tensor([[bool(question.spans.get(name)) for name in names] for question in questions])
 
 
 def _by_span(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.flow.phrases import describe_question, name_span, over_facts, what_is_followed, what_is_read
@@ -47,8 +47,9 @@ class DirectEffects(Result):
         mixer_effects: In a hybrid model, [fact, layer]: the effect of each recurrent or convolutional layer, which
             has no heads.
         sources: The sources' names, in that order.
+        has_sources: [fact, source]: whether the prompt has any such token. None means that all do.
         span_effects: [fact, layer, head], for the "rival" in a context and for each of the facts' own spans. Their
-            tokens belong to one of the `sources` too.
+            tokens belong to one of the `sources` too. It is NaN for a fact that lacks the span.
         tokens: For one prompt, each token's text.
         token_effects: For one prompt, [layer, head, token].
     """
@@ -61,20 +62,31 @@ class DirectEffects(Result):
     tokens: tuple[str, ...] = ()
     token_effects: Float[Tensor, "layer head token"] | None = None
     sources: tuple[str, ...] = SOURCES
+    has_sources: Bool[Tensor, "fact source"] | None = None
     span_effects: dict[str, Float[Tensor, "fact layer head"]] = field(default_factory=dict)
 
     @property
+    def by_source(self) -> Float[Tensor, "fact layer head source"] | None:
+        """`source_effects`, with NaN where a fact lacks the source, so that a mean leaves that fact out."""
+        if self.source_effects is None or self.has_sources is None:
+            return self.source_effects
+        return self.source_effects.masked_fill(~self.has_sources[:, None, None], float("nan"))
+
+    @property
     def heads(self) -> pd.DataFrame:
-        """By `layer` and `head`: the mean `effect`, its 95% interval over facts, and its part from each source."""
+        """By `layer` and `head`: the mean `effect`, its 95% interval over facts, and its part from each source.
+
+        A part's mean is over the facts that have that source or span.
+        """
         table = mean_over_first_axis(
             self.head_effects, "effect", clusters=fact_clusters(self.facts), layer=None, head=None
         )
-        if self.source_effects is not None:
+        if self.by_source is not None:
             table[[f"from_{source}" for source in self.sources]] = (
-                self.source_effects.mean(0).flatten(0, 1).numpy()
+                self.by_source.nanmean(0).flatten(0, 1).numpy()
             )
         for name, effects in self.span_effects.items():
-            table[f"from_{name}"] = effects.mean(0).flatten().numpy()
+            table[f"from_{name}"] = effects.nanmean(0).flatten().numpy()
         return existing_heads(table, self.settings)
 
     @property
@@ -86,7 +98,7 @@ class DirectEffects(Result):
 
     @property
     def parts(self) -> pd.DataFrame:
-        """Each `part`'s mean `effect`, with its 95% interval. They sum to the mean logit."""
+        """Each `part`'s mean `effect`, with its 95% interval. All are over every fact, and sum to the mean logit."""
         parts = self.facts.filter(PARTS)
         if self.source_effects is not None:
             by_source = pd.DataFrame(self.source_effects.sum((1, 2)).numpy(), columns=list(self.sources))
@@ -155,14 +167,31 @@ def _describe_heads(result: DirectEffects) -> str:
     heads = []
     for name, (place, effect) in zip(head_names(top), top["effect"].items(), strict=True):
         source = ""
-        if result.source_effects is not None:
-            by_source = result.source_effects[:, top["layer"][place], top["head"][place]]
+        if result.by_source is not None:
+            by_source = result.by_source[:, top["layer"][place], top["head"][place]]
             peak = Peak.over(by_source, fact_clusters(result.facts))
             source = f", most of all from {leaders(peak, list(map(name_span, result.sources)))}"
-            source = ", from no clear source" if peak.is_near.all() else source
+            source = (
+                ", from no clear source"
+                if (peak.is_near | by_source.isnan().all(0).numpy()).all()
+                else source
+            )
         heads.append(f"{name} with {effect:+.2f}{source}")
     opening = "The only head that adds to it is" if len(heads) == 1 else "The heads that add most are"
     return f"{opening} {'; '.join(heads)}.{runners_up(result.heads, 'effect', len(top))}"
+
+
+def _lacking(result: DirectEffects) -> str:
+    """A sentence, with a space before it, if only some facts have a source or a span."""
+    having = {name: ~effects[:, 0, 0].isnan() for name, effects in result.span_effects.items()}
+    if result.by_source is not None:
+        having |= zip(result.sources, ~result.by_source[:, 0, 0].isnan().T, strict=True)
+    counts = [
+        f"{int(own.sum()):,} for {name_span(name)}"
+        for name, own in having.items()
+        if own.any() and not own.all()
+    ]
+    return f" Each mean is over the facts that have those tokens: {listed(counts)}." if counts else ""
 
 
 def direct_effect_blocks(result: DirectEffects) -> Page:
@@ -182,7 +211,7 @@ def direct_effect_blocks(result: DirectEffects) -> Page:
     )
     yield Table(
         result.top_heads().dropna(axis=1, how="all"),
-        caption=f"The heads that add most{sources}.",
+        caption=f"The heads that add most{sources}.{_lacking(result)}",
     )
     yield Bars(
         list(parts["part"]),

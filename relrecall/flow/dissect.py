@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
-from relrecall.errors import RelrecallError, Unsupported
+from relrecall.errors import RelrecallError, Unsupported, require_count
 from relrecall.flow.direct import effects_of
 from relrecall.flow.knockout import knock_out
 from relrecall.flow.logit_lens import lens_of
@@ -33,16 +33,12 @@ from relrecall.options.recall import (
 )
 from relrecall.options.tracing import SamplingOptions
 from relrecall.questions.asking import Asked, PromptsOrFacts, Subjects, Targets, ask
-from relrecall.questions.corruption import Noise, noise_level
 from relrecall.questions.targets import spaced_answer
 from relrecall.runs.jobs import Client
-from relrecall.tracing.engine.dispatch import require_traceable, trace_cases
-from relrecall.tracing.engine.restoration import Case, Kind, Restoration, Sever
 from relrecall.tracing.gate import require_threshold
-from relrecall.tracing.result import Trace, make_trace
-from relrecall.tracing.studies.known import GatedFacts
-from relrecall.tracing.studies.known_result import KnownFacts
-from relrecall.tracing.studies.study import Study
+from relrecall.tracing.restoring.dispatch import require_traceable
+from relrecall.tracing.restoring.restoration import Kind, Restoration, Sever
+from relrecall.tracing.tracer import traces_of
 
 Part = TypeVar("Part")
 TRACES: dict[str, tuple[Kind, Sever | None]] = {
@@ -68,7 +64,7 @@ def dissect(
     *,
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
-    context: bool | None = ContextOptions.context,
+    context: bool = ContextOptions.context,
     window: int | None = WindowOptions.window,
     samples: int = SamplingOptions.samples,
     seed: int = SamplingOptions.seed,
@@ -96,7 +92,8 @@ def dissect(
     if not all(question.mentions for question in asked.questions):
         raise RelrecallError("Give subject=, as it stands in the prompt.")
     runner.warn_of_rounding("results")
-    noise = Noise(noise_level(runner, None), samples, seed)
+    require_count(samples=samples)
+    require_count(0, seed=seed)
     facts = asked.facts or _as_facts(runner, framing, asked)
     is_one_prompt = asked.facts is None and len(asked.questions) == 1
     if not is_one_prompt and facts is None:
@@ -104,7 +101,7 @@ def dissect(
             "Several prompts are dissected as facts, so give each once, as a text with a target in words."
         )
 
-    others = subjects_to_swap(asked.questions, swap, noise)
+    others = subjects_to_swap(asked.questions, swap, samples, seed)
     left_out: dict[str, str] = {}
 
     def if_supported(name: str, compute: Callable[[], Part]) -> Part | None:
@@ -126,26 +123,9 @@ def dissect(
     for name, (kind, sever) in TRACES.items():
         if_supported(f"{name} trace", functools.partial(require_traceable, runner, kind))
         if f"{name} trace" not in left_out:
-            restorations[name] = Restoration.of(
-                runner.n_layers,
-                kind,
-                None,
-                subject_only=False,
-                sever=sever,
-                token="subject" if sever else None,
-            )
-    traces: dict[str, Trace | KnownFacts] = {}
-    if restorations and is_one_prompt:
-        (question,) = asked.questions
-        (by_restoration,) = runner.without_waiting(
-            lambda deferring: trace_cases(deferring, [Case(question)], noise, list(restorations.values()))
-        )
-        for (name, restoration), runs in zip(restorations.items(), by_restoration, strict=True):
-            settings = asked.settings | restoration.settings | vars(noise) | {"threshold": threshold}
-            traces[name] = make_trace(runner, question, restoration, runs, settings, "probability")
-    elif restorations:
-        gated = GatedFacts(Study(run, noise), asked._replace(facts=facts), threshold)
-        traces |= {name: gated.traced([restoration]) for name, restoration in restorations.items()}
+            token = "subject" if sever else None
+            restorations[name] = Restoration.of(runner.n_layers, kind, sever=sever, token=token)
+    traces = traces_of(run, asked, restorations, samples=samples, seed=seed, threshold=threshold)
     return Dissection(
         settings=(knocked_out or asked).settings | {"samples": samples, "seed": seed, "threshold": threshold},
         knowledge=None if facts is None else _knowledge(run, facts, framing, asked),
@@ -171,10 +151,11 @@ def _as_facts(runner: Runner, framing: Framing, asked: Asked) -> Facts | None:
     """Typed prompts as facts; None unless those would be asked in the very same tokens."""
     facts = []
     for question in asked.questions:
-        start = question.turns[-1][0] if question.turns else 0
-        answer, offset = runner.tokenizer.decode(question.target), question.mentions[-1][0] - start
+        answer, offset = runner.tokenizer.decode(question.target), question.subject_offset
+        if offset is None:
+            return None
         fact = Fact(question.subject, answer.strip(), "", question.prompt, offset)
-        if offset < 0 or not fact.object or spaced_answer(question, fact.object) != answer:
+        if not fact.object or spaced_answer(question, fact.object) != answer:
             return None
         if framing.located(runner, question.prompt, (offset, offset + len(fact.subject))).ids != question.ids:
             return None

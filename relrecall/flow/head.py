@@ -12,7 +12,7 @@ from relrecall.errors import RelrecallError, require_count
 from relrecall.flow.direct import effects_of
 from relrecall.flow.head_result import Head
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import head_pairs
+from relrecall.models.editing.arguments import head_pairs
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.engine.scoring import rank_of
 from relrecall.models.framing import Chat, Framing, Occurrence
@@ -22,7 +22,7 @@ from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.models.running.weights import Unembedding
-from relrecall.models.verbs import require_heads
+from relrecall.models.sites import require_heads
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, ContextOptions, HeadOptions
@@ -42,7 +42,7 @@ def head(
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
     top: int = HeadOptions.top,
-    context: bool | None = ContextOptions.context,
+    context: bool = ContextOptions.context,
     bos: Bos | NotGiven = MentionOptions.bos,
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
@@ -81,8 +81,8 @@ def head(
         rows.append({"top_tokens": written if view.writes else "", "rank": int(view.rank)} | shares)
     facts = effects.facts[["relation", "subject", "prompt", "target", "token"]].join(pd.DataFrame(rows))
     facts["effect"] = effects.head_effects[:, layer, number].numpy()
-    if effects.source_effects is not None:
-        facts[[f"from_{span}" for span in effects.sources]] = effects.source_effects[:, layer, number].numpy()
+    if effects.by_source is not None:
+        facts[[f"from_{span}" for span in effects.sources]] = effects.by_source[:, layer, number].numpy()
     return Head(
         settings=asked.settings | {"head": pairs[0], "top": top},
         facts=facts,

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.flow.phrases import describe_question, name_span, over_facts, what_is_followed
+from relrecall.flow.phrases import describe_question, guesses, name_span, over_facts, what_is_followed
 from relrecall.plurals import counted
 from relrecall.results.intervals import fact_clusters, mean_over_first_axis
 from relrecall.results.peaks import Peak, in_layers
@@ -17,6 +18,7 @@ from relrecall.results.phrases import describe_framing
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
 
+AVERAGES = ("probabilities", "ratios")
 NOTABLE_COST = 0.1  # of the probability. A knockout that costs less is given no place.
 
 
@@ -25,30 +27,42 @@ class Knockout(Result):
     """How the target's probability changes when the last token cannot attend to a group of tokens.
 
     Attributes:
-        facts: One row per prompt, with its target's `p_clean`, and any rival's `p_rival`.
+        facts: One row per prompt, with its target's `p_clean`, whether greedy decoding gives it (`on_top`), and any
+            rival's `p_rival`.
         changes: By group, [fact, layer]: `p_blocked / p_clean - 1`, for the window centred on that layer. It is
             NaN where a prompt has no token of the group, and where the window holds no layer with attention.
         rival_changes: With a rival, the same for its probability.
+        average: With "probabilities", a curve is the relative change in the facts' mean probability. With "ratios",
+            it is the mean of `changes`.
     """
 
     facts: pd.DataFrame
     changes: dict[str, Float[Tensor, "fact layer"]]
     rival_changes: dict[str, Float[Tensor, "fact layer"]] = field(default_factory=dict)
+    average: str = AVERAGES[0]
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """Each fact's weight in a mean of `changes`, or None if they count alike."""
+        return self._weights("p_clean")
 
     @property
     def change(self) -> dict[str, Float[Tensor, " layer"]]:
-        """By group, [layer]: the mean of `changes` over facts."""
-        return {group: values.nanmean(0) for group, values in self.changes.items()}
+        """By group, [layer]: the change over all the facts, as `average` says."""
+        return {
+            group: torch.tensor(own["change"].to_numpy(), dtype=torch.float32)
+            for group, own in self.layers.groupby("group", sort=False)
+        }
 
     @property
     def layers(self) -> pd.DataFrame:
-        """By `group` and `layer`: the mean `change`, with its 95% interval over facts from `low` to `high`."""
-        return self._means(self.changes)
+        """By `group` and `layer`: that `change`, with its 95% interval over subjects from `low` to `high`."""
+        return self._means(self.changes, "p_clean")
 
     @property
     def rival_layers(self) -> pd.DataFrame | None:
         """The same for the rival, if there is one."""
-        return self._means(self.rival_changes) if self.rival_changes else None
+        return self._means(self.rival_changes, "p_rival") if self.rival_changes else None
 
     @property
     def strongest(self) -> pd.DataFrame:
@@ -65,8 +79,8 @@ class Knockout(Result):
 
     def page(self) -> Page:
         yield Lead(
-            f"{describe_question(self.facts, self.settings)} The last token's attention to each group of tokens was "
-            f"blocked in turn. {describe_costs(self, self.changes)}"
+            f"{describe_question(self.facts, self.settings)}{describe_known(self)} The last token's attention to each "
+            f"group of tokens was blocked in turn. {describe_costs(self, self.changes)}"
         )
         yield knockout_curves(self)
         if self.rival_changes:
@@ -78,20 +92,29 @@ class Knockout(Result):
 
     def __repr__(self) -> str:
         size = f"{counted(len(self.facts), 'prompt')}, window {self.settings['window']}"
-        return f"Knockout({size}. {describe_costs(self, self.changes)})"
+        return f"Knockout({size}.{describe_known(self)} {describe_costs(self, self.changes)})"
 
-    def _means(self, changes: dict[str, Tensor]) -> pd.DataFrame:
-        values = torch.stack(list(changes.values()), dim=1)
-        return mean_over_first_axis(
-            values, "change", clusters=fact_clusters(self.facts), group=list(changes), layer=None
+    def _weights(self, probability: str) -> np.ndarray | None:
+        """The mean of the ratios, weighted by their denominators, is the ratio of the means."""
+        return (
+            self.facts[probability].to_numpy()
+            if self.average == "probabilities" and len(self.facts) > 1
+            else None
         )
+
+    def _means(self, changes: dict[str, Tensor], probability: str) -> pd.DataFrame:
+        values, weights = torch.stack(list(changes.values()), dim=1), self._weights(probability)
+        table = mean_over_first_axis(
+            values, "change", weights, clusters=fact_clusters(self.facts), group=list(changes), layer=None
+        )
+        return table.assign(low=table["low"].clip(lower=-1), count=(~values.isnan()).sum(0).flatten().numpy())
 
 
 def costs(result: Knockout) -> dict[str, Peak]:
     """For each group that has any tokens, the window whose blocking takes away most."""
     clusters = fact_clusters(result.facts)
     return {
-        group: Peak.over(-changes, clusters)
+        group: Peak.over(-changes, clusters, result.weights)
         for group, changes in result.changes.items()
         if not changes.isnan().all()
     }
@@ -101,22 +124,31 @@ def is_notable(cost: Peak) -> bool:
     return cost.is_clear and cost.value >= NOTABLE_COST
 
 
+def describe_known(result: Knockout) -> str:
+    """A sentence, with a space before it, on how many of the answers the model gives."""
+    on_top = result.facts.loc[~guesses(result.facts), "on_top"].dropna()
+    if len(on_top) == 1:
+        return "" if on_top.all() else " Greedy decoding does not give the answer."
+    return f" Greedy decoding gives {on_top.sum():,} of the {len(on_top):,} answers." if len(on_top) else ""
+
+
 def describe_costs(result: Knockout, groups: Iterable[str]) -> str:
     peaks, sentences = costs(result), []
     at = "in" if result.settings["window"] == 1 else "around"
+    whole = "the probability" if result.weights is None else "the mean probability"
     for group in groups:
         blocking = f"Blocking {name_span(group)}"
         if (peak := peaks.get(group)) is None:
             sentences.append(f"No token before the last belongs to {name_span(group)}.")
         elif is_notable(peak):
-            size = f"{peak.written('.0%')} of the probability"
+            size = f"{peak.written('.0%')} of {whole}"
             sentences.append(f"{blocking} costs most {in_layers(peak, size, at)}.")
         elif peak.is_clear:
-            sentences.append(f"{blocking} costs at most {peak.written('.1%')} of the probability.")
+            sentences.append(f"{blocking} costs at most {peak.written('.1%')} of {whole}.")
         elif len(result.facts) == 1:
             sentences.append(f"{blocking} costs nothing in any window.")
         else:
-            sentences.append(f"{blocking} has no clear peak: its largest mean cost is {peak.written('.0%')}.")
+            sentences.append(f"{blocking} has no clear peak: its largest cost is {peak.written('.0%')}.")
     return " ".join(sentences)
 
 
@@ -124,6 +156,7 @@ def knockout_curves(result: Knockout, of: str = "") -> Curves:
     layers = result.rival_layers if of == "rival" else result.layers
     assert layers is not None
     window = result.settings["window"]
+    means = "means of each fact's own change" if result.weights is None else "changes in the mean probability"
     return Curves(
         layers.assign(**{name: 100 * layers[name] for name in ("change", "low", "high")}),
         x="layer",
@@ -134,6 +167,6 @@ def knockout_curves(result: Knockout, of: str = "") -> Curves:
         y_title=f"change in the {of or what_is_followed(result.facts)}'s probability (%)",
         caption=(
             f"In {counted(window, 'layer')} at a time, the last token may not attend to one group of tokens. A dip "
-            f"shows where it needs them.{over_facts(len(result.facts))}"
+            f"shows where it needs them.{over_facts(len(result.facts), means)}"
         ),
     )

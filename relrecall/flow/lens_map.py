@@ -1,36 +1,32 @@
 """The logit lens at every token, for several targets at once."""
 
 import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from relrecall.errors import RelrecallError, warn
-from relrecall.flow.lens_map_result import LensMap
+from relrecall.flow.lens import Looking, look
+from relrecall.flow.lens_map_result import AFTER, BEFORE, LAST_TOKEN, OPENING, PROMPT, SUBJECT, LensMap
 from relrecall.models.analysis import analysis
-from relrecall.models.engine.batches import read_states
-from relrecall.models.engine.scoring import padded, rank_of
 from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
+from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
-from relrecall.models.verbs import unembedded
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, LensMapOptions
 from relrecall.plurals import counted
 from relrecall.questions.asking import PromptsOrFacts, Subjects, ask
-from relrecall.questions.targets import with_target
+from relrecall.questions.targets import PART_OF_A_LETTER, common_start, with_target
 from relrecall.runs.jobs import Client
-from relrecall.runs.transfers import upload
 
 
 @analysis(AnswerOptions, LensMapOptions, MentionOptions, RunningOptions)
@@ -40,7 +36,7 @@ def lens_map(
     *,
     targets: str | Sequence[str] | Sequence[Sequence[str]] = LensMapOptions.targets,
     subject: Subjects = AnswerOptions.subject,
-    context: bool | None = LensMapOptions.context,
+    context: bool = LensMapOptions.context,
     bos: Bos | NotGiven = MentionOptions.bos,
     chat: Chat | NotGiven = MentionOptions.chat,
     occurrence: Occurrence = MentionOptions.occurrence,
@@ -49,7 +45,8 @@ def lens_map(
 ) -> LensMap:
     """Unembed the residual of every token at every layer, and look there for each target's first token.
 
-    A blank token before that, as before a number, is appended to the prompt.
+    A blank token before that, as before a number, is appended to the prompt. Peaks are sought from the subject's last
+    token on.
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
@@ -64,73 +61,43 @@ def lens_map(
     sought = [
         _sought(runner, question, own) for question, own in zip(asked.questions, by_prompt, strict=True)
     ]
-    items = [_item(list(own.values())) for own in sought]
-    decode, tables = functools.cache(lambda token: runner.tokenizer.decode([token])), []
-    for fact, (item, own, found) in enumerate(
-        zip(items, sought, Run(runner, cache, client).map(_MAP, items), strict=True)
+    # A blank token that opens a target joins the prompt, and becomes its last. So such targets get a run of their own.
+    groups = [(fact, group) for fact, own in enumerate(sought) for group in _by_opening(own)]
+    lookings = [_looking([each.question for each in group]) for _, group in groups]
+    starts = _reading_starts(asked.questions)
+    decode, tables = functools.cache(lambda token: runner.tokenizer.decode([token])), {}
+    for (fact, group), looking, found in zip(
+        groups, lookings, look(Run(runner, cache, client), lookings, 1), strict=True
     ):
-        target, position, layer = np.indices(found.ranks.shape).reshape(3, -1)
-        cells = {
-            "fact": fact,
-            "target": np.array(list(own))[target],
-            "target_token": np.array(list(map(decode, item.tokens)))[target],
-            "position": position,
-            "token": np.array(item.question.pieces(runner.tokenizer))[position],
-            "layer": layer,
-            "probability": found.log_probabilities.flatten().double().exp(),
-            "rank": found.ranks.flatten(),
-            "top_token": list(map(decode, found.tops[position, layer].tolist())),
-        }
-        tables.append(pd.DataFrame(cells))
-    settings = dict(asked.settings)
-    if "context" in settings.pop("unused", ()):  # a fact's rival is always looked for
-        settings["unused"] = ["context"]
+        position, layer = np.indices(found.ranks.shape[:2]).reshape(2, -1)
+        for place, target in enumerate(group):
+            cells = {
+                "fact": fact,
+                "sought": target.sought,
+                "target": target.name,
+                "target_token": decode(looking.tokens[0][place]),
+                "position": position,
+                "token": np.array(looking.question.pieces(runner.tokenizer))[position],
+                "role": np.array(_roles(looking.question, starts[fact]))[position],
+                "layer": layer,
+                "probability": found.log_probabilities[..., place].flatten().double().exp(),
+                "rank": found.ranks[..., place].flatten(),
+                "top_token": list(map(decode, found.top_tokens.flatten().tolist())),
+            }
+            tables[fact, target.name] = pd.DataFrame(cells)
     return LensMap(
-        settings=settings,
+        settings=asked.settings,
         facts=asked.table(runner).drop(columns=["target", "is_guess"], errors="ignore"),
-        cells=pd.concat(tables, ignore_index=True),
+        cells=pd.concat(
+            [tables[fact, each.name] for fact, own in enumerate(sought) for each in own], ignore_index=True
+        ),
     )
 
 
-class _Item(NamedTuple):
+class _Target(NamedTuple):
+    sought: str  # what it is to every prompt: the "object", the "rival", or "target 1" and so on
+    name: str
     question: Question
-    tokens: tuple[int, ...]  # those that are sought
-
-    @property
-    def cache_key(self) -> object:
-        return self.question.cache_key, self.tokens
-
-
-class _Readings(NamedTuple):
-    log_probabilities: Float[Tensor, "target token layer"]
-    ranks: Int[Tensor, "target token layer"]
-    tops: Int[Tensor, "token layer"]
-
-
-def _read(runner: Runner, items: Sequence[_Item]) -> list[_Readings]:
-    paths = [item.question.path() for item in items]
-    lengths = [len(path.ids) for path in paths]
-    residuals = read_states(runner, paths, list(map(range, lengths)), ["resid"])["resid"]
-    of_rows = torch.tensor(lengths) * runner.n_layers
-    sought = upload(
-        padded([item.tokens for item in items], 0).repeat_interleave(of_rows, dim=0), runner.device
-    )
-
-    def measure(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-        ranks = torch.stack([rank_of(logits, tokens) for tokens in sought[rows].T], dim=1)
-        return logits.gather(1, sought[rows]) - logits.logsumexp(1, keepdim=True), ranks, logits.argmax(1)
-
-    measured = zip(*unembedded(runner, residuals.flatten(0, 1), measure), strict=True)
-    by_item = (torch.cat(parts).unflatten(0, (-1, runner.n_layers)).split(lengths) for parts in measured)
-    return [
-        _Readings(
-            log_probabilities.movedim(2, 0)[: len(item.tokens)], ranks.movedim(2, 0)[: len(item.tokens)], tops
-        )
-        for item, log_probabilities, ranks, tops in zip(items, *by_item, strict=True)
-    ]
-
-
-_MAP = Task("lens map", 1, "Reading the lens", _read, _Readings, lambda item: 8 * len(item.question.ids))
 
 
 def _targets_by_prompt(targets: Any, count: int) -> list[list[str]]:
@@ -144,22 +111,63 @@ def _targets_by_prompt(targets: Any, count: int) -> list[list[str]]:
     return list(map(list, by_prompt))
 
 
-def _item(followed: Sequence[Question]) -> _Item:
-    """One prompt with its targets' tokens. A blank token that opens a target joins it, so that the next is reached."""
-    longest = max(followed, key=lambda each: each.last)
-    any_token = 0  # a target's last token is never run
-    start = longest.read.start
-    question = replace(longest, target=(*longest.target[:start], any_token), read=range(start, start + 1))
-    return _Item(question, tuple(each.target[each.read.start] for each in followed))
-
-
-def _sought(runner: Runner, question: Question, targets: Sequence[str]) -> dict[str, Question]:
-    """The question with each target, by name. A fact's object and rival come first."""
+def _sought(runner: Runner, question: Question, targets: Sequence[str]) -> list[_Target]:
+    """A fact's object and rival come first."""
     fact = question.fact
-    names = [*(name for name in (fact.object, fact.rival) if name), *targets] if fact else targets
-    followed = {name: with_target(runner, question, name) for name in names}
-    followed = followed or {runner.tokenizer.decode(question.target).strip(): question}
-    tokens = {name: each.target[each.read.start] for name, each in followed.items()}
+    names = {"object": fact.object, "rival": fact.rival} if fact else {}
+    names |= {f"target {number}": name for number, name in enumerate(targets, 1)}
+    distinct: dict[str, _Target] = {}
+    for sought, name in names.items():
+        if name is not None:
+            distinct.setdefault(
+                name, _Target(sought, name, with_target(runner, replace(question, rival=()), name))
+            )
+    followed = list(distinct.values()) or [
+        _Target("prediction", runner.tokenizer.decode(question.target).strip(), question)
+    ]
+    tokens = {name: each.target[each.read.start] for _, name, each in followed}
+    for name, token in tokens.items():
+        if PART_OF_A_LETTER in runner.tokenizer.decode([token]):
+            raise RelrecallError(
+                f"A state predicts one token, and the first of {name!r} is only a part of a letter, which many words "
+                "share. logit_lens reads a whole letter, at the last token."
+            )
     if len(set(tokens.values())) < len(tokens):
         warn(f"Some of the targets {list(tokens)} begin with the same token, so their maps are the same.")
     return followed
+
+
+def _by_opening(targets: Sequence[_Target]) -> list[list[_Target]]:
+    groups = defaultdict(list)
+    for each in targets:
+        groups[each.question.target[: each.question.read.start]].append(each)
+    return list(groups.values())
+
+
+def _looking(followed: Sequence[Question]) -> Looking:
+    """Every position of a prompt, with the first token that is read of each of its targets."""
+    start = followed[0].read.start
+    question = replace(followed[0], target=followed[0].target[: start + 1], read=range(start, start + 1))
+    positions = range(question.last + 1)
+    return Looking(question, positions, [[each.target[start] for each in followed]] * len(positions))
+
+
+def _reading_starts(questions: Sequence[Question]) -> list[int]:
+    """For a prompt with no subject, the first token that is its own: past any BOS, and any opening that all share."""
+    prompts = list(dict.fromkeys(question.ids for question in questions))
+    shared = len(common_start(prompts)) if len(prompts) > 1 else 0
+    return [
+        max(shared, next(place for place in itertools.count() if place not in question.prefix))
+        for question in questions
+    ]
+
+
+def _roles(question: Question, start: int) -> list[str]:
+    end = question.subject_tokens[-1] if question.subject_tokens else None
+    if end is None:
+        roles = [OPENING if place < start else PROMPT for place in range(question.last)]
+    else:
+        roles = [
+            BEFORE if place < end else SUBJECT if place == end else AFTER for place in range(question.last)
+        ]
+    return [*roles, LAST_TOKEN]

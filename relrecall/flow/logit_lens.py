@@ -3,28 +3,20 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
 
 from relrecall.errors import require_count
+from relrecall.flow.lens import Looking, Sightings, look
 from relrecall.flow.logit_lens_result import POSITIONS, SUBLAYERS, LogitLens
 from relrecall.models.analysis import analysis
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.engine.budget import budget_of, token_bytes
-from relrecall.models.engine.scoring import Scorer, rank_of
 from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
+from relrecall.models.resuming import Run
 from relrecall.models.running.tokenizer import Bos
-from relrecall.models.running.weights import Unembedding
-from relrecall.models.verbs import unembedded
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, LensOptions, RivalOptions
@@ -32,7 +24,6 @@ from relrecall.questions.asking import Asked, PromptsOrFacts, Rivals, Subjects, 
 from relrecall.questions.predictions import PREDICTIONS, is_unfinished
 from relrecall.questions.targets import NUMBER
 from relrecall.runs.jobs import Client
-from relrecall.runs.transfers import upload
 
 
 @analysis(AnswerOptions, RivalOptions, MentionOptions, RunningOptions, LensOptions, PathOptions)
@@ -42,7 +33,7 @@ def logit_lens(
     *,
     subject: Subjects = AnswerOptions.subject,
     target: Targets = AnswerOptions.target,
-    context: bool | None = RivalOptions.context,
+    context: bool = RivalOptions.context,
     rival: Rivals = RivalOptions.rival,
     top: int = LensOptions.top,
     whole: bool = LensOptions.whole,
@@ -68,74 +59,16 @@ def logit_lens(
     return lens_of(Run(runner, cache, client), asked, top, fast=fast)
 
 
-class Readings(NamedTuple):
-    """One question's. There is a reading for each token that is read, and a last one at any subject.
-
-    Attributes:
-        log_probabilities: Of the token that each reading looks for.
-        ranks: Of that token.
-        top_tokens: The likeliest first.
-        sublayer_tops: The top token of each sublayer's output at the first reading, with no norm.
-        whole_log_probability: The model's own, of the whole target.
-    """
-
-    log_probabilities: Float[Tensor, "reading layer"]
-    ranks: Int[Tensor, "reading layer"]
-    top_tokens: Int[Tensor, "reading layer top"]
-    sublayer_tops: Int[Tensor, "sublayer layer"]
-    whole_log_probability: Float[Tensor, ""]
+def read_lens(run: Run, questions: Sequence[Question], top: int, *, fast: bool = True) -> list[Sightings]:
+    """At each position that is read, and then at any subject: the target's token there, and any rival's."""
+    return look(run, list(map(_looking, questions)), top, sublayers=True, fast=fast)
 
 
-def read_lens(run: Run, questions: Sequence[Question], top: int, *, fast: bool = True) -> list[Readings]:
-    run.runner.require("unembedding", "The logit lens")
-    return run.map(_LENS, questions, top=min(top, run.runner.vocabulary), fast=fast)
-
-
-def _read(runner: Runner, questions: Sequence[Question], top: int, fast: bool) -> list[Readings]:
-    unembedding = Unembedding(runner.network)
-    at_once = max(1, budget_of(runner, token_bytes(runner)).tokens)
-
-    def read(batch: Batch) -> list[Readings]:
-        own, scorer = batch.own(questions), Scorer.of(batch)
-        sought = [_sought(question) for question in own]
-        at_readings = batch.tokens([position for position, _ in each] for each in sought)
-        at_last = batch.tokens([question.last] for question in own)
-        states, logits = batch.read(
-            {"resid": at_readings.of} | dict.fromkeys(SUBLAYERS, at_last.of), scorer.logits_at
-        )
-        tokens = upload(
-            [token for each in sought for _, token in each for _ in range(runner.n_layers)], runner.device
-        )
-
-        def measure(logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
-            log_probabilities = logits.gather(1, tokens[rows, None])[:, 0] - logits.logsumexp(1)
-            return log_probabilities, rank_of(logits, tokens[rows]), logits.topk(top).indices
-
-        measured = zip(*unembedded(runner, states["resid"].flatten(0, 1), measure), strict=True)
-        by_question = [
-            torch.cat(parts).unflatten(0, (-1, runner.n_layers)).split(list(map(len, sought)))
-            for parts in measured
-        ]
-        outputs = torch.stack([states[sublayer] for sublayer in SUBLAYERS], dim=1)
-        tops = torch.cat(
-            [unembedding.project(rows).argmax(1) for rows in outputs.flatten(0, 2).split(at_once)]
-        )
-        wholes = scorer.by_token(logits.log_softmax(-1)).sum(1)
-        return list(map(Readings, *by_question, tops.view(outputs.shape[:3]), wholes))
-
-    paths = [question.path() for question in questions]
-    by_batch = run_paths(runner, paths, read, fast=fast, bytes_per_token=token_bytes(runner, states=1))
-    return [readings for part in by_batch for readings in part]
-
-
-def _sought(question: Question) -> list[tuple[int, int]]:
-    """Each reading's position, and the token that it looks for."""
-    tokens = [question.target[place] for place in question.read]
-    at_subject = [(position, tokens[0]) for position in question.subject_tokens[-1:]]
-    return [*zip(question.read_positions, tokens, strict=True), *at_subject]
-
-
-_LENS = Task("logit lens", 1, "Reading the lens", _read, Readings, lambda question, **_: len(question.ids))
+def _looking(question: Question) -> Looking:
+    answers = [question.target, question.rival] if question.rival else [question.target]
+    tokens = [[answer[place] for answer in answers] for place in question.read]
+    at_subject = question.subject_tokens[-1:]
+    return Looking(question, [*question.read_positions, *at_subject], tokens + tokens[: len(at_subject)])
 
 
 def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens:
@@ -148,6 +81,7 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
     for fact, (question, readings) in enumerate(zip(asked.questions, by_question, strict=True)):
         n_read = len(question.read)
         log_probabilities, ranks, tops, sublayer_tops, whole = (part.numpy() for part in readings)
+        log_probabilities, ranks = log_probabilities[..., 0], ranks[..., 0]
         at_last = (log_probabilities[:n_read].sum(0), ranks[:n_read].max(0), tops[0])
         at_subject = zip(log_probabilities[n_read:], ranks[n_read:], tops[n_read:], strict=True)
         for position, layers in zip(POSITIONS, [at_last, *at_subject], strict=False):
@@ -175,12 +109,8 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
         )
     table = pd.DataFrame(cells, columns=["fact", "position", "layer", "probability", "rank", "top_tokens"])
     if asked.questions[0].rival:  # one token is read, so there is a reading for each position
-        of_rivals = read_lens(run, [question.for_rival() for question in asked.questions], top, fast=fast)
-        own, other = (
-            torch.cat([each.log_probabilities for each in side]).flatten().double()
-            for side in (by_question, of_rivals)
-        )
-        rival_ranks = torch.cat([each.ranks for each in of_rivals]).flatten()
+        own, other = torch.cat([each.log_probabilities for each in by_question]).flatten(0, 1).double().T
+        rival_ranks = torch.cat([each.ranks[..., 1] for each in by_question]).flatten()
         table = table.assign(rival_probability=other.exp(), rival_rank=rival_ranks, logit_diff=own - other)
     return LogitLens(
         settings=asked.settings | {"top": top},
@@ -190,7 +120,7 @@ def lens_of(run: Run, asked: Asked, top: int, *, fast: bool = True) -> LogitLens
     )
 
 
-def _predictions(run: Run, questions: Sequence[Question], by_question: Sequence[Readings]) -> list[str]:
+def _predictions(run: Run, questions: Sequence[Question], by_question: Sequence[Sightings]) -> list[str]:
     """The model's top token after each prompt. Where a number is expected, it is followed to the end of one."""
     decode = run.runner.tokenizer.decode
     texts = [decode([int(readings.top_tokens[0, -1, 0])]) for readings in by_question]

@@ -1,117 +1,90 @@
 """Replacing sets of heads by their means, at the token whose prediction is read.
 
-A number has several such tokens. Each is a reading of its own, after those before it, with a mean of its own.
+A number has several such tokens. Each is asked for on its own, after those before it, and has a mean of its own.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
 import torch
-import xxhash
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.models.engine.batches import Batch, run_paths
+from relrecall.experiments.questions import Questions
+from relrecall.experiments.scores import TARGET
+from relrecall.models.editing.edits import Replace
+from relrecall.models.editing.positions import Span
 from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
-from relrecall.questions.head_sets import all_heads, head_mask
-from relrecall.questions.variants import Reading, score_variants
-from relrecall.runs.transfers import upload
+from relrecall.models.resuming import Run
+from relrecall.questions.asking import Asked
+from relrecall.questions.head_sets import all_heads
 
-Means = Float[Tensor, "reading layer head d_head"]
+Means = Float[Tensor, "digit layer head d_head"]
+READER = Span("the token that is read")
 
 
-class Ablating(NamedTuple):
-    """A question, and for each variant the heads that are `replaced` by their `means`."""
+class MeanAblation:
+    """Some questions, whose heads are read and replaced."""
 
-    question: Question
-    means: Means
-    replaced: Bool[Tensor, "variant layer head"]
-
-    @property
-    def cache_key(self) -> object:
-        tensors = (self.means, self.replaced)
-        return self.question.cache_key, [
-            xxhash.xxh3_128_hexdigest(each.numpy().tobytes()) for each in tensors
+    def __init__(self, run: Run, questions: Sequence[Question], *, fast: bool = True) -> None:
+        self._runner, self._n_questions = run.runner, len(questions)
+        digits = [
+            (row, digit) for row, question in enumerate(questions) for digit in range(len(question.read))
         ]
-
-
-class _Outputs(NamedTuple):
-    z: Float[Tensor, "reading layer head d_head"]
-
-
-class _Scores(NamedTuple):
-    log_probabilities: Float[Tensor, " variant"]
-
-
-def mean_outputs(run: Run, questions: Sequence[Question], *, fast: bool) -> Means:
-    """Each head's mean `z` at the questions' first reading, at the second of those that have one, and so on."""
-    outputs = [each.z for each in run.map(_OUTPUTS, questions, fast=fast)]
-    return torch.stack(
-        [
-            torch.stack([z[reading] for z in outputs if reading < len(z)]).mean(0)
-            for reading in range(max(map(len, outputs)))
-        ]
-    )
-
-
-def ablated_scores(run: Run, items: Sequence[Ablating], *, fast: bool) -> Float[Tensor, "question variant"]:
-    """The log-probability of what is read of each target. All items must have as many variants."""
-    return torch.stack([each.log_probabilities for each in run.map(_ABLATING, items, fast=fast)]).double()
-
-
-def single_head_drops(
-    run: Run, questions: Sequence[Question], means: Means, *, fast: bool
-) -> Float[Tensor, "question layer head"]:
-    """How far that falls when each head alone is replaced. It is NaN in a layer that has no heads."""
-    runner, heads = run.runner, all_heads(run.runner)
-    replaced = torch.from_numpy(
-        np.array([head_mask(runner, each) for each in [[], *([head] for head in heads)]])
-    )
-    scores = ablated_scores(run, [Ablating(question, means, replaced) for question in questions], fast=fast)
-    drops = scores.new_full((len(questions), runner.n_layers, runner.n_heads), torch.nan)
-    drops[:, replaced.any(0)] = scores[:, :1] - scores[:, 1:]
-    return drops
-
-
-def _read_outputs(runner: Runner, questions: Sequence[Question], fast: bool) -> list[_Outputs]:
-    def read(batch: Batch) -> Tensor:
-        tokens = batch.tokens(question.read_positions for question in batch.own(questions))
-        return batch.read({"z": tokens.of})[0]["z"]
-
-    z = torch.cat(list(run_paths(runner, [question.path() for question in questions], read, fast=fast)))
-    return list(map(_Outputs, z.split([len(question.read) for question in questions])))
-
-
-def _score(runner: Runner, items: Sequence[Ablating], fast: bool) -> list[_Scores]:
-    readings, owners, means = [], [], []
-    for owner, item in enumerate(items):
-        for number, place in enumerate(item.question.read):
-            readings.append(Reading(item.question, place))
-            owners.append(owner)
-            means.append(item.means[min(number, len(item.means) - 1)])  # the means may be of shorter numbers
-    owner_of, mean_of = upload(owners, runner.device), upload(torch.stack(means), runner.device)
-    replaced = upload(torch.stack([item.replaced for item in items]), runner.device)
-
-    def change(site: str, layer: int, reading: Tensor, variant: Tensor, z: Tensor) -> Tensor:
-        return torch.where(
-            replaced[:, :, layer, :, None][owner_of[reading], variant], mean_of[:, layer][reading], z
+        self._rows, self._digits = torch.tensor(digits).T
+        self._asked = Questions(
+            run, Asked([_at_digit(questions[row], digit) for row, digit in digits], {}), fast=fast
         )
 
-    scores = score_variants(runner, readings, replaced.shape[1], ["z"], change, fast=fast).log_probability
-    return list(map(_Scores, scores.new_zeros(replaced.shape[:2]).index_add_(0, owner_of, scores)))
+    def means(self) -> Means:
+        """Each head's mean `z` at the first token that is read, at the second where there is one, and so on."""
+        z = self._asked.read("z", token=READER)
+        return torch.stack([z[self._digits == digit].mean(0) for digit in self._digits.unique()])
+
+    def single_head_drops(self, means: Means) -> Float[Tensor, "question layer head"]:
+        """How far the log-probability falls when each head alone is replaced. It is NaN in a layer without heads."""
+        heads, values = all_heads(self._runner), self._values(means)
+        unedited, ablated = self._scores(
+            {
+                (layer, head): Replace("z", layer, values[:, layer, head], head=head, token=READER)
+                for layer, head in heads
+            }
+        )
+        drops = ablated.new_full((self._n_questions, self._runner.n_layers, self._runner.n_heads), torch.nan)
+        drops[:, *torch.tensor(heads).T] = unedited[:, None] - ablated
+        return drops
+
+    def scores(
+        self, means: Means, replaced: Bool[Tensor, "question variant layer head"]
+    ) -> Float[Tensor, "question variant"]:
+        """The log-probability of what is read, with the heads that are `replaced`."""
+        values, shares = self._values(means), replaced[self._rows].unbind(1)
+        variants = [Replace("z", None, values, share=share, token=READER) for share in shares]
+        return self._scores(dict(enumerate(variants)))[1]
+
+    def _values(self, means: Means) -> Tensor:
+        """One for all, or each digit's. The means may be of shorter numbers."""
+        return means[self._digits.clamp(max=len(means) - 1)] if self._digits.any() else means[:1]
+
+    def _scores(self, variants: Mapping[Any, Replace]) -> tuple[Tensor, Tensor]:
+        scores = self._asked.score(variants)
+        unedited, edited = (
+            torch.tensor(scores.with_no_edit("log_probability")),
+            scores.log_probabilities[TARGET],
+        )
+        return self._by_question(unedited), self._by_question(edited.double())
+
+    def _by_question(self, by_digit: Tensor) -> Tensor:
+        return by_digit.new_zeros(self._n_questions, *by_digit.shape[1:]).index_add_(0, self._rows, by_digit)
 
 
-_OUTPUTS = Task(
-    "head outputs", 1, "Reading heads", _read_outputs, _Outputs, lambda question, fast: len(question.ids)
-)
-_ABLATING = Task(
-    "mean ablation",
-    1,
-    "Ablating heads",
-    _score,
-    _Scores,
-    lambda item, fast: len(item.question.ids) + len(item.replaced) * len(item.question.read),
-)
+def _at_digit(question: Question, digit: int) -> Question:
+    """The question whose target is one token of what is read, and whose prompt has those before it."""
+    place, encoding = question.read[digit], question.encoding
+    end = (len(encoding.text),) * 2
+    encoding = replace(
+        encoding, ids=encoding.ids + question.target[:place], offsets=encoding.offsets + (end,) * place
+    )
+    spans = {**question.spans, "subject": question.subject_tokens, READER.name: (question.last + digit,)}
+    return replace(question, encoding=encoding, named=spans, target=(question.target[place],), read=range(1))

@@ -12,24 +12,23 @@ from relrecall.flow.dependence import caveat, describe_swaps
 from relrecall.flow.direct_result import DirectEffects, describe_writers, direct_effect_blocks
 from relrecall.flow.knockout_result import Knockout, costs, describe_costs, is_notable, knockout_curves
 from relrecall.flow.logit_lens_result import LogitLens, describe_emergence, rank_curves
-from relrecall.flow.phrases import describe_question, guesses, over_facts, what_is_followed
+from relrecall.flow.phrases import describe_question, guesses, what_is_followed
 from relrecall.knowledge_scores.result import Knowledge, describe_said
 from relrecall.plurals import counted
-from relrecall.results.intervals import mean_over_first_axis
 from relrecall.results.peaks import HEAD_NAMES, Peak
-from relrecall.results.phrases import decimals, describe_framing
+from relrecall.results.phrases import decimals
 from relrecall.results.result import Page, Result
 from relrecall.tracing.phrases import describe_at_subject
-from relrecall.tracing.result import Trace, describe_strongest, effect_maps
+from relrecall.tracing.result import Trace, describe_strongest
+from relrecall.tracing.severing import maps_of, severed_curves
 from relrecall.tracing.studies.averages import ROLES
 from relrecall.tracing.studies.known_result import (
     KnownFacts,
     describe_gated,
     describe_heads,
-    mean_maps,
     traced_clusters,
 )
-from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Note
+from relrecall.views.blocks import Heading, Lead, Note
 
 KNOWS, ENRICHED, TRAVELS, EMERGES, WRITES = QUESTIONS = (
     "Does the model know it?",
@@ -132,12 +131,12 @@ def _page(parts: Dissection) -> Page:
     answers, doubts, effects, traces = _story(parts), _doubts(parts), parts.direct_effects, parts.traces
     yield Lead(f"{describe_question(parts.lens.facts, parts.lens.settings)} {answers[KNOWS]}")
     figures: dict[str, list[Any]] = {
-        ENRICHED: [*_heat_maps(traces["resid"]), *_severed_curves(parts)] if "resid" in traces else [],
+        ENRICHED: [*maps_of(traces["resid"]), *_severed_curves(parts)] if "resid" in traces else [],
         TRAVELS: [knockout_curves(parts.knockout)] if parts.knockout else [],
         EMERGES: [rank_curves(parts.lens)],
         WRITES: [
             *(direct_effect_blocks(effects) if effects else [HEAD_NAMES] * ("head" in traces)),
-            *(_heat_maps(traces["head"]) if "head" in traces else ()),
+            *(maps_of(traces["head"]) if "head" in traces else ()),
         ],
     }
     for question, blocks in figures.items():
@@ -237,27 +236,5 @@ def _at_subject(parts: Dissection) -> dict[str, Float[Tensor, "fact layer"]]:
 
 
 def _severed_curves(parts: Dissection) -> Page:
-    effects = _at_subject(parts)
-    if not effects:
-        return
-    names = [name.replace("resid", "nothing severed") for name in effects]
-    clusters = _clusters(parts.traces["resid"])
-    table = mean_over_first_axis(
-        torch.stack(list(effects.values()), 1), "effect", clusters=clusters, trace=names, layer=None
-    )
-    yield Curves(
-        table,
-        x="layer",
-        y="effect",
-        by="trace",
-        title=f"Restoring the subject's last token, {describe_framing(parts.lens.settings)}",
-        y_title="indirect effect (probability)",
-        caption=(
-            "Where a severed curve lies below the unsevered one, the restored state needs that token's later MLPs, "
-            f"or its attention, to act.{over_facts(len(effects['resid']))}"
-        ),
-    )
-
-
-def _heat_maps(result: Trace | KnownFacts) -> list[HeatMaps]:
-    return [effect_maps([result])] if isinstance(result, Trace) else list(mean_maps(result))
+    names = ("resid", "mlp severed", "attn severed")
+    return severed_curves({name.replace("resid", "nothing severed"): parts.traces[name] for name in names})

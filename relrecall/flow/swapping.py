@@ -1,6 +1,5 @@
 """Does an answer depend on its subject? Noise cannot tell, as it also destroys one that every subject gets."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,16 +10,17 @@ import pandas as pd
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError
+from relrecall.experiments.questions import Questions
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run
-from relrecall.questions.corruption import Noise, other_subjects, with_subject
-from relrecall.questions.searches import Continuation, continued
+from relrecall.questions.asking import Asked
+from relrecall.questions.corruption import other_subjects, with_subject
 from relrecall.questions.targets import with_target
 
 Swap = str | Sequence[str] | Facts | None
 
 
-def subjects_to_swap(questions: Sequence[Question], swap: Swap, noise: Noise) -> list[list[str]]:
+def subjects_to_swap(questions: Sequence[Question], swap: Swap, samples: int, seed: int) -> list[list[str]]:
     """For each question: those that were named, or some drawn from the facts given, or from the other questions."""
     given: list[Any] = [] if swap is None else list(swap) if _is_collection(swap) else [swap]
     if swap is None:
@@ -34,8 +34,8 @@ def subjects_to_swap(questions: Sequence[Question], swap: Swap, noise: Noise) ->
         raise RelrecallError(
             f"swap takes other subjects' names, or facts to draw them from; not {swap!r:.60}."
         )
-    generator = np.random.default_rng(noise.seed)
-    return [[pool[place] for place in generator.permutation(len(pool))[: noise.samples]] for pool in pools]
+    generator = np.random.default_rng(seed)
+    return [[pool[place] for place in generator.permutation(len(pool))[:samples]] for pool in pools]
 
 
 def swapped_probabilities(
@@ -49,9 +49,8 @@ def swapped_probabilities(
             swapped.append(with_target(run.runner, with_subject(run.runner, question, name), question.target))
     if not rows:
         return None
-    scores = continued(run, [Continuation(question.path()) for question in swapped])
-    table = pd.DataFrame(rows, columns=["fact", "subject", "other"])
-    return table.assign(probability=[math.exp(sum(score.log_probabilities)) for score in scores])
+    probabilities = Questions(run, Asked(swapped, {})).score().probabilities()
+    return pd.DataFrame(rows, columns=["fact", "subject", "other"]).assign(probability=probabilities)
 
 
 def _relation(question: Question) -> str:

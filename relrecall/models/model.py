@@ -1,8 +1,8 @@
 """A language model with its public verbs. An edited model is a model too."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -10,14 +10,14 @@ from torch import Tensor
 
 from relrecall.models import verbs
 from relrecall.models.editing.edits import Edit
+from relrecall.models.engine.generation import generate
 from relrecall.models.framing import Chat, Framing, given
-from relrecall.models.loading.tracking import Provenance, Tracker
+from relrecall.models.loading.tracking import Tracker
 from relrecall.models.preparing import prepared
 from relrecall.models.runner import Runner
-from relrecall.models.running.invariants import SAMPLE_TEXT
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos, Tokenizer
-from relrecall.models.verbs import Texts
+from relrecall.models.verbs import Text, Texts, Value
 from relrecall.options import NOT_GIVEN, NotGiven, documented
 from relrecall.options.general import FramingOptions
 
@@ -29,17 +29,16 @@ class Model:
     list. Tensors come back in float32, on the model's device.
 
     Attributes:
-        name: Its hub name or folder.
+        name: Its hub name, or its folder's name.
+        warnings: What was warned of while it was loaded. Its results keep them.
     """
 
-    def __init__(
-        self, lens: Any, tokenizer: Tokenizer, name: str, *, trust_remote_code: bool = False
-    ) -> None:
-        self.name = name
+    def __init__(self, tracker: Tracker, *_: object) -> None:
+        self.name = tracker.provenance.name
+        self.warnings: tuple[str, ...] = ()
+        self._tracker = tracker
         self._edits: tuple[Edit, ...] = ()
         self._framing: dict[str, Any] = {}
-        provenance = Provenance(trust_remote_code=trust_remote_code)
-        self._tracker = lens if isinstance(lens, Tracker) else Tracker(lens, tokenizer, provenance)
 
     def __repr__(self) -> str:
         edits = "".join(f", {name}={value!r}" for name, value in self._framing.items())
@@ -53,9 +52,8 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """`encode(text).ids` are the tokens that the verbs run outside a chat, and `decode(ids)` gives their text."""
-        tokenizer = self._tracker.current_tokenizer()
-        return tokenizer.with_bos(self._framing["bos"]) if "bos" in self._framing else tokenizer
+        """`encode(text).ids` are the tokens that the verbs run outside a chat. Call it as a Hugging Face one."""
+        return self._tracker.current_tokenizer().with_bos(self._framing.get("bos", True))
 
     @property
     def n_layers(self) -> int:
@@ -108,16 +106,17 @@ class Model:
         """
         framed = copy.copy(self)
         framed._framing = self._framing | given(bos=bos, chat=chat)
-        framed._paths([SAMPLE_TEXT], bos=framed._framing.get("bos"))  # so that a mistake shows now
+        runner = runner_of(framed)
+        Framing.of(runner).check(runner)  # so that a mistake shows now
         return framed
 
     def with_edits(self, *edits: Edit) -> "Model":
         """This model with more edits. It shares the weights, and this one stays as it is.
 
         Args:
-            edits: Any of `Ablate`, `Steer`, `ScaleHeads`, `ScaleAttention` and `Hook`.
-                Those at one place act in the order given, after the
-                edits already in force, and before an analysis's own patches.
+            edits: Any of `Replace`, `Ablate`, `Steer`, `ScaleHeads`, `ScaleAttention`, `BlockAttention` and `Hook`.
+                Those at one place act in the order given, after the edits already in force, and before an analysis's
+                own. Their tensors are copied.
         """
         self._tracker.refresh()
         edited = copy.copy(self)
@@ -126,6 +125,19 @@ class Model:
             edited._edits += (prepared(runner, Framing.of(runner), edit),)
         return edited
 
+    @overload
+    def logits(
+        self, text: Text, *, last: bool = ..., bos: Bos | NotGiven = ..., chat: Chat | NotGiven = ...
+    ) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def logits(
+        self,
+        text: Iterable[Text],
+        *,
+        last: bool = ...,
+        bos: Bos | NotGiven = ...,
+        chat: Chat | NotGiven = ...,
+    ) -> list[Tensor]: ...
     @documented(FramingOptions)
     def logits(
         self,
@@ -134,7 +146,7 @@ class Model:
         last: bool = False,
         bos: Bos | NotGiven = FramingOptions.bos,
         chat: Chat | NotGiven = FramingOptions.chat,
-    ) -> Any:
+    ) -> Tensor | list[Tensor]:
         """The next-token logits after each token: [token, vocab].
 
         Args:
@@ -143,6 +155,26 @@ class Model:
         """
         return _like(text, verbs.logits(*self._paths(text, bos, chat), last))
 
+    @overload
+    def activations(
+        self,
+        text: Text,
+        site: str,
+        *,
+        layer: int | None = ...,
+        bos: Bos | NotGiven = ...,
+        chat: Chat | NotGiven = ...,
+    ) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def activations(
+        self,
+        text: Iterable[Text],
+        site: str,
+        *,
+        layer: int | None = ...,
+        bos: Bos | NotGiven = ...,
+        chat: Chat | NotGiven = ...,
+    ) -> list[Tensor]: ...
     @documented(FramingOptions)
     def activations(
         self,
@@ -152,7 +184,7 @@ class Model:
         layer: int | None = None,
         bos: Bos | NotGiven = FramingOptions.bos,
         chat: Chat | NotGiven = FramingOptions.chat,
-    ) -> Any:
+    ) -> Tensor | list[Tensor]:
         """A state in every layer, after any edit there: [layer, token, ...].
 
         Args:
@@ -165,7 +197,11 @@ class Model:
         """
         return _like(text, verbs.activations(*self._paths(text, bos, chat), site, layer))
 
-    def unembed(self, residual: Tensor | np.ndarray | Sequence[Tensor]) -> Any:
+    @overload
+    def unembed(self, residual: Tensor | np.ndarray) -> Tensor: ...
+    @overload
+    def unembed(self, residual: list[Tensor] | tuple[Tensor, ...]) -> list[Tensor]: ...
+    def unembed(self, residual: Tensor | np.ndarray | Sequence[Tensor]) -> Tensor | list[Tensor]:
         """The logits that the final norm and the unembedding make of residual states: [..., vocab].
 
         Args:
@@ -176,6 +212,19 @@ class Model:
             return [verbs.unembed(runner, states) for states in residual]
         return verbs.unembed(runner, residual)
 
+    @overload
+    def generate(
+        self, text: Text, max_new_tokens: int = ..., *, bos: Bos | NotGiven = ..., chat: Chat | NotGiven = ...
+    ) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self,
+        text: Iterable[Text],
+        max_new_tokens: int = ...,
+        *,
+        bos: Bos | NotGiven = ...,
+        chat: Chat | NotGiven = ...,
+    ) -> list[str]: ...
     @documented(FramingOptions)
     def generate(
         self,
@@ -184,14 +233,14 @@ class Model:
         *,
         bos: Bos | NotGiven = FramingOptions.bos,
         chat: Chat | NotGiven = FramingOptions.chat,
-    ) -> Any:
+    ) -> str | list[str]:
         """The greedy continuation, without the prompt.
 
         Args:
             text: One text, or many.
             max_new_tokens: Where to stop, unless an end-of-text token comes first.
         """
-        return _like(text, verbs.generate(*self._paths(text, bos, chat), max_new_tokens))
+        return _like(text, generate(*self._paths(text, bos, chat), max_new_tokens))
 
     def _paths(
         self, text: Texts, bos: Bos | NotGiven, chat: Chat | NotGiven = NOT_GIVEN
@@ -206,5 +255,5 @@ def runner_of(model: Model) -> Runner:
     return Runner(model._tracker, model.name, model.edits, model._framing)
 
 
-def _like(text: Texts, answers: list[Tensor] | list[str]) -> Any:
+def _like(text: Texts, answers: list[Value]) -> Value | list[Value]:
     return answers[0] if verbs.is_one(text) else answers

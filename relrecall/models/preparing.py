@@ -1,84 +1,128 @@
 """Making an edit ready for a model: checking that it fits and acts, and computing its means."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
 from relrecall.models import verbs
-from relrecall.models.editing.edits import Ablate, Edit, Hook, ScaleAttention, ScaleHeads, Steer, scaled_site
+from relrecall.models.editing.edits import (
+    Ablate,
+    BlockAttention,
+    Declared,
+    Edit,
+    Hook,
+    Replace,
+    ScaleAttention,
+    ScaleHeads,
+    Steer,
+    with_frozen_values,
+)
+from relrecall.models.editing.positions import SINK
+from relrecall.models.editing.writes import Write, writes_of
 from relrecall.models.engine.batches import Batch, run_paths
 from relrecall.models.framing import Framing
 from relrecall.models.runner import Runner
-from relrecall.models.running.places import Place, hook_name
+from relrecall.models.running.places import hook_name
+from relrecall.models.sites import (
+    require_attention,
+    require_heads,
+    require_hook_point,
+    require_layer,
+    require_site,
+)
 
 
 def prepared(runner: Runner, framing: Framing, edit: Edit) -> Edit:
-    """The edit, with any means computed. `runner` has the earlier edits in force."""
+    """The edit as a model keeps it, with any means computed. `runner` has the earlier edits in force."""
     if isinstance(edit, Hook):
-        verbs.require_hook_point(runner, edit.name)
+        require_hook_point(runner, edit.name)
         runner.invariants.takes_effect(edit.name)  # which fails if no pass reaches it
+        return edit
+    ready = _with_means(runner, framing, _fitting(runner, edit))
+    _acting(runner, writes_of(ready, runner.invariants))
+    return with_frozen_values(ready)
+
+
+def prepared_writes(runner: Runner, framing: Framing, edit: Declared, n_questions: int) -> list[Write]:
+    """The writes that make an edit in some questions."""
+    ready = _with_means(runner, framing, _fitting(runner, edit))
+    return _acting(runner, writes_of(ready, runner.invariants, n_questions))
+
+
+def require_effect(runner: Runner, site: str, layers: Sequence[int]) -> None:
+    """Refuse a site at which the model shows only a copy of its state."""
+    for layer in layers:
+        is_lost = site == "resid_mid" and not runner.invariants.carries_midpoint
+        if is_lost or not runner.invariants.takes_effect((site, layer)):
+            raise RelrecallError(
+                f"{runner.name} ignores changes to {hook_name((site, layer))}: it can only be read. Choose another "
+                "site, or change the weights instead."
+            )
+
+
+def _fitting(runner: Runner, edit: Any) -> Declared:
+    """The edit, if the model has all that it names."""
+    if isinstance(edit, Replace):
+        layers = [edit.layer] if isinstance(edit.layer, int) else edit.layer
+        require_site(runner, edit.site, layers)
     elif isinstance(edit, Steer):
-        verbs.require_layer(runner, edit.layer)
-        if len(edit.vector) != runner.d_model:
-            raise RelrecallError(
-                f"Steer's vector has {len(edit.vector)} numbers, and d_model is {runner.d_model}."
-            )
-        _require_effect(runner, [("resid", edit.layer)])
+        require_layer(runner, edit.layer)
     elif isinstance(edit, Ablate):
-        return _prepared_ablation(runner, framing, edit)
+        require_heads(runner, edit.heads)
+        for layer in edit.mlps:
+            require_layer(runner, layer)
+            runner.unedited.require("additive", "Ablating an MLP")
+        if edit.neurons:
+            require_site(runner, "activation", list(dict.fromkeys(layer for layer, _ in edit.neurons)))
     elif isinstance(edit, ScaleHeads | ScaleAttention):
-        verbs.require_heads(runner, edit.heads)
-        _require_effect(runner, [(scaled_site(edit), layer) for layer, _ in edit.heads])
+        require_heads(runner, edit.heads)
+    elif isinstance(edit, BlockAttention):
+        runner.hiding_site("Blocking attention")
+        if isinstance(edit.layers, tuple):
+            require_layer(runner, edit.layers[-1])
+            if set(edit.layers).isdisjoint(runner.attention_layers):
+                require_attention(runner, edit.layers[0])
     else:
-        raise RelrecallError(
-            f"with_edits takes rr.Ablate, rr.Steer, rr.ScaleHeads, rr.ScaleAttention and rr.Hook, not {edit!r:.60}."
-        )
+        kinds = ", ".join(f"rr.{kind.__name__}" for kind in Edit.__args__)
+        raise RelrecallError(f"{edit!r:.60} is no edit. The edits are {kinds}.")
     return edit
 
 
-def _prepared_ablation(runner: Runner, framing: Framing, edit: Ablate) -> Ablate:
-    verbs.require_heads(runner, edit.heads)
-    for layer in edit.mlps:
-        verbs.require_layer(runner, layer)
-        runner.unedited.require("additive", "Ablating an MLP")
-    places: list[Place] = [("z", layer) for layer, _ in edit.heads]
-    places += [("mlp", layer) for layer in edit.mlps]
-    _require_effect(runner, places)
-    if edit.mean_over is not None:
-        return replace(edit, mean_over=None, means=_means(runner, framing, edit, places))
-    sizes = [runner.d_head] * len(edit.heads) + [runner.d_model] * len(edit.mlps)
-    if edit.means is not None and list(map(len, edit.means)) != sizes:
-        raise RelrecallError(
-            "This Ablate's means are of another model. Give mean_over= to compute them afresh."
-        )
-    return edit
+def _acting(runner: Runner, writes: list[Write]) -> list[Write]:
+    for write in writes:
+        if not write.hides:  # that is an invariant of its own
+            require_effect(runner, write.site, list(write.layers))
+    return writes
 
 
-def _require_effect(runner: Runner, places: list[Place]) -> None:
-    for place in places:
-        if not runner.invariants.takes_effect(place):
-            raise RelrecallError(
-                f"{runner.name} ignores changes to {hook_name(place)}, so this edit would do nothing. "
-                "Change the weights instead."
-            )
-
-
-def _means(runner: Runner, framing: Framing, edit: Ablate, places: list[Place]) -> list[Tensor]:
-    assert edit.mean_over is not None
+def _with_means(runner: Runner, framing: Framing, edit: Declared) -> Declared:
+    if not isinstance(edit, Ablate) or edit.mean_over is None:
+        return edit
+    writes_of(replace(edit, mean_over=None), runner.invariants)  # for its errors
     if isinstance(edit.mean_over, str) or not (paths := verbs.paths_of(runner, framing, edit.mean_over)):
         raise RelrecallError(
-            "mean_over takes a list of one or more texts, or what load_examples or load_facts returns."
+            "mean_over takes a list of one or more texts, or what load_examples, load_facts or ask returns."
         )
+    if not (n_tokens := sum(len(path.ids) - 1 for path in paths)):
+        raise RelrecallError(
+            "mean_over has no token but the first, which is the attention sink. Give longer texts."
+        )
+    parts: list[tuple[tuple[str, int], Any]] = [(("z", layer), head) for layer, head in edit.heads]
+    parts += [(("mlp", layer), slice(None)) for layer in edit.mlps]
+    parts += [(("activation", layer), [neuron]) for layer, neuron in edit.neurons]
+    places = list(dict.fromkeys(place for place, _ in parts))
 
     def sums(batch: Batch) -> list[Tensor]:
-        tokens = batch.tokens([range(len(path.ids)) for path in batch.paths])
+        tokens = batch.tokens(range(SINK + 1, len(path.ids)) for path in batch.paths)
         states = batch.run(record=places).states
-        at_tokens = [tokens.of(states["z", layer])[:, head] for layer, head in edit.heads]
-        at_tokens += [tokens.of(states["mlp", layer]) for layer in edit.mlps]
-        return [state.cpu().double().sum(0) for state in at_tokens]
+        return [tokens.of(states[place]).cpu().double().sum(0) for place in places]
 
-    n_tokens = sum(len(path.ids) for path in paths)
-    by_part = zip(*run_paths(runner, paths, sums), strict=True)
-    return [runner.require_finite(torch.stack(totals).sum(0) / n_tokens) for totals in by_part]
+    by_place = zip(places, zip(*run_paths(runner, paths, sums), strict=True), strict=True)
+    means = {
+        place: runner.require_finite(torch.stack(totals).sum(0) / n_tokens) for place, totals in by_place
+    }
+    return replace(edit, mean_over=None, means=[means[place][units] for place, units in parts])

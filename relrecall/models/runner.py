@@ -13,18 +13,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import Unsupported, warn
-from relrecall.models.editing.edits import (
-    Ablate,
-    Edit,
-    Hook,
-    Named,
-    ScaleHeads,
-    head_factors,
-    token_in,
-    tokens_of,
-)
+from relrecall.models.editing.edits import Ablate, Edit, Hook, Replace, ScaleHeads, head_factors, tokens_of
 from relrecall.models.editing.patches import patches_of
-from relrecall.models.editing.positions import positions_of
+from relrecall.models.editing.positions import Named, positions_of, token_in
+from relrecall.models.editing.user_hooks import hook_patches
+from relrecall.models.editing.writes import Write, writes_of
 from relrecall.models.loading.fingerprint import unknown_code
 from relrecall.models.loading.tracking import WEIGHTS_SETTINGS, Tracker
 from relrecall.models.running.invariants import STATE_INVARIANTS, TOLERANCE, StateInvariants
@@ -51,6 +44,15 @@ WITHOUT = {  # why an analysis is refused when an invariant fails
     "mask": "it ignores edits both to its attention scores and to its attention mask",
     "additive": "a block does not add its sublayers' outputs to the residual stream",
     "unembedding": "its logits do not follow from the last residual alone",
+}
+BROKEN_BY = {  # the invariants that fail where a state no longer follows from those before it
+    "z": ("tokens",),
+    "heads_sum": ("heads",),
+    "attn": ("heads", "propagation"),
+    **dict.fromkeys(["ln1_post", "ln2", "gate", "up"], ("propagation",)),
+    "resid_mid": ("propagation", "additive"),
+    "activation": ("activation",),
+    "resid": ("additive",),
 }
 
 
@@ -80,7 +82,6 @@ class Runner:
         self.norm_names = norm_names(self.network)
         self.errors_under_edits: dict[str, float] = {}
         self.named_tokens = list(dict.fromkeys(token for edit in edits for token in tokens_of(edit)))
-        self.names_a_text = any(map(_is_text, self.named_tokens))
         self._edit_sets: dict[frozenset[Named], int] = {frozenset(): 0}
         self._found: dict[Hashable, list[int]] = {}
         self._unchecked: list[tuple[Tensor, str]] | None = None
@@ -135,7 +136,7 @@ class Runner:
         numbers = [0] * len(path.ids)
         named_by: dict[int, set[Named]] = defaultdict(set)
         for token in self.named_tokens:
-            for position in self._positions(token, path):
+            for position in self.positions(token, path):
                 named_by[position].add(token)
         for position, tokens in named_by.items():
             numbers[position] = self._edit_sets.setdefault(frozenset(tokens), len(self._edit_sets))
@@ -143,7 +144,7 @@ class Runner:
 
     def warn_of_idle_edits(self, paths: Sequence[Path]) -> None:
         for token in self.named_tokens:
-            if not any(self._positions(token, path) for path in paths):
+            if not any(self.positions(token, path) for path in paths):
                 hint = " A text must stand there as whole words, in the same case." if _is_text(token) else ""
                 warn(f"The edit that names {token!r} changes nothing here, as no prompt has that.{hint}")
 
@@ -152,7 +153,7 @@ class Runner:
             warn(
                 f"In {self.compute_dtype}, rounding can move this model's log-probabilities by about "
                 f"{self.invariants.logit_rounding:.2g}, so these {what} may be far from float32's. Before you publish "
-                "them, load it with compute_dtype='float32' (--compute-dtype), which keeps the weights' size."
+                "them, load it without compute_dtype (--compute-dtype); dtype alone keeps the weights' size."
             )
 
     def run(self, step: Pass) -> Output:
@@ -185,7 +186,7 @@ class Runner:
     def require_finite(self, values: Tensor) -> Tensor:
         fix = "Check its weights"
         if self.compute_dtype == "float16":
-            fix = "Load it with dtype='bfloat16' or 'float32'"
+            fix = "Load it without compute_dtype, or with 'bfloat16'"
         self.require_true(
             torch.stack(torch.aminmax(values.detach())).isfinite().all(),
             f"{self.name} gave NaN or infinite activations in {self.compute_dtype}. {fix}"
@@ -215,6 +216,8 @@ class Runner:
         """An invariant's relative error, with the edits in force. For a Hook, see `measured_on`."""
         if self.has_hooks and invariant in ("prefix", "packing"):
             return math.inf
+        if any(invariant in BROKEN_BY.get(site, ()) for site in _replaced_sites(self.edits)):
+            return math.inf
         base_error = self.invariants.error(invariant)
         ablations = [edit for edit in self.edits if isinstance(edit, Ablate | ScaleHeads) and edit.heads]
         if invariant == "tokens" and any(edit.token is not None for edit in ablations):
@@ -242,7 +245,7 @@ class Runner:
 
     def hiding_site(self, what: str = "This analysis") -> str:
         """Return the site at which a key is hidden from a query: the scores, or else the model's own mask."""
-        site = "scores" if self.holds("scores") else "mask"
+        site = self.invariants.hiding_site
         self.require(site, what)
         return site
 
@@ -275,7 +278,8 @@ class Runner:
     def window(self) -> float:
         return min(self.network.windows.values(), default=math.inf)
 
-    def _positions(self, token: Named, path: Path) -> list[int]:
+    def positions(self, token: Named, path: Path) -> list[int]:
+        """The positions of a path that are named."""
         if not _is_text(token):
             return positions_of(token, path, self.tokenizer)
         # A text takes long to find, and a prompt is run in many variants.
@@ -293,11 +297,17 @@ class Runner:
             members = [[token in tokens for tokens in self._edit_sets] for token in self.named_tokens]
             is_named = upload(members, self.device)[:, edited if past is None else past.edited_with(edited)]
             named = dict(zip(self.named_tokens, is_named, strict=True))
-        return [
-            patch
-            for edit in self.edits
-            for patch in patches_of(edit, named, len(tokens[0]), self.network, self.invariants)
-        ]
+        patches, width = [], len(tokens[0])
+        for edit, writes in zip(self.edits, self._writes, strict=True):
+            if isinstance(edit, Hook):
+                at = None if edit.token is None else named[edit.token][:, -width:]
+                patches += hook_patches(edit, at, self.network, self.invariants)
+            patches += patches_of(writes, named, width, self.network, self.require_true)
+        return patches
+
+    @functools.cached_property
+    def _writes(self) -> list[list[Write]]:
+        return [[] if isinstance(edit, Hook) else writes_of(edit, self.invariants) for edit in self.edits]
 
     def _state_invariants(self) -> StateInvariants:
         return StateInvariants(self.network, self._patches, self.head_factors)
@@ -305,3 +315,8 @@ class Runner:
 
 def _is_text(named: Named) -> bool:
     return isinstance(token_in(named), str)
+
+
+def _replaced_sites(edits: Sequence[Edit]) -> set[str]:
+    sites = {edit.site for edit in edits if isinstance(edit, Replace)}
+    return sites | {"activation" for edit in edits if isinstance(edit, Ablate) and edit.neurons}

@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.editing.edits import head_pairs
+from relrecall.models.editing.arguments import head_pairs
 from relrecall.models.runner import Runner
-from relrecall.models.verbs import require_heads
+from relrecall.models.sites import require_heads
 
 Heads = Sequence[tuple[int, int]]
 GivenHeads: TypeAlias = (

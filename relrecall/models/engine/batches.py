@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -26,10 +27,12 @@ from relrecall.models.running.passes import (
     Tokens,
 )
 from relrecall.models.running.places import Place
+from relrecall.runs.progress import progress
 from relrecall.runs.resources import shrinking
 from relrecall.runs.transfers import upload
 
 Value = TypeVar("Value")
+Mode = Literal["fast", "plain", "gradient"]
 
 
 class Grid(NamedTuple):
@@ -51,7 +54,7 @@ class Grid(NamedTuple):
         logits_at: Tokens | None = None,
         past: Past | None = None,
         resume: Resume | None = None,
-        mode: Literal["fast", "plain"] = "fast",
+        mode: Mode = "fast",
     ) -> Pass:
         shortcuts = Shortcuts(past, self.packing, resume)
         return Pass(self.ids, patches, record, logits_at or (), shortcuts, mode, self.edited)
@@ -128,17 +131,20 @@ class Batch:
         logits_at: Tokens | None = None,
         past: Past | None = None,
     ) -> Output:
-        mode: Literal["fast", "plain"] = "fast" if self._fast else "plain"
+        mode: Mode = "fast" if self._fast else "plain"
         return self.runner.run(self.grid.to_pass(patches, record, logits_at, past, mode=mode))
 
     def read(
-        self, wanted: Mapping[str, Callable[[Tensor], Tensor]], logits_at: Tokens | None = None
+        self,
+        wanted: Mapping[str, Callable[[Tensor], Tensor]],
+        logits_at: Tokens | None = None,
+        layers: Sequence[int] = (),
     ) -> tuple[dict[str, Tensor], Tensor]:
         """By site, the part that is `wanted` of each layer's state, as float32 [chosen, layer, ...]; and the logits.
 
-        Only those parts are kept as the pass goes by.
+        Only those parts are kept as the pass goes by. Without `layers`, all are read.
         """
-        runner, layers, kept = self.runner, range(self.runner.n_layers), {}
+        runner, layers, kept = self.runner, layers or range(self.runner.n_layers), {}
 
         def keep(site: str, layer: int, state: Tensor) -> None:
             kept[site, layer] = wanted[site](state).to(runner.device)
@@ -147,8 +153,10 @@ class Batch:
             Patch((site, layer), functools.partial(keep, site, layer)) for site in wanted for layer in layers
         ]
         # A pass that records nothing runs its last block only for the tokens that it unembeds.
-        logits = self.run(patches, [("resid", runner.n_layers - 1)], logits_at).logits
+        logits = self.run(patches, [("resid", runner.n_layers - 1)] if logits_at else [], logits_at).logits
         stacked = {site: torch.stack([kept[site, layer] for layer in layers], dim=1) for site in wanted}
+        if "scores" in stacked:  # a hidden token's may be -inf
+            stacked["scores"] = stacked["scores"].float().clamp(min=torch.finfo(torch.float32).min)
         return {site: runner.require_finite(state.float()) for site, state in stacked.items()}, logits
 
 
@@ -189,6 +197,25 @@ def run_paths(
         groups = list(group_prompts(runner, [path.ids for path in paths], budget))
     for group in groups:
         yield from shrinking(run, range(len(trees))[group])
+
+
+def run_by_length(
+    runner: Runner, paths: Sequence[Path], work: Callable[[Batch, Sequence[int]], Sequence[Value]]
+) -> list[Value]:
+    """Each path's value. `work` gets batches of one length, which have no padding, and their paths' places."""
+    places_by_length = defaultdict(list)
+    for place, path in enumerate(paths):
+        places_by_length[len(path.ids)].append(place)
+
+    def values_of(places: Sequence[int]) -> Iterator[Value]:
+        own = [paths[place] for place in places]
+        for part in run_paths(runner, own, lambda batch: work(batch, batch.own(places)), pack=False):
+            yield from part
+
+    values: dict[int, Value] = {}
+    for places in progress(places_by_length.values(), "Running the model"):
+        values.update(zip(places, values_of(places), strict=True))
+    return [values[place] for place in range(len(paths))]
 
 
 def read_states(

@@ -21,13 +21,13 @@ class Branches:
         roots: Each branch's first token.
     """
 
-    def __init__(self, batch: Batch, rows: Sequence[Sequence[int]]) -> None:
-        """Each of `rows` holds roots from one row of the batch, by number."""
+    def __init__(self, batch: Batch, rows: Sequence[Sequence[int | Sequence[int]]]) -> None:
+        """Each of `rows` holds branches from one row of the batch: each a root, or its own tokens, by number."""
         device = batch.runner.device
-        subtrees = [[subtree(batch, root) for root in roots] for roots in rows]
+        subtrees = [[subtree(batch, own) if isinstance(own, int) else own for own in row] for row in rows]
         self.width = max(sum(map(len, of_row)) for of_row in subtrees)
         # Padding repeats a row's first root, each token as a branch of its own.
-        roots = np.array([[of_row[0]] * self.width for of_row in rows])
+        roots = np.array([[of_row[0][0]] * self.width for of_row in subtrees])
         sources = roots.copy()
         branch = np.tile(np.arange(self.width), (len(rows), 1))  # named by the column where it starts
         self.numbers: list[dict[int, int]] = []

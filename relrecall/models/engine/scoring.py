@@ -61,6 +61,10 @@ class Scorer:
         pieces = zip(self._rows.split(at_once), self._tokens.split(at_once), strict=True)
         return self._spread(torch.cat([rank_of(logits[rows], tokens) for rows, tokens in pieces]), 1)
 
+    def tops(self, logits: Float[Tensor, "unembedded vocab"]) -> Int[Tensor, "target place"]:
+        """The likeliest token in each one's place; 0 where none is read."""
+        return self._spread(logits.max(-1).indices[self._rows], 0)  # on a CPU, argmax is several times slower
+
     def _spread(self, values: Tensor, filler: int) -> Tensor:
         table = values.new_full((self._shape.numel(),), filler)
         return table.index_copy_(0, self._places, values).view(self._shape)

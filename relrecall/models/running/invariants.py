@@ -14,10 +14,11 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.errors import RelrecallError
 from relrecall.models.running.layers import per_query_head
 from relrecall.models.running.network import Absent, Network
 from relrecall.models.running.passes import Output, Packing, Pass, Past, Patch, Resume, Shortcuts
-from relrecall.models.running.places import Place, every_layer
+from relrecall.models.running.places import ATTENTION_SITES, Place, every_layer, hook_name
 from relrecall.models.running.weights import LayerWeights, block_scales, norm_names, scales_to_the_end
 from relrecall.runs.resources import is_out_of_memory
 
@@ -143,6 +144,8 @@ class Invariants:
         self._errors: dict[str, float] = {}
         self.causes: dict[str, str] = {}  # of those that could not be measured, where it is known
         self._effective: dict[Place, bool] = {}
+        self._shapes: dict[Place, tuple[int, ...]] = {}
+        self.n_layers, self.attention_layers = network.n_layers, network.layers.attention
 
     def error(self, name: str) -> float:
         """The relative error; infinite where it could not be computed."""
@@ -165,6 +168,8 @@ class Invariants:
         def spoil(state: Tensor) -> Tensor:
             return torch.full_like(state, torch.nan) if state.is_floating_point() else state.flip(-1)
 
+        if isinstance(place, tuple):
+            place = (place[0], self._network.layers.first_alike[place[1]])
         if place not in self._effective:
             with warnings.catch_warnings(action="ignore"):  # TransformerLens may warn of what this finds out
                 untouched, spoilt = (
@@ -173,6 +178,41 @@ class Invariants:
                 )
             self._effective[place] = not torch.equal(untouched, spoilt)
         return self._effective[place]
+
+    def shape(self, *places: tuple[str, int]) -> tuple[int, ...]:
+        """The shape of one token's state, which the places must share. Attention has a single key here."""
+        network = self._network
+        for site, layer in places:
+            if (site, layer) in self._shapes:
+                continue
+            if site in ("resid_pre", "resid", "attn", "mlp"):
+                self._shapes[site, layer] = (network.d_model,)
+            elif site in ("z", *ATTENTION_SITES):
+                self._shapes[site, layer] = (network.n_heads, network.d_head if site == "z" else 1)
+            else:
+                alike = (site, network.layers.first_alike[layer])
+                if alike not in self._shapes:
+                    self._shapes[alike] = tuple(
+                        self._run(Pass(self._ids, record=[alike])).states[alike].shape[2:]
+                    )
+                self._shapes[site, layer] = self._shapes[alike]
+        if len(shapes := {self._shapes[place] for place in places}) > 1:
+            raise RelrecallError(
+                f"The size of {hook_name(places[0]).split('.', 2)[2]} differs among these layers. Take one at a time."
+            )
+        return shapes.pop()
+
+    @property
+    def hiding_site(self) -> str:
+        """Where a key is hidden from a query: in the scores, or else in the model's own mask."""
+        return "scores" if self.error("scores") <= TOLERANCE else "mask"
+
+    @property
+    def carries_midpoint(self) -> bool:
+        """Whether a change between a block's sublayers can be made to reach its output."""
+        network = self._network
+        is_additive = max(map(self.error, ("midpoint", "additive"))) <= TOLERANCE
+        return not network.wraps_module or (is_additive and network.layers.ends_with_mlp)
 
     @functools.cached_property
     def logit_rounding(self) -> float:
@@ -210,7 +250,7 @@ class Invariants:
     def _has_alike_dense_mlps(self) -> bool:
         network = self._network
         shapes = {LayerWeights(network, layer).mlp_inputs["gate"].shape for layer in range(network.n_layers)}
-        return len(shapes) == 1 and not network.layers.has_experts
+        return len(shapes) == 1 and not network.layers.experts
 
     def _run(self, step: Pass) -> Output:
         return self._network.run(step, in_float32=True)

@@ -42,7 +42,8 @@ class Layers:
         recurrent: Those that mix tokens in another way, by a recurrence or a convolution.
         d_head: The width of the widest head.
         shares_values: Whether some layers attend over an earlier one's keys and values.
-        has_experts: Whether some MLPs are mixtures of experts.
+        experts: The layers whose MLP is a mixture of experts.
+        first_alike: For each layer, the first that is made of the same parts. What is measured of one holds for both.
         ends_with_mlp: Whether a block is done once it has added its MLP's output.
         points: Each site of each layer, and each hook point by its name.
     """
@@ -55,7 +56,12 @@ class Layers:
         self.recurrent = tuple(layer for layer in numbers if self._mixer_output(layer))
         self.d_head: int = max(map(self._head_width, self.attention), default=bridge.cfg.d_head)
         self.shares_values = any(self._value_layer(layer) != layer for layer in self.attention)
-        self.has_experts = any(name.endswith("experts") for name, _ in bridge.blocks.named_modules())
+        parts = list(map(_parts, self._blocks))
+        self.experts = tuple(
+            layer for layer in numbers if any(name.endswith("experts") for name, _ in parts[layer])
+        )
+        self.has_experts = bool(self.experts)
+        self.first_alike = tuple(map(parts.index, parts))
         self.ends_with_mlp = not any(hasattr(block, "layer_scalar") for block in self._blocks)
         self.points: dict[Place, Point] = {name: Point(hook) for name, hook in self._hooks.items()}
         for layer in numbers:
@@ -169,6 +175,13 @@ def per_query_head(
     values: Float[Tensor, "*batch kv_head d_head"], n_heads: int
 ) -> Float[Tensor, "*batch head d_head"]:
     return values.repeat_interleave(n_heads // values.shape[-2], dim=-2)
+
+
+def _parts(block: torch.nn.Module) -> list[tuple[str, object]]:
+    return [
+        (name, (type(module), [weight.shape for weight in module.parameters(recurse=False)]))
+        for name, module in block.named_modules()
+    ]
 
 
 def _as_it_passed(changed: Float[Tensor, "batch token head d_head"], passing: Tensor) -> Tensor:

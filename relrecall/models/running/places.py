@@ -25,6 +25,7 @@ INNER_SITES = {  # which only some models have, and only analyses name
     "layer_input": "per_layer_input",  # an embedding of the token that each block is given
     "layer_embedding": "post_per_layer_input_norm.hook_out",  # what the block adds for that
 }
+ATTENTION_SITES = ("scores", "mask", "pattern")  # their states are [batch, head, query, key]
 LENS_SPELLINGS = {"resid_post": "resid", "attn_out": "attn", "mlp_out": "mlp", "attn_scores": "scores"}
 
 Place = tuple[str, int] | str  # a site with a layer, or a TransformerLens hook point's full name
@@ -32,6 +33,11 @@ Place = tuple[str, int] | str  # a site with a layer, or a TransformerLens hook 
 
 def every_layer(site: str, n_layers: int) -> list[Place]:
     return [(site, layer) for layer in range(n_layers)]
+
+
+def has_heads(site: str) -> bool:
+    """Whether the site's state has an axis of heads, so that only a layer with attention has it."""
+    return site in ("q", "k", "v", "z", *ATTENTION_SITES)
 
 
 def hook_name(place: Place) -> str:

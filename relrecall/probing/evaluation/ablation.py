@@ -1,7 +1,6 @@
 """Does the model use what the probe reads? Mean-ablate the probe's favourite heads and watch the object."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,10 +10,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import require_count, warn
+from relrecall.experiments.questions import Questions
+from relrecall.experiments.scores import TARGET
 from relrecall.models.analysis import analysis
-from relrecall.models.question import Question
+from relrecall.models.editing.edits import Replace
 from relrecall.models.recognition import fitted_on
-from relrecall.models.resuming import Run, Task
+from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import AblationOptions
@@ -27,7 +28,6 @@ from relrecall.probing.activations.recall import (
     questions_of,
     settings_of,
 )
-from relrecall.probing.activations.store import Store
 from relrecall.probing.evaluation.ablation_result import Ablation
 from relrecall.probing.explaining.probe import (
     EXAMPLES_AT_ONCE,
@@ -35,27 +35,15 @@ from relrecall.probing.explaining.probe import (
     require_probe,
     true_head_scores,
 )
+from relrecall.questions.asking import Asked
 from relrecall.questions.head_sets import Heads, given_heads, head_counts, ranked, with_random_sets
-from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import mean_intervals
 from relrecall.runs.jobs import Client
 from relrecall.runs.resources import batches
 from relrecall.runs.transfers import upload
 
 USUAL_MOST_HEADS = 32
-
-
-class _Example(NamedTuple):
-    cache_key: int  # its row
-    question: Question
-    head_sets: Bool[Tensor, "count set layer head"]
-    stored_z: Store  # of this example alone
-
-
-class _Scores(NamedTuple):
-    """The object's log-probability untouched; then for each count, under the top, random and matched sets."""
-
-    log_probabilities: Float[Tensor, " variant"]
+EXAMPLES_IN_MEMORY = 512
 
 
 @analysis(AblationOptions, RunningOptions)
@@ -102,17 +90,16 @@ def ablate_heads(
     )
 
     generator = np.random.default_rng(seed)
-    examples = [
-        _Example(
-            row,
-            question,
-            with_random_sets(runner, order, counts, random_sets, generator),
-            z_source.store.subset([row]),
-        )
-        for row, (question, order) in enumerate(zip(questions, own_orders, strict=True))
-    ]
-    scored = Run(runner, client=client).map(_ABLATING, examples, unkeyed={"mean_z": _mean_z(z_source)})
-    table = _drops(recall, torch.stack([each.log_probabilities for each in scored]).numpy(), counts)
+    asked, mean_z = Questions(Run(runner, client=client), Asked(questions, {})), _mean_z(z_source)
+    log_probabilities = []
+    for rows in batches(range(len(asked)), EXAMPLES_IN_MEMORY):
+        head_sets = [
+            with_random_sets(runner, own_orders[row], counts, random_sets, generator) for row in rows
+        ]
+        z = z_source.rows(np.array(rows)).whole("z")
+        steps = _steps(runner, z, upload(mean_z, z.device), torch.stack(head_sets))
+        log_probabilities.append(_ablated(asked[rows], z.cpu(), mean_z, steps))
+    table = _drops(recall, np.concatenate(log_probabilities), counts)
     clusters = example_clusters(recall.examples, table["example"])
     listed = [
         (relation, rank, *head, float(scores[relation][head]) if scores else np.nan)
@@ -156,45 +143,39 @@ def _mean_z(source: FeatureSource) -> Float[Tensor, "layer head d_head"]:
     return torch.stack(totals).sum(0).cpu() / len(source.store)
 
 
-def _score(
-    runner: Runner, examples: Sequence[_Example], mean_z: Float[Tensor, "layer head d_head"]
-) -> list[_Scores]:
-    z = upload(
-        torch.cat([each.stored_z.read(["z"], torch.device("cpu"))["z"] for each in examples]), runner.device
+def _ablated(
+    questions: Questions,
+    z: Float[Tensor, "example layer head d_head"],
+    mean_z: Float[Tensor, "layer head d_head"],
+    steps: Float[Tensor, "example variant layer head"],
+) -> Float[np.ndarray, "example 1+variant"]:
+    """The object's log-probability untouched, and with some heads moved from their untouched `z` towards the mean."""
+    scores = questions.score(
+        {
+            variant: [Replace("z", None, z, share=step > 0), Replace("z", None, mean_z, share=step)]
+            for variant, step in enumerate(steps.unbind(1))
+        }
     )
-    to_mean = upload(mean_z, runner.device) - z
+    return np.column_stack([scores.with_no_edit("log_probability"), scores.log_probabilities[TARGET]])
+
+
+def _steps(
+    runner: Runner,
+    z: Float[Tensor, "example layer head d_head"],
+    mean_z: Float[Tensor, "layer head d_head"],
+    head_sets: Bool[Tensor, "example count set layer head"],
+) -> Float[Tensor, "example variant layer head"]:
+    """How far each head goes towards its mean: in the top and the random sets all the way, and then as matched."""
     sizes = [
-        einsum(
-            to_mean[:, layer].to(weights.W_O),
-            weights.W_O,
-            "example head d, head d d_model -> example head d_model",
-        )
+        einsum(to_mean.to(weights.W_O), weights.W_O, "example head d, head d d_model -> example head d_model")
         .norm(dim=-1)
         .to(runner.device)
-        for layer, weights in enumerate(runner.weights)
+        for to_mean, weights in zip((mean_z - z).unbind(1), runner.weights, strict=True)
     ]
-    head_sets = upload(torch.stack([each.head_sets for each in examples]), runner.device)
     matching = _matching_steps(
-        torch.stack(sizes, dim=1)[:, None, None], head_sets[:, :, :1], head_sets[:, :, 1:]
+        torch.stack(sizes, dim=1).cpu()[:, None, None], head_sets[:, :, :1], head_sets[:, :, 1:]
     )
-    # How far each head goes towards its mean: all the way, or as far as matches a top head.
-    steps = torch.cat([head_sets.float(), matching], dim=2).flatten(1, 2)
-    steps = torch.cat([torch.zeros_like(steps[:, :1]), steps], dim=1)
-
-    def change(site: str, layer: int, example: Tensor, variant: Tensor, state: Tensor) -> Tensor:
-        step = steps[:, :, layer, :, None][example, variant]
-        return torch.where(step > 0, z[:, layer][example] + step * to_mean[:, layer][example], state)
-
-    scores = score_variants(runner, [each.question for each in examples], steps.shape[1], ["z"], change)
-    return list(map(_Scores, scores.log_probability))
-
-
-def _tokens(example: _Example) -> int:
-    n_counts, n_sets = example.head_sets.shape[:2]
-    return len(example.question.ids) + 2 * n_counts * n_sets * len(example.question.target)
-
-
-_ABLATING = Task("ablation", 1, "Ablating heads", _score, _Scores, _tokens)
+    return torch.cat([head_sets.float(), matching], dim=2).flatten(1, 2)
 
 
 def _matching_steps(
@@ -209,7 +190,7 @@ def _matching_steps(
 
 
 def _drops(recall: Recall, log_probabilities: np.ndarray, counts: list[int]) -> pd.DataFrame:
-    """`log_probabilities` is [example, variant], in the order of `_score`."""
+    """`log_probabilities` is [example, variant], in the order of `_ablated`."""
     untouched = log_probabilities[:, 0]
     drops = (untouched[:, None] - log_probabilities[:, 1:]).reshape(len(recall), len(counts), -1)
     top = drops[..., 0]

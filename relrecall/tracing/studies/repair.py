@@ -4,64 +4,47 @@ That prompt's state holds both the relation and the answer. So a control takes t
 another subject. If the answer comes back even then, it was read from the paraphrase's own subject.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
+from relrecall.experiments.questions import Questions
+from relrecall.experiments.scores import TARGET
 from relrecall.models.analysis import analysis
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.engine.scoring import Scorer
+from relrecall.models.editing.edits import Replace
 from relrecall.models.framing import Chat, Framing, Prompt, given
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
+from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.models.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, RunningOptions
 from relrecall.options.tracing import RepairOptions
+from relrecall.questions.asking import Asked
 from relrecall.questions.head_sets import all_heads
 from relrecall.questions.targets import Target, with_target
-from relrecall.questions.variants import score_variants
 from relrecall.results.intervals import clustered_mean
 from relrecall.results.phrases import describe_model
 from relrecall.runs.jobs import Client
-from relrecall.runs.transfers import upload
-from relrecall.tracing.engine.restoration import KINDS
+from relrecall.tracing.restoring.restoration import KINDS
 from relrecall.tracing.studies.consistency_result import Consistency
 from relrecall.tracing.studies.repair_result import Repair
-
-WHOLE = -1  # in place of a head's number
 
 
 class _Pair(NamedTuple):
     donor: Question
     paraphrase: Question
 
-    @property
-    def cache_key(self) -> object:
-        return self.donor.cache_key, self.paraphrase.cache_key
-
-
-class _Patched(NamedTuple):
-    """The target's probability on the donor; and on the paraphrase, first unpatched and then by variant."""
-
-    p_donor: Float[Tensor, ""]
-    chances: Float[Tensor, " run"]
-    is_top: Bool[Tensor, " run"]
-
 
 class _Variant(NamedTuple):
     kind: str
     layer: int
-    head: int = WHOLE
+    head: int | None = None
 
 
 @analysis(RepairOptions, FramingOptions, RunningOptions)
@@ -103,6 +86,7 @@ def repair(
     jobs = list(table["job"])
     runner.warn_of_idle_edits([question.path() for pair in jobs for question in pair])
     runner.warn_of_rounding("gains")
+    runner.require("patches")
     run = Run(runner, client=client)
     variants = _variants(runner)
     own = _patched(run, table["job"], variants)
@@ -162,11 +146,25 @@ class _Gains(NamedTuple):
 
 
 def _patched(run: Run, jobs: pd.Series, variants: Sequence[_Variant]) -> _Gains:
-    patched = run.map(_PATCHING, list(jobs), variants=variants)
-    p_donor, chances, is_top = (torch.stack(part).numpy() for part in zip(*patched, strict=True))
-    unpatched = {"p_base": p_donor, "p_paraphrase": chances[:, 0], "is_top": is_top[:, 0]}
-    tables = (chances[:, 1:] - chances[:, :1], is_top[:, 1:], unpatched)
-    return _Gains(pd.DataFrame(variants), *(pd.DataFrame(table, index=jobs.index) for table in tables))
+    donors, paraphrases = (Questions(run, Asked(list(side), {})) for side in zip(*jobs, strict=True))
+    states = {kind: donors.read(kind) for kind in dict.fromkeys(variant.kind for variant in variants)}
+    scores = paraphrases.score(
+        {
+            number: Replace(
+                kind, layer, states[kind][:, layer, slice(None) if head is None else head], head=head
+            )
+            for number, (kind, layer, head) in enumerate(variants)
+        }
+    )
+    unpatched = {
+        "p_base": donors.score().probabilities(),
+        "p_paraphrase": scores.probabilities(),
+        "is_top": scores.with_no_edit("rank") == 1,
+    }
+    gains = scores.log_probabilities[TARGET].double().exp().numpy() - scores.probabilities()[:, None]
+    tables = (gains, scores.is_top() == 1, unpatched)
+    names = pd.DataFrame(variants).fillna({"head": -1}).astype({"head": int})
+    return _Gains(names, *(pd.DataFrame(table, index=jobs.index) for table in tables))
 
 
 def _against_own(other: _Gains, own: _Gains, facts: pd.Series) -> pd.DataFrame:
@@ -189,12 +187,12 @@ def _failing(runner: Runner, study: Consistency, framing: Framing, seed: int) ->
             f"The study was run on {describe_model(study.settings)}, not {describe_model(runner.settings)}. "
             "Use that model."
         )
-    if _edits_in(study.settings) != _edits_in(runner.settings):
+    if study.settings.get("edits") != runner.settings.get("edits"):
         raise RelrecallError(
             "The study was run with other edits. Give repair the model with the study's edits."
         )
     pairs = study.pairs[(study.pairs["target_type"] == "top") & study.pairs["factual"]]
-    passing = pairs[pairs["base_total_effect"] >= study.settings["threshold"]]
+    passing = pairs[pairs["base_total_effect"] >= study.threshold]
     pairs = passing[~passing["consistent"]]
     if pairs.empty:
         raise RelrecallError(
@@ -222,14 +220,6 @@ def _failing(runner: Runner, study: Consistency, framing: Framing, seed: int) ->
     return pairs[columns].assign(job=pd.Series(jobs, dtype=object), control=pd.Series(controls, dtype=object))
 
 
-def _edits_in(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The edits that settings record, without the `token_ids` that older ones add to a Steer."""
-    return [
-        {name: value for name, value in edit.items() if name != "token_ids"}
-        for edit in settings.get("edits", ())
-    ]
-
-
 def _listed(runner: Runner, pairs: Any, framing: Framing) -> pd.DataFrame:
     is_list = isinstance(pairs, list | tuple) and len(pairs) > 0
     if not is_list or any(not isinstance(pair, list | tuple) or len(pair) not in (3, 4) for pair in pairs):
@@ -253,40 +243,3 @@ def _variants(runner: Runner) -> list[_Variant]:
     layers = range(runner.n_layers)
     whole_states = [_Variant(kind, layer) for kind in KINDS for layer in layers]
     return whole_states + [_Variant("z", *head) for head in all_heads(runner)]
-
-
-def _patch(runner: Runner, pairs: Sequence[_Pair], variants: Sequence[_Variant]) -> list[_Patched]:
-    sites, bases = [*KINDS, "z"], [pair.donor for pair in pairs]
-
-    def read(batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        scorer, last = Scorer.of(batch), batch.tokens([base.last] for base in batch.own(bases))
-        states, logits = batch.read(dict.fromkeys(sites, last.of), scorer.logits_at)
-        return states, scorer.by_token(logits.log_softmax(-1)).sum(1).exp()
-
-    by_batch, p_base = zip(*run_paths(runner, [base.path() for base in bases], read), strict=True)
-    donors = {site: torch.cat([states[site] for states in by_batch]) for site in sites}
-    is_patched = torch.zeros(
-        len(sites), runner.n_layers, 1 + len(variants), runner.n_heads, 1, dtype=torch.bool
-    )
-    for run, (kind, layer, head) in enumerate(variants, 1):
-        is_patched[sites.index(kind), layer, run, slice(None) if head == WHOLE else head] = True
-    is_patched = upload(is_patched, runner.device)
-
-    def change(site: str, layer: int, pair: Tensor, run: Tensor, state: Tensor) -> Tensor:
-        by_head = is_patched[sites.index(site), layer][run]
-        return torch.where(by_head if site == "z" else by_head[:, 0], donors[site][:, layer][pair], state)
-
-    paraphrases = [pair.paraphrase for pair in pairs]
-    scores = score_variants(runner, paraphrases, 1 + len(variants), sites, change, ranked=True)
-    assert scores.is_top is not None
-    return list(map(_Patched, torch.cat(p_base), scores.log_probability.exp(), scores.is_top))
-
-
-_PATCHING = Task(
-    "repair",
-    1,
-    "Patching pairs",
-    _patch,
-    _Patched,
-    lambda pair, variants: len(variants) * len(pair.paraphrase.target),
-)

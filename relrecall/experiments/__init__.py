@@ -1,0 +1,1 @@
+"""`ask`: questions that can be read, changed and scored. The analyses that intervene are its clients."""
