@@ -28,7 +28,6 @@ from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import CircuitOptions, ContextOptions
 from relrecall.probing.activations.extraction import extract
-from relrecall.probing.activations.prompts import Wording
 from relrecall.probing.explaining.probe import Probe, true_head_scores
 from relrecall.questions.asking import Asked, ask_facts
 from relrecall.questions.head_sets import (
@@ -170,7 +169,7 @@ def _read_by(probe: Probe, model: Model, run: Run, asked: Asked, choosing: Rows)
     rows = [row for own in choosing.values() for row in own]
     facts = cast(Facts, asked.facts).take(rows)
     facts = replace(facts, templates={relation: own[:1] for relation, own in facts.templates.items()})
-    wording, features = Wording.of(probe.settings), [probe.feature]
+    wording, features = probe.wording, [probe.feature]
     recall = extract(model, facts, features=features, cache=run.cache, client=run.client, **vars(wording))
     scores = true_head_scores(probe, recall)
     if [prompt.token_ids for prompt in recall.prompts] != [asked.questions[row].ids for row in rows]:

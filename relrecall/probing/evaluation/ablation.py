@@ -19,11 +19,11 @@ from relrecall.models.resuming import Run
 from relrecall.models.runner import Runner
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import AblationOptions
+from relrecall.probing.activations.holding_out import fact_numbers
 from relrecall.probing.activations.recall import (
     FeatureSource,
     Recall,
     example_clusters,
-    fact_numbers,
     open_feature,
     questions_of,
     settings_of,
