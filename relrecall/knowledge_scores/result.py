@@ -37,7 +37,9 @@ TILES = {
     "consistent_accuracy": "consistent accuracy among candidates",
     "top_accuracy": "top accuracy: says the object unaided",
 }
-ACCURACY_CAPTION = "Accuracy counts a fact as right if its object is the candidate. Error bars are 95% intervals over subjects."
+ACCURACY_CAPTION = (
+    "Accuracy counts a fact as right if its object is the candidate. Error bars: 95% intervals over subjects."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
