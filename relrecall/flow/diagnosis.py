@@ -169,7 +169,7 @@ def _lens_ranks(run: Run, askings: Sequence[Asking]) -> list[np.ndarray]:
     ]
     readings = iter(read_lens(run, [question for own in followed for question in own], top=1))
     return [
-        np.min([next(readings).ranks[: len(question.read)].amax(0).numpy() for question in own], axis=0)
+        np.min([next(readings).ranks[: len(question.read), :, 0].amax(0).numpy() for question in own], axis=0)
         for own in followed
     ]
 

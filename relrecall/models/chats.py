@@ -102,7 +102,7 @@ def in_chat_template(runner: Runner, turns: Sequence[Turn]) -> Framed:
         )
     scaffolds = parts[:-1:2]
     if turns[-1].pieces:
-        *earlier, last = turns[-1].pieces
+        *earlier, last = turns[-1].pieces  # a space at its end belongs to the answer's token
         opened = Turn(
             ASSISTANT, [*earlier, last._replace(text=last.text if last.slot else last.text.rstrip(" "))]
         )

@@ -29,18 +29,17 @@ def slots_in(turns: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def filled(content: str, values: Mapping[str, str]) -> list[Piece]:
-    """A turn's pieces. An empty value takes the blanks after it along, or at the turn's end those before it."""
-    pieces: list[Piece] = []
+    """A turn's pieces. An empty slot takes with it the blanks around it, and a label such as "Passage:"."""
+    for name in (name for name, value in values.items() if not value and f"{{{name}}}" in content):
+        slot = rf"(^[\w ]+:\s*)?(?<!\{{)\{{{name}\}}\s*"
+        content = re.sub(slot, "", content, flags=re.MULTILINE).rstrip()
+    pieces = []
     for place, text in enumerate(_SLOT.split(content)):
         if text and place % 3 == 2:
             pieces.append(Piece(values[text], text) if text in values else Piece(f"{{{text}}}"))
         elif text:
-            pieces.append(Piece(text.lstrip() if pieces and not pieces[-1].text else text))
-    while pieces and not pieces[-1].slot and not pieces[-1].text.strip():
-        pieces.pop()
-    if len(pieces) > 1 and not pieces[-1].text:
-        pieces[-2] = pieces[-2]._replace(text=pieces[-2].text.rstrip())
-    return [piece for piece in pieces if piece.text]
+            pieces.append(Piece(text))
+    return pieces
 
 
 def with_context(turns: Sequence[Turn], context: str) -> list[Turn]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.datasets.mentions import whole_word_spans
-from relrecall.models import verbs
+from relrecall.models.engine.generation import generate
 from relrecall.models.question import Question
 from relrecall.models.resuming import Run, Task
 from relrecall.models.runner import Runner
@@ -79,7 +79,7 @@ def _generate(runner: Runner, questions: Sequence[Question]) -> list[_Generated]
     for length in set(map(room, questions)):
         places = [place for place, question in enumerate(questions) if room(question) == length]
         paths = [questions[place].path() for place in places]
-        texts |= zip(places, verbs.generate(runner, paths, length), strict=True)
+        texts |= zip(places, generate(runner, paths, length), strict=True)
     return [_Generated(texts[place]) for place in range(len(questions))]
 
 

@@ -60,8 +60,8 @@ def test_a_list_of_prompts_equals_each_alone(model):
     for analysis in (rr.knockout, rr.logit_lens, rr.direct_effects):
         alone = pd.concat([analysis(model, **one, cache=False).facts for one in each], ignore_index=True)
         pd.testing.assert_frame_equal(analysis(model, **asked, cache=False).facts, alone, rtol=1e-3)
-    for together, one in zip(rr.trace(model, **asked, samples=2), each, strict=True):
-        assert_near(together.p_restored, rr.trace(model, **one, samples=2).p_restored)
+    for together, one in zip(rr.trace(model, **asked, samples=2, cache=False), each, strict=True):
+        assert_near(together.p_restored, rr.trace(model, **one, samples=2, cache=False).p_restored)
     assert len(rr.dissect(model, **asked | {"target": ["Norway", "Peru"]}, samples=1).lens.facts) == 2
     with pytest.raises(rr.RelrecallError, match="one for each prompt"):
         rr.logit_lens(model, asked["prompt"], target=["a", "b", "c"])

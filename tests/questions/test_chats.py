@@ -75,8 +75,13 @@ def test_after_a_system_turn_the_prompt_and_its_context_are_the_users(model):
     assert_near(model.logits([FACT], chat=chat)[0], hf_logits(make_hf("llama"), text))
 
 
-def test_an_empty_slot_leaves_no_blanks(model):
-    for chat in ("{context}\n\nGo on.", "Go on. {context}"):
+def test_an_empty_slot_leaves_no_label_and_no_blanks(model):
+    for chat in (
+        "{context}\n\nGo on.",
+        "Go on. {context}",
+        "Passage: {context}\nGo on.",
+        "Go on.\nHint:\n{context}",
+    ):
         assert posed(model, [FACT], chat, context=False).text == chat_of(
             ("user", "Go on."), ("assistant", FACT.prompt)
         )
@@ -174,7 +179,7 @@ def replying(monkeypatch, cache):
             texts = [runner.tokenizer.decode(path.ids) for path in paths]
             return [next(reply for subject, reply in replies.items() if subject in text) for text in texts]
 
-        monkeypatch.setattr("relrecall.models.verbs.generate", generate)
+        monkeypatch.setattr("relrecall.questions.replies.generate", generate)
 
     return script
 
