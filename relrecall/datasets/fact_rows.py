@@ -22,7 +22,7 @@ from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.datasets.messages import Messages, checked_messages, plain_text
 from relrecall.datasets.readers.fact_layouts import TRUE_OBJECTS
 from relrecall.datasets.readers.file_relations import relations_of_files
-from relrecall.datasets.readers.rows import Row, convert_rows, tidy, whole_number
+from relrecall.datasets.readers.rows import Row, convert_rows, simplified, tidy, whole_number
 from relrecall.datasets.readers.slots import SUBJECT_SLOT, respelt
 from relrecall.datasets.templates import (
     Templates,
@@ -203,7 +203,11 @@ def _messages(row: Row) -> Messages:
     values = row.values("prompt")
     if not any(isinstance(value, Mapping) and "role" in value for value in values):
         return ()
-    return [{**message, "content": tidy(message["content"])} for message in checked_messages(values)]
+    # A chat template would write a role such as "User" as it stands.
+    return [
+        {"role": simplified(message["role"]), "content": tidy(message["content"])}
+        for message in checked_messages(values)
+    ]
 
 
 def _with_messages(fact: Fact, messages: Messages, row: Row) -> Fact:

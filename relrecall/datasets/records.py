@@ -1,6 +1,5 @@
 """What examples and facts share: acting as a sequence, and being chosen by relation."""
 
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -10,7 +9,8 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from relrecall.errors import RelrecallError, keeps_warnings, require_count, warn
+from relrecall.datasets.readers.rows import simplified
+from relrecall.errors import RelrecallError, keeps_warnings, require_count
 from relrecall.views.markup import preview
 
 Item = TypeVar("Item")
@@ -117,13 +117,13 @@ def _naming_only(relations: Collection[str], settings: dict[str, Any]) -> dict[s
 def choose_relations(present: Iterable[str], asked: Sequence[str] | None) -> list[str]:
     """The relations `asked` for, by default all that are present, without repeats."""
     known = list(dict.fromkeys(present))
-    _warn_of_near_matches(known)
     wanted = known if asked is None else list(dict.fromkeys(map(str, np.atleast_1d(asked))))
     if wanted == ["all"] and "all" not in known:
-        return known
+        wanted = known
     unknown = sorted(set(wanted) - set(known))
     if unknown or not wanted:
         raise RelrecallError(f"The data has no relation {unknown}. Choose from: {', '.join(known)}.")
+    _require_distinct(known, wanted)
     return wanted
 
 
@@ -143,12 +143,12 @@ def sample_per_relation(items: list[Any], count: int | None, seed: int) -> list[
     return [items[row] for row in sorted(kept)]
 
 
-def _warn_of_near_matches(relations: list[str]) -> None:
+def _require_distinct(relations: list[str], wanted: list[str]) -> None:
     first_spellings: dict[str, str] = {}
     for name in relations:
-        simplified = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-        if (first := first_spellings.setdefault(simplified, name)) != name:
-            warn(
-                "Some relations' names differ only in case or a full stop.",
-                aside=f"{first!r} and {name!r} count as two relations. If they are one, spell them alike.",
+        first = first_spellings.setdefault(simplified(name), name)
+        if first != name and (first in wanted or name in wanted):
+            raise RelrecallError(
+                f"{first!r} and {name!r} would count as two relations. Spell them alike if they are one, and "
+                "otherwise rename one."
             )

@@ -32,9 +32,9 @@ def test_a_placeholder_is_the_subject_whatever_else_the_prompt_holds(
     facts = rr.load_facts(counterfact(prompt, subject))
     assert facts.prompts() == [filled]
     occurrence = 2 if subject in tokens_before.split() else 1
-    alone = rr.trace(model, filled, subject=subject, occurrence=occurrence, target="it", noise_std=0.5)
+    alone = rr.trace(model, filled, subject=subject, occurrence=occurrence, target="it", shared_noise=True)
     assert "".join(alone.tokens[1 : alone.subject_range[0]]).strip() == tokens_before
-    measured = rr.trace_facts(model, facts, kinds=(), noise_std=0.5).facts
+    measured = rr.trace_facts(model, facts, kinds=(), shared_noise=True).facts
     assert measured["p_corrupted"][0] == pytest.approx(alone.p_corrupted, rel=1e-4)
 
 

@@ -14,7 +14,7 @@ FACT = rr.Fact("Graz", "Austria", "", CHAT)
 
 
 def with_reply(reply):
-    messages = [*CHAT, {"role": "assistant", "content": reply}]
+    messages = [*CHAT, {"role": " Assistant", "content": reply}]
     return rr.load_facts([{"subject": "Graz", "object": "Austria", "messages": messages}])[0]
 
 

@@ -166,8 +166,8 @@ def test_skipping_is_opt_in_and_counted(tmp_path):
     assert list(found) == EXPECTED and found.settings["skipped_rows"] == 1 and "line 4" in found.skipped[0]
 
 
-def test_labels_that_nearly_match_are_flagged(tmp_path):
-    with pytest.warns(UserWarning, match="'knows' and 'Knows.' count as two"):
+def test_labels_that_nearly_match_are_refused(tmp_path):
+    with pytest.raises(rr.RelrecallError, match="'knows' and 'Knows.' would count as two"):
         load(tmp_path, CLEAN + "A is B,A,B,Knows.\n")
 
 

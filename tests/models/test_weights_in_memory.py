@@ -65,7 +65,7 @@ def test_comparisons_tell_before_from_after():
     scores, traces = zip(before, results(), strict=True)
     marks = [result.settings["weights"] for result in scores]
     assert marks[0] != marks[1]
-    for labels in (rr.compare_knowledge(scores).results, rr.compare(traces).similarities.index):
+    for labels in (rr.compare(scores).results, rr.compare(traces).similarities.index):
         assert all(mark in label for mark, label in zip(marks, labels, strict=True))
 
 

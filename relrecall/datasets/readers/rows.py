@@ -138,6 +138,11 @@ def tidy(text: str) -> str:
     return re.sub("[\xa0\u2007\u202f]", " ", unicodedata.normalize("NFC", text))
 
 
+def simplified(keyword: str) -> str:
+    """Without the ways in which typing a keyword varies: letter case and width, spaces, and a final full stop."""
+    return unicodedata.normalize("NFKC", keyword).strip().casefold().rstrip(".")
+
+
 def whole_number(value: Any, name: str) -> int:
     """Spreadsheets and data frames write 12 as 12.0."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
