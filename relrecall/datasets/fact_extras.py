@@ -86,7 +86,7 @@ def _span_cells(row: Row) -> dict[str, Any]:
 def locality_questions(row: Row) -> list[tuple[str, list[str]]]:
     """An editing set's prompts that an edit should leave alone, each with its answers."""
     prompts, answers = row.values("locality_prompt"), row.values("locality_ground_truth")
-    pairs = (
+    pairs: list[tuple[Any, Any]] = (
         list(itertools.zip_longest(prompts, answers))
         if prompts[1:]
         else [(each, answers) for each in prompts]

@@ -189,7 +189,7 @@ def _read(
             for entry in source.left_out
             for _ in range(entry.count)
         )
-        record = {name: source.settings[name] for name in ("data", "data_hash") if name in source.settings}
+        record = {name: value for name, value in source.settings.items() if name in ("data", "data_hash")}
         return Gathered(list(source), templates, source.skipped, omissions, record or {"data": "Facts"})
     if isinstance(source, Fact):
         source = [source]

@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 
 
 class Records(Sequence[Item]):
-    """Base of `Examples` and `Facts`. A slice is of the same class; it adds and compares as a tuple does."""
+    """Base of `Examples` and `Facts`. A slice is of the same class; it adds as a tuple does."""
 
     items: tuple[Item, ...]
     settings: dict[str, Any]
@@ -45,8 +45,6 @@ class Records(Sequence[Item]):
         return self._joined(self.items * times)
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, tuple):
-            return self.items == other
         return type(other) is type(self) and vars(other) | {"warnings": ()} == vars(self) | {"warnings": ()}
 
     def __hash__(self) -> int:

@@ -131,4 +131,4 @@ def test_slices_and_lists_work_where_the_whole_does(model):
     prompted = [rr.Fact("Oslo", "Norway", "in", "Oslo is in")]
     assert rr.load_facts(prompted).items == rr.load_facts(json.loads(json.dumps([vars(prompted[0])]))).items
     assert rr.extract(model, examples[2:5]).prompts == rr.extract(model, examples).prompts[2:5]
-    assert examples[:2] + examples[2:] == tuple(examples)
+    assert (examples[:2] + examples[2:]).items == examples.items

@@ -89,7 +89,7 @@ def test_repeats_do_not_narrow_an_interval(model):
 
 def test_repeated_examples_are_kept_with_a_warning(recwarn):
     examples = rr.load_examples("sample", per_relation=1)
-    assert examples[:3] + examples[3:] == tuple(examples)
+    assert (examples[:3] + examples[3:]).items == examples.items
     assert not recwarn
     with pytest.warns(UserWarning, match="3 examples repeat"):
         assert len(examples + examples[:3]) == 11

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import unicodedata
 from collections import Counter
 
@@ -16,6 +17,7 @@ import relrecall as rr
 from relrecall.datasets.examples import make_example
 from relrecall.datasets.readers.text import MAX_FILE_BYTES
 from relrecall.datasets.templates import parse_template
+from relrecall.views.spreadsheets import csv_bytes
 
 HEADER = "text,subject,object,relation\n"
 CLEAN = HEADER + '"Zoë met Ann, at last.",Zoë,Ann,knows\nNA is 007 to None.,NA,007,None\n'
@@ -96,14 +98,16 @@ words = st.text("ab,;\"'é東|\\{}=", min_size=1, max_size=5)
 )
 def test_any_table_survives_a_round_trip(tmp_path_factory, rows, delimiter, encoding):
     frame = pd.DataFrame(
-        [(f"{c} S{s} \n O{o}", f"S{s}", f"O{o}", f"R{r}") for s, o, c, r in rows], columns=list(FRAME)
+        [(f"{c} S{s} \n O{o}", f"S{s}", f"O{o}", r) for s, o, c, r in rows], columns=list(FRAME)
     )
     folder = tmp_path_factory.mktemp("table")
-    for content in (
-        frame.to_csv(index=False, sep=delimiter),
-        frame.to_json(orient="records", force_ascii=False),
-    ):
-        found = load(folder, content.encode(encoding))
+    contents = [frame.to_json(orient="records", force_ascii=False).encode(encoding), csv_bytes(frame)]
+    if not any(
+        re.match("'+=", cell) for cell in frame.to_numpy().flat
+    ):  # in a CSV, that is an escaped formula
+        contents.append(frame.to_csv(index=False, sep=delimiter).encode(encoding))
+    for content in contents:
+        found = load(folder, content)
         assert found.to_frame().drop(columns="order").to_numpy().tolist() == frame.to_numpy().tolist()
 
 
@@ -167,7 +171,7 @@ def test_skipping_is_opt_in_and_counted(tmp_path):
 
 
 def test_labels_that_nearly_match_are_refused(tmp_path):
-    with pytest.raises(rr.RelrecallError, match="'knows' and 'Knows.' would count as two"):
+    with pytest.raises(rr.RelrecallError, match=r"'knows' and 'Knows\.' would count as two"):
         load(tmp_path, CLEAN + "A is B,A,B,Knows.\n")
 
 

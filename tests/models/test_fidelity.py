@@ -201,7 +201,9 @@ def test_an_added_token_is_refused_until_it_has_an_embedding():
     with pytest.raises(rr.RelrecallError, match=r"'Zembla' has no embedding.*resize_token_embeddings"):
         rr.trace(model, "Zembla is", subject="Zembla")
     hf.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    assert_near(model.logits("Zembla is"), hf(torch.tensor([tokenizer("Zembla is").input_ids])).logits[0])
+    assert_near(
+        model.logits("Zembla is", bos=False), hf(torch.tensor([tokenizer("Zembla is").input_ids])).logits[0]
+    )
 
 
 def test_results_record_the_commit_and_a_revision_is_resolved_to_one(gpt2, tmp_path):

@@ -107,7 +107,7 @@ def short_hash(content: bytes) -> str:
 
 def _files(source: Any) -> dict[Path, str]:
     """Each file, with its name from the folder that was given."""
-    files = {}
+    files: dict[Path, str] = {}
     for name in [source] if isinstance(source, str | os.PathLike) else source:
         path = Path(name).expanduser()
         inside = [
