@@ -47,7 +47,7 @@ for n_way, n_plain, n_fast in ((5, sized(8, 2), sized(60, 2)), (MANY_WAY, 2, siz
     episodes = list(EpisodeSampler(recall, n_way, 5, 15, n_plain, 42))
     slow, expected = timed(lambda episodes=episodes: torch.cat(list(map(plain, episodes))))
     for probe in ("adam", "ridge", "focus"):
-        run = functools.partial(rr.few_shot, recall, n_way=n_way, probe=probe)
+        run = functools.partial(rr.few_shot, recall, n_way=n_way, probe=probe, controls=False)
         run(episodes=1)  # compiles on first use
         quick, result = timed(functools.partial(run, episodes=n_fast))
         agreement = "against the plain adam episode"
@@ -58,6 +58,6 @@ for n_way, n_plain, n_fast in ((5, sized(8, 2), sized(60, 2)), (MANY_WAY, 2, siz
             agreement = f"{same:.1%} of predictions equal"
         compare(f"{probe} episode, {n_way}-way", slow / n_plain, quick / n_fast, None, agreement)
     run = functools.partial(
-        rr.few_shot, recall, n_way=n_way, feature="z", probe="dense", episodes=10 * n_fast
+        rr.few_shot, recall, n_way=n_way, feature="z", probe="dense", episodes=10 * n_fast, controls=False
     )
     print(f"dense episode on z, {n_way}-way: {100 * timed(run)[0] / n_fast:.3g} ms")

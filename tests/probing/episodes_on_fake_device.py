@@ -6,13 +6,14 @@ from collections import Counter
 import fake_device
 import pandas as pd
 import pytest
+import torch
 from fake_device import NAME, backend, transfers
 from tiny import adopt, assert_near, make_hf
 
 import relrecall as rr
 from relrecall.probing.activations import store
 from relrecall.probing.evaluation import running
-from relrecall.probing.fitting import selection, training
+from relrecall.probing.fitting import ranking, selection, training
 from relrecall.probing.fitting.method import PROBES
 
 SMALL = dict(n_way=4, k_shot=3, n_query=3, episodes=3, n_features=15)
@@ -89,6 +90,14 @@ def test_head_scores_equal_the_cpus(feature, probe, keep_duplicates):
     )
     assert_same_table(found.queries, expected.queries)
     assert_near(found.head_scores.nan_to_num(), expected.head_scores.nan_to_num(), 1e-3)
+
+
+def test_features_are_ranked_on_the_cpu_where_a_device_cannot_order_long_integers(calls, monkeypatch):
+    assert ranking.sorting_device(torch.device("mps")).type == "cpu"
+    monkeypatch.setattr(ranking, "sorting_device", lambda device: torch.device("cpu"))
+    ordered = [calls(ranking, name) for name in ("keep_best", "best_first")]
+    assert_same_table(*(result.queries for result in on_both(rr.few_shot, probe="ridge")))
+    assert {keys.device.type for arguments in ordered for keys, *_ in arguments} == {"cpu"}
 
 
 def test_lexical_cues_equal_the_cpus():

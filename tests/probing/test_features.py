@@ -170,8 +170,9 @@ def test_what_is_not_exact_or_not_kept_is_refused(model, recall):
             rr.extract(tiny_model(architecture), examples()).features("mlp_h")
     with pytest.raises(rr.RelrecallError, match="subject-first"):
         recall.features("att_e1")
+    hooked = model.with_edits(rr.Hook("blocks.0.hook_resid_pre", torch.neg))
     with pytest.raises(rr.RelrecallError, match="not extracted"):
-        rr.extract(model, examples(), features=["att_h"]).features("mlp")
+        rr.extract(hooked, examples(), features=["att_h"]).features("mlp")
 
 
 def test_rows_subset(recall):

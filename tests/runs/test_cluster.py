@@ -15,7 +15,7 @@ from tiny import make_tokenizer
 
 import relrecall as rr
 from relrecall.cli import main
-from relrecall.probing.activations import extraction
+from relrecall.probing.activations import storing
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def loaded_models():
 def test_results_equal_the_local_ones_and_models_load_once(
     client, folder, cache, monkeypatch, passes, capsys
 ):
-    monkeypatch.setattr(extraction, "SHARD_EXAMPLES", 8)
+    monkeypatch.setattr(storing, "SHARD_EXAMPLES", 8)
     model = rr.load_model(folder)
     passes.clear()
     remote = rr.extract(model, "sample", client=client)

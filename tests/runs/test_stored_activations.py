@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,21 +15,21 @@ from tiny import make_hf, make_tokenizer
 
 import relrecall as rr
 from relrecall.datasets.examples import make_example
-from relrecall.probing.activations import extraction
+from relrecall.probing.activations import storing
 
 SCRIPT = """
 import sys, time, torch, relrecall as rr
-from relrecall.probing.activations import extraction
+from relrecall.probing.activations import storing
 torch.set_num_threads(1)
-extraction.SHARD_EXAMPLES, write = 16, extraction.write_shard
-extraction.write_shard = lambda *args: (write(*args), time.sleep(float(sys.argv[2])))[0]
+storing.SHARD_EXAMPLES, write = 16, storing.write_shard
+storing.write_shard = lambda *args: (write(*args), time.sleep(float(sys.argv[2])))[0]
 rr.extract(sys.argv[1], "sample", features=["att_h"])
 """
 
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(extraction, "SHARD_EXAMPLES", 16)
+    monkeypatch.setattr(storing, "SHARD_EXAMPLES", 16)
 
 
 def features(model, **options):
@@ -97,6 +98,37 @@ def test_a_stored_prompt_is_never_run_again(model, cache, passes):
     assert n_run == 1 and len(shards(cache)) == 4
     torch.testing.assert_close(recall.features(), rr.extract(model, examples, cache=False).features())
     assert extract(examples[:3], ["mlp_h"])[1] == 3 and extract(examples[:3], ["mlp", "att_h"])[1] == 0
+
+
+def test_by_default_only_z_is_stored_and_the_rest_is_computed_once_when_it_is_used(model, cache, passes):
+    examples = rr.load_examples("sample", order="subject-first", per_relation=2)
+    expected = rr.extract(model, examples, features=["mlp_e1_h"], cache=False).features("mlp_e1_h")
+    recall = rr.extract(model, examples)
+    assert {path.suffixes[0] for path in shards(cache)} == {".z"}
+    torch.testing.assert_close(recall[3:7].features("mlp_e1_h"), expected[3:7])
+    torch.testing.assert_close(recall.features("mlp_e1_h"), expected)
+    passes.clear()
+    torch.testing.assert_close(recall[::2].features("mlp_e1_h"), expected[::2])
+    assert not passes
+
+
+def test_a_shard_is_written_while_the_next_runs(model, cache, monkeypatch):
+    run, write, jobs, second_has_begun = storing._run, storing.write_shard, [], threading.Event()
+
+    def running(runner, job):
+        if jobs:
+            second_has_begun.set()
+        jobs.append(job)
+        return run(runner, job)
+
+    def writing(*arguments):
+        assert second_has_begun.wait(60)
+        return write(*arguments)
+
+    expected = features(model, cache=False)
+    monkeypatch.setattr(storing, "_run", running)
+    monkeypatch.setattr(storing, "write_shard", writing)
+    assert torch.equal(features(model), expected)
 
 
 def test_a_full_disk_keeps_finished_work(model, cache, monkeypatch):

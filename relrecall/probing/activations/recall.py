@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.holding_out import fact_numbers, hold_out, warn_of_overlap
 from relrecall.probing.activations.prompts import THE_PAPERS, ProbePrompt, Prompter, Wording
 from relrecall.probing.activations.store import ExampleFactors, Store
+from relrecall.probing.activations.storing import stored_factors
+from relrecall.runs.cache import cache_folder
+from relrecall.runs.jobs import Client
 from relrecall.runs.resources import announce
 from relrecall.views.markup import preview
 
@@ -139,8 +143,17 @@ class FeatureSource:
         )
 
 
-def open_feature(recall: Recall, feature: str) -> FeatureSource:
-    """Refuses a feature that is inexact or was not extracted, and a model that has changed since."""
+def folder_of(runner: Runner, scratch: Any) -> Path:
+    """Where a model's factors are stored: in the cache, unless there is a temporary folder."""
+    return Path(scratch.name) if scratch else cache_folder("activations") / runner.fingerprint
+
+
+def open_feature(recall: Recall, feature: str, client: Client | None = None) -> FeatureSource:
+    return open_features(recall, [feature], client)[0]
+
+
+def open_features(recall: Recall, features: Sequence[str], client: Client | None) -> list[FeatureSource]:
+    """What they need and was not extracted takes one more pass. Refuses an inexact one, and a changed model."""
     extraction, runner = require_recall(recall)._extraction, runner_of(recall.model)
     if runner.fingerprint != extraction.fingerprint:
         raise RelrecallError("The model's weights or adapters have changed since extract(). Call it again.")
@@ -148,11 +161,17 @@ def open_feature(recall: Recall, feature: str) -> FeatureSource:
         raise RelrecallError(
             "The model's chat template or tokenizer has changed since extract(). Call it again."
         )
-    projection = Projection(runner.knowing(extraction.errors_under_edits), feature)
-    if not set(projection.factors) <= set(extraction.store.shapes):
-        raise RelrecallError(f"{feature} was not extracted. Add it to extract(features=...).")
-    require_subjects(projection, recall.prompts)
-    return FeatureSource(projection, extraction.store)
+    runner, store = runner.knowing(extraction.errors_under_edits), extraction.store
+    projections = [Projection(runner, feature) for feature in features]
+    for projection in projections:
+        require_subjects(projection, recall.prompts)
+        if not (runner.is_cacheable or set(projection.factors) <= set(store.shapes)):
+            raise RelrecallError(f"{projection.name} was not extracted. Add it to extract(features=...).")
+    if missing := sorted({name for each in projections for name in each.factors} - set(store.shapes)):
+        store.add(
+            stored_factors(runner, recall.prompts, missing, folder_of(runner, extraction.scratch), client)
+        )
+    return [FeatureSource(projection, store) for projection in projections]
 
 
 def settings_of(recall: Recall) -> dict[str, Any]:

@@ -27,8 +27,14 @@ class Store:
         return len(next(iter(self.locations.values())))
 
     def subset(self, rows: Sequence[int]) -> Self:
-        chosen = {name: tuple(locations[row] for row in rows) for name, locations in self.locations.items()}
-        return replace(self, locations=chosen)
+        shapes = dict(self.shapes)  # which another thread may add to
+        chosen = {name: tuple(self.locations[name][row] for row in rows) for name in shapes}
+        return replace(self, locations=chosen, shapes=shapes)
+
+    def add(self, other: "Store") -> None:
+        """Take over further factors of the same examples."""
+        self.locations.update(other.locations)
+        self.shapes.update(other.shapes)
 
     def size_in_bytes(self, names: Collection[str]) -> int:
         return 4 * len(self) * sum(math.prod(self.shapes[name]) for name in names)

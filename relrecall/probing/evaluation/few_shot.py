@@ -70,7 +70,7 @@ def few_shot(
     plan = functools.partial(_plan, method, controls, n_layers_alone)
     log = EpisodeLog(recall, sampler)
     correct: dict[Hashable, list[np.ndarray]] = defaultdict(list)  # by control or layer, then by episode
-    for outcome in run_episodes([open_feature(recall, feature)], sampler, plan, client):
+    for outcome in run_episodes([open_feature(recall, feature, client)], sampler, plan, client):
         episode = outcome.episode
         seen, unseen = outcome.logits.pop(MAIN).tensor_split([episode.query.size])
         for name, logits in outcome.logits.items():

@@ -14,7 +14,7 @@ from relrecall.models.analysis import analysis
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import FewWayOptions, ProbeOptions
 from relrecall.probing.activations.features import FeatureName
-from relrecall.probing.activations.recall import Recall, open_feature, settings_of
+from relrecall.probing.activations.recall import Recall, open_features, settings_of
 from relrecall.probing.evaluation.episodes import Episode, EpisodeSampler, Seeds, SplitBy
 from relrecall.probing.evaluation.grid_result import AXES, Combination, Grid
 from relrecall.probing.evaluation.running import run_episodes
@@ -85,11 +85,11 @@ def few_shot_grid(
         split_by=split_by,
         protocol=protocol,
     )
-    sources = {name: open_feature(recall, name) for name in axes["feature"]}  # refuse before hours are spent
+    sources = open_features(recall, axes["feature"], client)  # refuse before hours are spent
 
     correct: dict[Combination, list[np.ndarray]] = defaultdict(list)  # by episode
     plan = functools.partial(_plan, sizes, methods)
-    for outcome in run_episodes(list(sources.values()), sampler, plan, client):
+    for outcome in run_episodes(sources, sampler, plan, client):
         gold = outcome.episode.gold
         for (ways, shots, method), logits in outcome.logits.items():
             combination = Combination(
@@ -100,7 +100,7 @@ def few_shot_grid(
     numbers = list(itertools.product(sampler.seeds, range(episodes)))
     rows = [
         (*combination, *number, correct[combination][place].mean())
-        for name in sources
+        for name in axes["feature"]
         for place, number in enumerate(numbers)
         for combination in correct
         if combination.feature == name

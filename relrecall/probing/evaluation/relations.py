@@ -57,7 +57,7 @@ def score_relations(
     sampler = EpisodeSampler(
         recall, n_way, k_shot, n_query, episodes, seed, split_by=split_by, protocol=protocol
     )
-    source = open_feature(recall, feature)
+    source = open_feature(recall, feature, client)
     log = EpisodeLog(recall, sampler)
     names = list(sampler.relations)
     k95 = []

@@ -154,7 +154,7 @@ class Probe(Probed):
             warn(f"The probe was not fitted on {unknown[:10]}: only abstaining is right for those.")
 
         warn_of_other_wording(self, recall)
-        source = open_feature(recall, self.feature)
+        source = open_feature(recall, self.feature, client)
         classifier = classifier_of(self, source.projection)
         logits = [
             classifier.logits(source.rows(np.array(rows)))

@@ -29,6 +29,11 @@ def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def sorting_device(device: torch.device) -> torch.device:
+    """Return where 64-bit integers are ordered. MPS may cut them to 32 bits, and say nothing."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Return the tensors on the CPU, after one transfer. Integers that travel with floats must be below 2**24."""
     if all(tensor.is_cpu for tensor in tensors):

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.probing.activations.sweep import Chunk
-from relrecall.probing.fitting.devices import widest
+from relrecall.probing.fitting.devices import sorting_device, widest
 
 Ties = Literal["effect", "index"]
 Values = Float[Tensor, "*batch example feature"]  # the examples stand class by class
@@ -38,18 +38,20 @@ class TopK:
         self._spec = spec
         self._rows = rows
         self._working_bytes = working_bytes
-        self._keys = rows.new_full((len(rows), len(spec.class_sizes), spec.n_ranked), NO_KEY)
+        shape = (len(rows), len(spec.class_sizes), spec.n_ranked)
+        self._keys = rows.new_full(shape, NO_KEY, device=sorting_device(rows.device))
         self._features = torch.zeros_like(self._keys)
 
     def offer(self, chunk: Chunk) -> None:
-        sizes, features = self._spec.class_sizes, chunk.features().flatten()
+        sizes, features = self._spec.class_sizes, chunk.features().flatten().to(self._keys.device)
         at_once = self._supports_at_once(len(features))
         for start in range(0, len(self._rows), at_once):
             some = slice(start, start + at_once)
             values = chunk.values[:, self._rows[some]]
             ap = average_precision(values, sizes)
             effect = effect_size(values, sizes) if self._spec.ties == "effect" else torch.zeros_like(ap)
-            keys = rearrange(sort_key(ap, effect), "head support label unit -> support label (head unit)")
+            keys = sort_key(ap.to(self._keys.device), effect.to(self._keys.device))
+            keys = rearrange(keys, "head support label unit -> support label (head unit)")
             self._keys[some], self._features[some] = keep_best(
                 torch.cat([self._keys[some], keys], dim=-1),
                 torch.cat([self._features[some], features.expand_as(keys)], dim=-1),
