@@ -167,6 +167,7 @@ def test_jobs_and_held_layers_follow_the_free_memory(calls, monkeypatch):
 def test_a_job_that_runs_out_of_memory_is_halved_and_then_trained_on_the_cpu(calls, monkeypatch):
     monkeypatch.setattr(store, "HELD_BYTES", 0)
     options = dict(n_way=8, k_shot=16, n_query=1, episodes=4, feature="mlp_h", probe="ridge", n_features=60)
+    options["controls"] = False  # which would double the size of a job
     expected = rr.few_shot(recall_on(NAME), **options).queries
     monkeypatch.setattr(backend, "free_bytes", 2**30)
     monkeypatch.setattr("relrecall.models.loading.fingerprint._CHUNK_VALUES", 1000)
