@@ -16,7 +16,9 @@ Numbers = dict[str, Any]
 
 def load(hf: Any, device: str) -> rr.Model:
     tokenizer = random_models.make_tokenizer(hf.config.vocab_size)
-    return rr.load_model(hf, tokenizer=tokenizer, device=device).with_framing(bos=True)
+    return rr.load_model(hf, tokenizer=tokenizer, device=device, compute_dtype=hf.dtype).with_framing(
+        bos=True
+    )
 
 
 def relative_difference(found: Any, expected: Any) -> float:

@@ -81,7 +81,7 @@ def test_more_facts_take_no_more_passes_or_waits(name, counted):
     [
         *((ANALYSES[name], 70, 100) for name in ("total effects", "knockout", "lens", "direct effects")),
         (functools.partial(rr.trace_facts, kinds=["mlp"], threshold=-1, **NOISE), 12, 5000),
-        (lambda model, _: rr.trace(model, "The Oslo is in the", subject="The Oslo", noise_std=0.5), 1, 12000),
+        (lambda model, _: rr.trace(model, "The Oslo is in the", subject="The Oslo", **NOISE), 1, 12000),
     ],
     ids=["total effects", "knockout", "lens", "direct effects", "mlp traces", "resid trace"],
 )

@@ -120,7 +120,10 @@ def test_verbs_and_edits(load, model):
     )
     assert found.generate(["Lima is", "Oslo"], 4) == expected.generate(["Lima is", "Oslo"], 4)
     assert_near(
-        *(rr.trace(each, "Lima is in", subject="Lima", kind="mlp").p_restored for each in (found, expected))
+        *(
+            rr.trace(each, "Lima is in", subject="Lima", kind="mlp", cache=False).p_restored
+            for each in (found, expected)
+        )
     )
 
 

@@ -93,6 +93,7 @@ def knowledge(says, chooses, templates=1):
         top_prediction=[" Norway" if own else " the" for own in says],
         candidate=["Norway" if own else "Peru" for own in chooses],
         in_subject=False,
+        in_context=False,
         guessable=False,
     )
     prompts = pd.concat([first.assign(paraphrase=number) for number in range(templates)], ignore_index=True)

@@ -24,7 +24,7 @@ def numbers(model):
         probe.explain(recall.examples[0]).token_scores,
         torch.tensor(rr.ablate_heads(probe, recall[::9], counts=[2]).curves["drop"].tolist()),
         *(
-            rr.trace(model, "Lisbon is in", subject="Lisbon", kind=kind).p_restored
+            rr.trace(model, "Lisbon is in", subject="Lisbon", kind=kind, cache=False).p_restored
             for kind in ("resid", "mlp", "attn")
         ),
     ]

@@ -51,7 +51,7 @@ class Noise:
     noise_std: float
     samples: int
     seed: int
-    shared_noise: bool = True
+    shared_noise: bool
 
     def __post_init__(self) -> None:
         require_count(samples=self.samples)

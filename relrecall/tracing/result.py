@@ -252,7 +252,7 @@ def make_trace(
     runs: Runs,
     settings: dict[str, Any],
     measure: Measure,
-    threshold: float = 0.1,
+    threshold: float,
 ) -> Trace:
     """The trace that some runs on the CPU make."""
 

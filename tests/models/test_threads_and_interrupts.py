@@ -17,8 +17,10 @@ TEXT = "Lisbon is in"
 def test_threads_that_share_a_model_get_their_own_numbers(model, recall):
     edited = model.with_edits(rr.Ablate(mlps=[1]))
     tasks = [
-        lambda: rr.trace(model, TEXT, subject="Lisbon", kind="mlp").p_restored,
-        lambda: rr.trace(edited, "Oslo is the", subject="Oslo", fast=False, samples=2).p_restored,
+        lambda: rr.trace(model, TEXT, subject="Lisbon", kind="mlp", cache=False).p_restored,
+        lambda: (
+            rr.trace(edited, "Oslo is the", subject="Oslo", fast=False, samples=2, cache=False).p_restored
+        ),
         lambda: rr.extract(edited, recall.examples[:9], cache=False).features("mlp_h"),
         lambda: rr.fit_probe(recall[::9], n_features=9).explain(recall.examples[1]).gxa,
         lambda: torch.tensor(rr.few_shot(recall, episodes=3, n_features=9).queries["probability"].tolist()),
@@ -68,7 +70,9 @@ def test_an_interrupt_at_any_line_leaves_the_model_as_it_was(options):
         return patched, torch.is_grad_enabled(), (torch.ones(1).half() * 2).dtype
 
     def work():
-        return rr.trace(edited, "Oslo is", subject="Oslo", kind="attn", samples=1, noise_std=0.5).p_restored
+        return rr.trace(
+            edited, "Oslo is", subject="Oslo", kind="attn", samples=1, noise_std=0.5, cache=False
+        ).p_restored
 
     expected, before = (work(), model.logits(TEXT)), state()
     n_lines = run_until(0, work)
@@ -87,7 +91,7 @@ def test_a_process_forked_after_an_analysis_can_run_its_own(model, recall):
         accuracy = rr.few_shot(recall, episodes=2, n_features=20).accuracy
         return (
             accuracy,
-            rr.trace(model, TEXT, subject="Lisbon").total_effect,
+            rr.trace(model, TEXT, subject="Lisbon", cache=False).total_effect,
             float(torch.ones(500, 500).matrix_power(2).sum()),
         )
 

@@ -45,7 +45,7 @@ def test_a_batched_trace_equals_one_pass_per_cell(architecture, options, passes,
     model = tiny_model(architecture).with_edits(
         rr.Steer(0, torch.linspace(-1, 1, 32), token=rr.Span("subject"))
     )
-    options = PROMPT | options | dict(samples=2, noise_std=0.5)
+    options = PROMPT | options | dict(samples=2, noise_std=0.5, cache=False)
     plain, n_plain = rr.trace(model, **options, fast=False), len(passes)
     monkeypatch.delattr(dispatch, "trace_plainly")
     found = rr.trace(model, **options)

@@ -42,6 +42,7 @@ def test_several_kinds_equal_each_alone_and_share_the_window(model):
         (dict(kind="mlp", kinds=["attn"]), "not both"),
         (dict(token="Qx"), "a span, such as"),
         (dict(token=rr.Span("rival")), "has no span 'rival'"),
+        (dict(token=rr.Span("subject", whole=True)), "one token at a time"),
         (dict(swap=[3]), "other subjects' names"),
         (dict(shared_noise="no"), "True or False"),
     ],

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.models.engine.batches import Batch
-from relrecall.models.engine.branches import Branches
+from relrecall.models.engine.branches import Branches, subtree
 from relrecall.models.engine.budget import Budget
 from relrecall.models.engine.scoring import NOWHERE, Scorer, padded
 from relrecall.models.running.passes import Past, Patch, Resume
@@ -51,7 +51,7 @@ class RestoredBranches:
         """`paths` has, for each cell, those of the first pass's paths whose scores are wanted."""
         batch, cells = first.batch, [cell for row in rows for cell in row]
         self._first, self._restoration, self._runner = first, restoration, batch.runner
-        self._branches = Branches(batch, [[cell.root for cell in row] for row in rows])
+        self._branches = Branches(batch, [[subtree(batch, cell.root) for cell in row] for row in rows])
         self._roots, self._clean, self._held = (
             batch.numbered([getattr(cell, run) for cell in cells]) for run in ("root", "clean", "held")
         )

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count
-from relrecall.models.editing.edits import Span
+from relrecall.models.editing.positions import Span
 from relrecall.models.question import Question
 from relrecall.models.running.passes import Ids, Path, Spans
 from relrecall.questions.corruption import Noise, noised
@@ -197,6 +197,11 @@ def _checked(token: Any) -> int | Span | None:
         return int(token)
     if isinstance(token, str) and token == "subject":
         return SUBJECT
+    if isinstance(token, Span) and token.whole:
+        raise RelrecallError(
+            "A trace restores one token at a time. Leave whole out for the span's last token, or leave token out "
+            "for a row at each."
+        )
     if token is None or isinstance(token, Span):
         return token
     raise RelrecallError(
