@@ -14,6 +14,8 @@ from workloads import TINY, examples, gpt2_tokenizer, probing_model, sized
 
 import relrecall as rr
 
+ALL_FACTORS = ["att_e1_h", "mlp_e1_h", "mlp_h"]
+
 
 def random_gpt2(layers: int, width: int) -> rr.Model:
     sizes = {
@@ -31,7 +33,7 @@ def episodes(folder: Path) -> None:
     recall = synthetic_recall(model, examples(None), "att_h", folder)
     whole = 4 * len(recall) * model.n_layers * model.n_heads * model.d_model
     print(f"att_h of all {len(recall)} examples would take {whole / 1e6:.0f} MB")
-    rr.few_shot(recall, probe="ridge", episodes=1)
+    rr.few_shot(recall, probe="ridge", controls=False, episodes=1)
     start = settled()
     for count in sized((20, 400), (1, 2)):
         above = (settled() - start) / 1e6
@@ -43,12 +45,19 @@ def episodes(folder: Path) -> None:
 
 def rows(folder: Path) -> None:
     model, frame = random_gpt2(2, 64), examples(None).to_frame().sample(frac=1, random_state=0)
-    rr.few_shot(rr.extract(model, "sample", cache=False), probe="ridge", episodes=1)
+    rr.few_shot(
+        rr.extract(model, "sample", features=ALL_FACTORS, cache=False),
+        probe="ridge",
+        controls=False,
+        episodes=1,
+    )
     start = settled()
 
     def work(path: Path) -> rr.FewShot:
-        recall = rr.extract(model, rr.load_examples(path, skip_bad_rows=True), cache=False)
-        return rr.few_shot(recall, probe="ridge", episodes=sized(100, 1))
+        recall = rr.extract(
+            model, rr.load_examples(path, skip_bad_rows=True), features=ALL_FACTORS, cache=False
+        )
+        return rr.few_shot(recall, probe="ridge", controls=False, episodes=sized(100, 1))
 
     for count in sized((1000, 10_000), (200,)):
         frame.head(count).to_csv(path := folder / f"{count}.csv")
@@ -59,7 +68,7 @@ def rows(folder: Path) -> None:
 
 def calls(folder: Path) -> None:
     model, every = random_gpt2(2, 64), sized(200, 1)
-    recall = rr.extract(model, "sample", cache=False)
+    recall = rr.extract(model, "sample", features=ALL_FACTORS, cache=False)
     probe, start = rr.fit_probe(recall, probe="ridge"), settled()
     for number in range(1, 3 * every + 1):
         example = recall.examples[number % 200]
@@ -78,7 +87,9 @@ def llama_8b(folder: Path) -> None:
     for feature in ("att_h", "mlp_h"):
         above = (settled() - start) / 1e6
         seconds, peak, _ = peak_growth(
-            functools.partial(rr.few_shot, recall, feature=feature, episodes=count)
+            functools.partial(
+                rr.few_shot, recall, feature=feature, probe="adam", controls=False, episodes=count
+            )
         )
         work = f"{count} 5-way 5-shot {feature} episodes at LLaMA-3.1-8B's sizes"
         print(f"{work}: {seconds / count:.2g} s each, {above + peak:.0f} MB", flush=True)

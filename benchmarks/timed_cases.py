@@ -17,10 +17,12 @@ smol, gpt2 = probing_model(), tracing_model()
 recall = rr.extract(smol, examples(sized(12, None), "subject-first"), features=["att_h"])
 probe = rr.fit_probe(recall[::2], probe="ridge")
 facts = rr.load_facts(sized("pararel", "sample"), per_relation=sized(10, 1))
+ALL_FACTORS = ["att_e1_h", "mlp_e1_h", "mlp_h"]
 PROMPT: dict[str, Any] = {"prompt": "The Space Needle is in the city of", "subject": "The Space Needle"}
 
 
 def episodes(count: int, **options: Any) -> Any:
+    options = {"probe": "adam", "controls": False} | options
     return rr.few_shot(recall, episodes=sized(count, 2), n_query=5, **options).episodes["accuracy"]
 
 
@@ -33,7 +35,9 @@ def as_released(tracing: Callable[..., Any], *asked: Any, **options: Any) -> Any
 
 CASES: dict[str, Callable[[], Any]] = {
     "Extraction": lambda: (
-        rr.extract(smol, examples(sized(3, 1)), cache=False).features("attention").norm(dim=-1)
+        rr.extract(smol, examples(sized(3, 1)), features=ALL_FACTORS, cache=False)
+        .features("attention")
+        .norm(dim=-1)
     ),
     "adam episodes, 5-way": lambda: episodes(30),
     f"adam episodes, {MANY_WAY}-way": lambda: episodes(4, n_way=MANY_WAY),

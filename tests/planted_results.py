@@ -32,7 +32,9 @@ def knockout(**costs):
     """By group, one fact's cost in each layer, or a list of several facts'."""
     changes = {group: -torch.atleast_2d(torch.tensor(own)) for group, own in costs.items()}
     count = len(next(iter(changes.values())))
-    return rr.Knockout(settings=SETTINGS | {"window": 3}, facts=facts(count, p_clean=0.5), changes=changes)
+    return rr.Knockout(
+        settings=SETTINGS | {"window": 3}, facts=facts(count, p_clean=0.5, on_top=True), changes=changes
+    )
 
 
 def trace(p_clean, p_corrupted, effects=((0.0, 0.01), (0.0, 0.0), (0.0, 0.02)), **settings):

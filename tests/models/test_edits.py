@@ -40,12 +40,14 @@ def ablated(model):
 def test_an_ablated_trace_is_fast_and_equals_zeroed_weights(ablated, kind, monkeypatch):
     expected = rr.trace(with_zeroed_weights(), **PROMPT, kind=kind, fast=False)
     monkeypatch.delattr(dispatch, "trace_plainly")
-    assert_near(rr.trace(ablated, **PROMPT, kind=kind).restored_samples, expected.restored_samples)
+    assert_near(
+        rr.trace(ablated, **PROMPT, kind=kind, cache=False).restored_samples, expected.restored_samples
+    )
 
 
 def test_gpt2_with_two_heads_ablated_equals_a_plain_loop_on_zeroed_weights(gpt2):
     heads, prompt = [(9, 8), (10, 0)], dict(prompt="Tokyo is the capital of", subject="Tokyo", target="Japan")
-    options = dict(samples=2, noise_std=0.4, subject_only=True)
+    options = dict(samples=2, noise_std=0.4, subject_only=True, bos=False)
     found = rr.trace(gpt2.with_edits(rr.Ablate(heads=heads)), **prompt, **options)
     hf = AutoModelForCausalLM.from_pretrained(gpt2.name).requires_grad_(False)
     for layer, head in heads:
@@ -146,7 +148,7 @@ def test_a_hook_sees_whole_prompts_and_nothing_is_cached(model, cache):
     assert lengths == {(len(prompt.token_ids),) * 2 for prompt in recall.prompts}
     lengths.clear()
     rr.trace_facts(watched, [dict(prompt=TEXT, subject="Lisbon", object="the")], threshold=-1)
-    assert lengths == {(len(model.tokenizer.encode(TEXT).ids),) * 2} and not cache.exists()
+    assert lengths == {(len(model.tokenizer.encode(TEXT, bos=True).ids),) * 2} and not cache.exists()
     assert_near(recall.features(), rr.extract(model, few()).features())
 
 
