@@ -71,6 +71,9 @@ def every_result(model):
                 "edited": rr.knockout(model.with_edits(rr.Ablate(mlps=[0])), **asked),
             }
         ),
+        rr.ask(model, **asked).score(
+            {(LABEL, n): rr.Ablate(mlps=[n]) for n in (0, 1)}, answers={LABEL: "Bo"}
+        ),
         rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), rivalled),
     ]
     return {type(result).__name__: result for result in results}

@@ -50,7 +50,8 @@ def compare(
 
     Args:
         results: Two or more, as a dict by your own names, or as a list. They may be of `knowledge`, `knockout`,
-            `logit_lens`, `direct_effects`, `trace_facts`, `conflict`, `dissect`, `few_shot` or `trace`.
+            `logit_lens`, `direct_effects`, `trace_facts`, `conflict`, `dissect`, `few_shot`, `trace`, or the
+            `score` of `ask`.
     """
     require_choice("by", by, ("fact", "order"))
     listed: Any = list(results.values()) if isinstance(results, Mapping) else results

@@ -9,6 +9,7 @@ import pandas as pd
 
 from relrecall.datasets.examples import Examples
 from relrecall.errors import RelrecallError
+from relrecall.experiments.scores import Scores
 from relrecall.flow.conflict_result import SIDES, Conflict
 from relrecall.flow.direct_result import DirectEffects
 from relrecall.flow.knockout_result import Knockout
@@ -58,7 +59,8 @@ def _of_knowledge(result: Knowledge) -> Measures:
 @measures_of.register
 def _of_knockout(result: Knockout) -> Measures:
     """Weighted by the clean probability, the mean of the facts' relative changes is that of the mean probability."""
-    clean, pooled = result.facts["p_clean"].to_numpy(float), {}
+    clean = result.facts["p_clean"].to_numpy(float)
+    pooled: dict[str, Pooled] = {}
     for group, changes in result.changes.items():
         size = Pooled(np.asarray(changes, dtype=float), "size", -1, clean)
         pooled |= {
@@ -104,8 +106,8 @@ def _of_direct_effects(result: DirectEffects) -> Measures:
     facts = result.facts
     logit = "logit difference" if "rival" in facts else "logit"
     values = {logit: facts["logit"], f"{logit} by heads": facts["heads"], f"{logit} by MLPs": facts["mlps"]}
-    if result.source_effects is not None:
-        by_source = zip(result.sources, result.source_effects.sum((1, 2)).T, strict=True)
+    if result.by_source is not None:
+        by_source = zip(result.sources, result.by_source.sum((1, 2)).T, strict=True)
         values |= {f"{logit} by heads, from {source}": effects for source, effects in by_source}
     curves = {"heads": result.head_effects.sum(2), "MLPs": result.mlp_effects}
     return Measures(
@@ -129,7 +131,8 @@ def _of_traces(result: KnownFacts) -> Measures:
         ["total effect", "clean probability", "corrupted probability"], axis=1
     )
     values = values.assign(**{passes: facts["total_effect"] >= result.threshold})
-    curves, pooled, conditions = {}, {}, []
+    curves, conditions = {}, []
+    pooled: dict[str, Pooled] = {}
     for (corruption, kind), effects in result.effects.items():
         if corruption == "noise" and kind != "head":
             name = f"{kind}, {result.sever} severed" if result.sever else kind
@@ -194,6 +197,28 @@ def _of_dissection(result: Dissection) -> Measures:
         shares=tuple(name for part in parts for name in part.shares),
         pooled={name: each for part in parts for name, each in part.pooled.items()},
         conditions=tuple(each for part in parts for each in part.conditions),
+    )
+
+
+@measures_of.register
+def _of_scores(result: Scores) -> Measures:
+    """Answers and variants are paired by their names and keys."""
+    values: dict[str, np.ndarray] = {}
+    conditions = []
+    for answer, changes in result.changes.items():
+        own = {f"{answer}: log-probability with no edit": result.with_no_edit("log_probability", answer)}
+        by_key = zip(result.variants, changes.numpy().T, strict=True)
+        own |= {f"{answer}: change under {key!r}": change for key, change in by_key}
+        texts = [text.strip() for text in result.with_no_edit("text", answer)]
+        conditions.append(Condition(f"answer {answer!r}", own, texts, is_wording=True))
+        values |= own
+    is_by_layer = result.names == ("layer",) and list(result.variants) == list(range(len(result.variants)))
+    return Measures(
+        facts_in(result.questions),
+        pd.DataFrame(values),
+        curves=result.changes if is_by_layer else {},
+        curve_title="change in log-probability",
+        conditions=tuple(conditions),
     )
 
 

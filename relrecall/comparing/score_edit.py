@@ -14,7 +14,7 @@ from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_s
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Span, token_in
+from relrecall.models.editing.positions import Span, token_in
 from relrecall.models.framing import Chat, Framing, Occurrence, with_spans
 from relrecall.models.load import ModelLike, load_runner
 from relrecall.models.question import Question
@@ -59,8 +59,8 @@ def score_edit(
         )
     _require_two_models(*runners.values())
     facts = framing.facts(facts, rival=True)
-    named = {token_in(token) for runner in runners.values() for token in runner.named_tokens}
-    needs_subject = bool(named & {Span("subject"), Span("relation")})
+    named = [token_in(token) for runner in runners.values() for token in runner.named_tokens]
+    needs_subject = any(isinstance(each, Span) and each.name in ("subject", "relation") for each in named)
     if needs_subject and any(fact.neighbours for fact in facts):
         raise RelrecallError(
             "A neighbour's prompt does not say where its subject is, so an edit by that span would miss it and look "

@@ -14,4 +14,8 @@ def analysis(*groups: type) -> Callable[[Function], Function]:
     It gets the help of the options in `groups`, its float32 arithmetic cannot be lowered, and its result keeps its
     warnings and those of its arguments.
     """
-    return lambda function: cast(Function, keeps_warnings(in_full_precision()(documented(*groups)(function))))
+
+    def decorate(function: Function) -> Function:
+        return cast(Function, keeps_warnings(in_full_precision()(documented(*groups)(function))))
+
+    return decorate

@@ -25,7 +25,8 @@ def matching_rows(first: pd.DataFrame, other: pd.DataFrame) -> dict[int, int]:
     Where nothing tells a fact's rows apart and both have as many, they match in order. Their mean difference and its
     interval are the same in any order, as they are in one cluster.
     """
-    theirs, matches = _by_fact(other), {}
+    theirs = _by_fact(other)
+    matches: dict[int, int] = {}
     for fact, rows in _by_fact(first).items():
         candidates = theirs.get(fact, [])
         for clue in _CLUES:
@@ -65,7 +66,7 @@ def _by_fact(facts: pd.DataFrame) -> dict[Hashable, list[_Row]]:
 
 
 def _grouped(rows: Iterable[_Row], clue: tuple[str, ...]) -> dict[Hashable, list[int]]:
-    groups = defaultdict(list)
+    groups: dict[Hashable, list[int]] = defaultdict(list)
     for row in rows:
         groups[tuple(getattr(row, name) for name in clue)].append(row.number)
-    return groups  # type: ignore[return-value]
+    return groups

@@ -87,9 +87,9 @@ def _pair_knowledge_by_order(fields: Fields) -> None:
 
 @_step("Knockout")
 def _average_ratios(fields: Fields) -> None:
-    """Its curve was the plain mean of the facts' relative changes."""
-    if "average" in __import__("relrecall").Knockout.__dataclass_fields__:
-        fields["average"] = "ratios"
+    """Its curve was the plain mean of the facts' relative changes, and it did not record which are known."""
+    fields["average"] = "ratios"
+    fields["facts"]["on_top"] = pd.array([pd.NA] * len(fields["facts"]), "boolean")
 
 
 @_step("Knowledge")

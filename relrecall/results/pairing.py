@@ -181,6 +181,7 @@ def _difference(
     """Both values, their difference and its interval; and the first three for each fact, if facts have them."""
     facts = first.facts.iloc[places]
     (clusters,) = fact_clusters(facts)
+    means: tuple[float, ...]
     if measure in first.pooled:
         one, another = (each.pooled[measure].take(places) for each in (first, other))
         means = (one.value(), another.value(), *pooled_difference(one, another, clusters))

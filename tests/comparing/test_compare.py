@@ -112,7 +112,7 @@ def test_a_fact_with_another_rival_is_left_out(model):
     with pytest.warns(UserWarning, match="1 fact is left out.*their rival"):
         table = rr.compare([one, other]).differences
     assert set(table["count"]) == {len(FACTS) - 1} and table["difference"].abs().max() < 1e-4
-    with pytest.raises(rr.RelrecallError, match="no measure in common.*their rival"):
+    with pytest.raises(rr.RelrecallError, match=r"no measure in common.*their rival"):
         rr.compare([one, last])
 
 
@@ -182,6 +182,19 @@ def test_a_facts_contexts_and_rivals_stay_paired_under_another_framing(differs_i
     plain, chat = table("{} {} is in", range(6)), table("<user>{}</user>{} is in", order)
     assert matching_rows(plain, chat) == {row: order.index(row) for row in range(6)}
     assert set(matching_rows(plain, chat[1:]).items()) <= {(row, order.index(row) - 1) for row in range(6)}
+
+
+def test_scores_are_paired_under_the_keys_and_answers_that_both_have(model, edited):
+    def scored(model, facts, n_layers, other):
+        variants = {layer: rr.Ablate(mlps=[layer]) for layer in range(n_layers)}
+        return rr.ask(model, facts).score(variants, answers={"other": other}, names="layer")
+
+    one, another = scored(model, FACTS, 3, "Peru"), scored(edited, FACTS[::-1], 2, "Chad")
+    with pytest.warns(UserWarning, match="only one has|their answer 'other'"):
+        result = rr.compare([one, another])
+    expected = another.changes["target"].mean(0) - one.changes["target"].mean(0)[:2]
+    assert list(result.differences["difference"][1:]) == pytest.approx(expected.tolist(), abs=1e-5)
+    assert result.figure().data and len(result.warnings) == 2
 
 
 def test_names_that_print_alike_are_kept_apart(model):

@@ -87,3 +87,8 @@ def test_a_class_is_imported_before_the_records_that_it_registers():
     imported = []
     read_archive(FORMAT_1 / "KnowledgeComparison.zip", lambda name: imported.append(getattr(rr, name, None)))
     assert imported[0] is rr.KnowledgeComparison
+
+
+def test_a_knockout_keeps_its_mean_of_ratios():
+    old = rr.load(FORMAT_1 / "Knockout.zip")
+    assert old.average == "ratios" and old.facts["on_top"].isna().all() and "Greedy" not in repr(old)

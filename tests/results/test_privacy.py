@@ -85,6 +85,7 @@ def private(tmp_path_factory):
         facts = rr.load_facts("sample", per_relation=1)
         of_facts = rr.dissect(model, facts, samples=1, threshold=-1)
         of_facts = [of_facts, rr.compare([of_facts] * 2), rr.head(model, facts, head=(1, 1))]
+        of_facts.append(rr.ask(model, facts).score({0: rr.Ablate(mlps=[0])}))
         of_facts += [
             analysis(model, facts)
             for analysis in (rr.knockout, rr.logit_lens, rr.direct_effects, rr.lens_map)

@@ -52,11 +52,13 @@ def test_a_carriage_return_stays_within_its_cell():
     assert list(csv.reader(io.StringIO(written, newline=""))) == [["token", "value"], ["a\r=1+1", "2"]]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_files_of_format_1_still_open(kind):
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/formats/*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_files_of_every_format_still_open(path):
     """The fixtures are never rewritten: a new format adds a folder beside them."""
-    result = rr.load(ROOT / f"tests/formats/1/{kind}.zip")
-    assert type(result).__name__ == kind and len(result.to_frame()) and result.summary()
+    result = rr.load(path)
+    assert type(result).__name__ == path.stem and len(result.to_frame()) and result.summary()
     assert "Settings and versions" in result._repr_html_()
 
 
