@@ -50,24 +50,21 @@ def test_ablation_finds_the_only_working_head_and_equals_plain_hooks():
 
 
 def test_the_matched_control_changes_the_residual_by_as_much_as_the_top_heads(model, monkeypatch):
-    recall, seen, score = (
+    recall, seen, steps_of = (
         rr.extract(model, rr.load_examples("sample", per_relation=1)),
         [],
-        ablation.score_variants,
+        ablation._steps,
     )
-    monkeypatch.setattr(ablation, "score_variants", lambda *given: seen.append(given[-1]) or score(*given))
+    monkeypatch.setattr(ablation, "_steps", lambda *given: seen.append(steps_of(*given)) or seen[-1])
     result = rr.ablate_heads(None, recall, heads=[(1, 0), (1, 3), (2, 1)], counts=[3], random_sets=3)
-    z = stored_z(recall)
+    z, steps = stored_z(recall), torch.cat(seen)[1]
     for layer, block in enumerate(hf_blocks(make_hf("llama"))):
-        states = seen[0](
-            "z", layer, torch.ones(8, dtype=torch.long), torch.arange(8), z[1, layer].expand(8, -1, -1)
-        )
-        where = (states != z[1, layer]).any(-1)
+        changes, where = steps[:, layer, :, None] * (z.mean(0) - z[1])[layer], steps[:, layer] > 0
         W_O = block.self_attn.o_proj.weight.detach().view(32, 4, 8)
-        sizes = torch.einsum("vhd,mhd->vhm", states - z[1, layer], W_O).norm(dim=-1) * where
-        (top,), random, matched = sizes[1:].sort().values.split([1, 3, 3])
+        sizes = torch.einsum("vhd,mhd->vhm", changes, W_O).norm(dim=-1)
+        (top,), random, matched = sizes.sort().values.split([1, 3, 3])
         torch.testing.assert_close(matched, top.expand(3, -1))
-        assert torch.equal(where[2:5], where[5:]) and torch.allclose(random, matched) == (layer == 0)
+        assert torch.equal(where[1:4], where[4:]) and torch.allclose(random, matched) == (layer == 0)
     drops = result.examples.pivot_table("drop", "example", "ablated")
     assert np.allclose(drops["top - matched"], drops["top"] - drops["matched"])
 

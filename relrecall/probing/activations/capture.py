@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from relrecall.errors import warn
-from relrecall.models.editing.edits import Span, token_in
+from relrecall.models.editing.patches import hidden
+from relrecall.models.editing.positions import Span, token_in
 from relrecall.models.engine.batches import group_prompts, read_states
 from relrecall.models.engine.budget import budget_of, token_bytes
 from relrecall.models.engine.prefixes import Prefix
@@ -164,12 +165,13 @@ class _Reader:
 def _blocking(runner: Runner, batch: Sequence[ProbePrompt], skipped: int) -> list[Patch]:
     """Hide each prompt's blocked tokens from all but themselves."""
     length = max(len(prompt.token_ids) for prompt in batch)
-    hidden = torch.zeros(len(batch), 1, length, length, dtype=torch.bool)  # [example, head, query, key]
+    chosen = torch.zeros(len(batch), 1, length, length, dtype=torch.bool)  # [example, head, query, key]
     for row, prompt in enumerate(batch):
-        hidden[row, :, :, list(prompt.blocked)] = True
-    hidden = (hidden & ~torch.eye(length, dtype=torch.bool))[:, :, skipped:].to(runner.device)
-
-    def block(scores: Tensor) -> Tensor:
-        return scores.masked_fill(hidden.to(scores.device), torch.finfo(scores.dtype).min)
-
-    return [Patch(place, block) for place in every_layer(runner.hiding_site(), runner.n_layers)]
+        chosen[row, :, :, list(prompt.blocked)] = True
+    chosen = (chosen & ~torch.eye(length, dtype=torch.bool))[:, :, skipped:].to(runner.device)
+    return [
+        Patch(
+            (site, layer), functools.partial(hidden, chosen=chosen, layer=layer, require=runner.require_true)
+        )
+        for site, layer in every_layer(runner.hiding_site(), runner.n_layers)
+    ]

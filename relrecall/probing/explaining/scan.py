@@ -10,7 +10,7 @@ import torch
 
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
-from relrecall.models import verbs
+from relrecall.models.engine import generation
 from relrecall.models.framing import Framing, clean_prompt
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Path
@@ -239,4 +239,6 @@ def _continued(runner: Runner, texts: list[str], n_tokens: int, bos: Bos) -> lis
     if not n_tokens:
         return texts
     paths = [Framing(bos).verbatim(runner, text).path() for text in texts]
-    return [text + more for text, more in zip(texts, verbs.generate(runner, paths, n_tokens), strict=True)]
+    return [
+        text + more for text, more in zip(texts, generation.generate(runner, paths, n_tokens), strict=True)
+    ]
