@@ -19,7 +19,7 @@ model, blocks = tracing_model(), list(hf.transformer.h)
 fast = functools.partial(
     rr.trace, model, PROMPT, subject=SUBJECT, noise_std=NOISE_STD, bos=False, cache=False
 )
-first, ids = fast(), list(model.tokenizer.encode(PROMPT).ids)
+first, ids = fast(), list(model.tokenizer.encode(PROMPT, bos=False).ids)
 (target,), n_subject = first.target_ids, first.subject_range[1]
 Hooks = dict[torch.nn.Module, Callable]
 
@@ -80,7 +80,7 @@ def in_log_probability() -> Tensor:
 
 
 def with_a_second_prompt() -> Tensor:
-    rows = [ids, list(model.tokenizer.encode(SECOND).ids)]
+    rows = [ids, list(model.tokenizer.encode(SECOND, bos=False).ids)]
     return each_cell(lambda _, restored: log_probabilities(rows, restored).exp().mean())
 
 

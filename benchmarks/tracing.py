@@ -16,7 +16,7 @@ import relrecall as rr
 PROMPT, SUBJECT = "The Space Needle is in the city of", "The Space Needle"
 HERE = Path(__file__).parent
 model = tracing_model()
-ids = list(model.tokenizer.encode(PROMPT).ids)
+ids = list(model.tokenizer.encode(PROMPT, bos=False).ids)
 fast = functools.partial(
     rr.trace, model, PROMPT, subject=SUBJECT, noise_std=loops.NOISE_STD, bos=False, cache=False
 )

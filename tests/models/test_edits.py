@@ -52,7 +52,7 @@ def test_gpt2_with_two_heads_ablated_equals_a_plain_loop_on_zeroed_weights(gpt2)
     hf = AutoModelForCausalLM.from_pretrained(gpt2.name).requires_grad_(False)
     for layer, head in heads:
         hf.transformer.h[layer].attn.c_proj.weight[64 * head : 64 * (head + 1)] = 0
-    ids = torch.tensor([gpt2.tokenizer.encode(prompt["prompt"]).ids] * 3)
+    ids = torch.tensor([gpt2.tokenizer.encode(prompt["prompt"], bos=False).ids] * 3)
     inputs, n_subject = hf.transformer.wte(ids), found.subject_range[1]
     inputs[1:, :n_subject] += 0.4 * torch.from_numpy(np.random.RandomState(1).randn(2, n_subject, 768))
 
