@@ -14,7 +14,7 @@ from torch import Tensor
 from workloads import sized, tracing_model
 
 import relrecall as rr
-from relrecall.flow.mean_ablation import mean_outputs, single_head_drops
+from relrecall.flow.mean_ablation import MeanAblation
 from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
 from relrecall.models.resuming import Run
@@ -58,8 +58,8 @@ def loop() -> Tensor:
 
 
 def packed() -> Tensor:
-    run = Run(runner_of(model))
-    return single_head_drops(run, questions, mean_outputs(run, questions, fast=True), fast=True)
+    ablation = MeanAblation(Run(runner_of(model)), questions)
+    return ablation.single_head_drops(ablation.means())
 
 
 threads = torch.get_num_threads()

@@ -3,11 +3,14 @@
 import ctypes
 import functools
 import gc
+import json
+import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -71,6 +74,19 @@ def agree(found: torch.Tensor, expected: torch.Tensor, limit: float) -> str:
     if not gap <= limit:
         raise SystemExit(f"The results differ by {gap:.1e}, over {limit:.1e}.")
     return f"largest difference {gap:.0e}"
+
+
+def in_nnsight(script: str, case: Any) -> tuple[float, torch.Tensor]:
+    """The seconds and the result that a script prints, in an environment of nnsight's own."""
+    here = Path(__file__).parent
+    python = here.parent / ".venv-nnsight/bin/python"
+    if not python.exists():
+        subprocess.run([sys.executable, "-m", "venv", python.parent.parent], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "torch==2.13.0", "nnsight==0.8.1"], check=True)
+    seconds, found = json.loads(
+        subprocess.check_output([python, here / script, json.dumps(case)]).splitlines()[-1]
+    )
+    return seconds, torch.tensor(found)
 
 
 def resident() -> int:

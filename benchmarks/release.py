@@ -15,7 +15,7 @@ import numpy as np
 from measuring import timed
 from workloads import sized
 
-RELEASE = "786e1b9"
+RELEASE = "0a3b0f1"
 HERE = Path(__file__).resolve().parent
 
 

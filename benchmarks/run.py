@@ -16,6 +16,7 @@ BENCHMARKS = (
     "study",
     "questions",
     "circuits",
+    "interchange",
     "linear_maps",
     "release",
     "precision",

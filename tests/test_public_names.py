@@ -5,31 +5,12 @@ import inspect
 import re
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from conftest import ROOT
 
 import relrecall as rr
 
 PUBLIC = [getattr(rr, name) for name in rr.__all__] + [getattr(rr.blocks, name) for name in rr.blocks.__all__]
-
-
-def test_the_guide_runs_in_public_names(gpt2, tmp_path, monkeypatch):
-    guide = (ROOT / "docs/extending.md").read_text()
-    (code,) = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
-    assert len(guide.splitlines()) < 60 and not re.search(r"\._|from relrecall|relrecall\.", code)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        rr, "load_model", lambda name, **framing: {gpt2.name: gpt2}[name].with_framing(**framing)
-    )
-    names = {"__name__": "__main__"}
-    exec(code, names)
-    saved, edited = names["saved"], names["edited"]
-    expected = float(edited.logits(saved.settings["prompt"], last=True).softmax(0).max())
-    assert saved.answer == " Tokyo" and names["figure"].data[0].y[-1] == pytest.approx(expected, rel=1e-3)
-    pd.testing.assert_frame_equal(names["again"].layers, saved.layers)
-    assert "When the answer emerges" in (tmp_path / "out/emergence/report.html").read_text()
 
 
 def test_a_users_result_keeps_all_it_holds_even_under_one_of_our_names(results, tmp_path):

@@ -65,6 +65,7 @@ def test_an_analysis_writes_its_report_and_tables(
         ("trace_options", r"second prompt: .*x; largest difference"),
         ("questions", r"knockout, one prompt: .*x; largest difference"),
         ("circuits", r"single-head ablations, .*x; largest difference"),
+        ("interchange", r"batched loop: .*x; largest difference"),
         ("linear_maps", r"faithfulness sweep, .*x; largest difference"),
         ("study", r"[1-9]\d* traces: .*x; largest difference"),
         ("release", r"A linear map: .*x; relative difference"),
@@ -73,7 +74,7 @@ def test_an_analysis_writes_its_report_and_tables(
     ],
 )
 def test_a_benchmark_agrees_with_its_baseline_and_prints_its_line(name, line, monkeypatch, capsys):
-    if name == "release" and subprocess.run(["git", "cat-file", "-e", "786e1b9"], cwd=ROOT).returncode:
+    if name == "release" and subprocess.run(["git", "cat-file", "-e", "0a3b0f1"], cwd=ROOT).returncode:
         pytest.skip("this clone lacks the release's commit")
     with warnings.catch_warnings():
         run(ROOT / "benchmarks" / f"{name}.py", ["--tiny"], monkeypatch)

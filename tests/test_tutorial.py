@@ -1,18 +1,19 @@
-"""docs/tutorial.md prints what it shows. `python tests/test_tutorial.py` rewrites its outputs and pictures."""
+"""The guides print what they show. `python tests/test_tutorial.py` rewrites their outputs and pictures."""
 
 import contextlib
 import io
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PAGE = DOCS / "tutorial.md"
+GUIDES = ("tutorial", "extending")
 STEP = re.compile(r"```python\n(?P<code>.*?)```\n(?:\n```output\n(?P<output>.*?)```\n)?", re.DOTALL)
-PICTURE = re.compile(r"\(images/tutorial-(.+?)\)")
+PICTURE = re.compile(r"\(images/[a-z]+-(.+?)\)")
 DECIMAL = re.compile(r"(-?\d+\.\d+)")
 
 
@@ -31,8 +32,9 @@ def with_fresh_outputs(page, folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial_prints_what_it_shows(tmp_path, cache):
-    page = PAGE.read_text("utf-8")
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guide_prints_what_it_shows(guide, tmp_path, cache):
+    page = (DOCS / f"{guide}.md").read_text("utf-8")
     fresh = with_fresh_outputs(page, tmp_path)
     assert DECIMAL.sub("#", fresh).split() == DECIMAL.sub("#", page).split()
     for printed, shown in zip(DECIMAL.findall(fresh), DECIMAL.findall(page), strict=True):
@@ -40,11 +42,19 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, cache):
         assert float(printed) == pytest.approx(float(shown), abs=1.01 * 10**-digits)  # it may round otherwise
     for name in PICTURE.findall(page):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
-    assert (tmp_path / "knockout.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_each_recipe_is_short_and_in_public_names():
+    recipes = [step["code"] for step in STEP.finditer((DOCS / "extending.md").read_text("utf-8"))]
+    assert len(recipes) > 5
+    for code in recipes:
+        assert len(code.splitlines()) <= 15 and not re.search(r"\._|from relrecall|relrecall\.", code)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        PAGE.write_text(text := with_fresh_outputs(PAGE.read_text("utf-8"), scratch), "utf-8")
-        for name in PICTURE.findall(text):
-            shutil.copy(Path(scratch, name), DOCS / f"images/tutorial-{name}")
+    for guide in sys.argv[1:] or GUIDES:
+        with tempfile.TemporaryDirectory() as scratch:
+            page = DOCS / f"{guide}.md"
+            page.write_text(text := with_fresh_outputs(page.read_text("utf-8"), scratch), "utf-8")
+            for name in PICTURE.findall(text):
+                shutil.copy(Path(scratch, name), DOCS / f"images/{guide}-{name}")

@@ -47,7 +47,9 @@ def states_of(
     sought: Sequence[Sought],
     site: str,
     layers: Sequence[int],
-    **options: object,
+    *,
+    fast: bool,
+    memory_budget: float | None,
 ) -> list[Float[Tensor, "token layer ..."]]:
     """What `READING` or `DIFFERENTIATING` finds. Attention is padded to one length, with tokens that are not seen."""
     shape = run.runner.invariants.shape(*((site, layer) for layer in layers))
@@ -57,7 +59,15 @@ def states_of(
         return 4 * len(each.positions) * len(layers) * math.prod(shape) * n_keys
 
     run = run._replace(cache=run.cache and sum(map(size, sought)) <= MOST_CACHED_BYTES)
-    found = run.map(task, sought, value_bytes=size, unkeyed=options, site=site, layers=tuple(layers))
+    found = run.map(
+        task,
+        sought,
+        value_bytes=size,
+        unkeyed={"memory_budget": memory_budget},
+        site=site,
+        layers=tuple(layers),
+        fast=fast,
+    )
     if site not in ATTENTION_SITES:
         return [each.values for each in found]
     unseen = _unseen(site) if task is READING else 0

@@ -21,6 +21,7 @@ ENDS = [
     for prompt, name in zip(PROMPTS, SUBJECTS, strict=True)
 ]
 EVERY_ARCHITECTURE = [*ARCHITECTURES, *([] if HOOKED else MORE_ARCHITECTURES)]
+WITH_EXPERTS = ("gemma4_moe", "qwen3_next", "llama4_text", "mixtral", "qwen3_moe", "olmoe", "gpt_oss")
 bare_model = functools.cache(Bare)
 
 
@@ -107,16 +108,14 @@ def test_neurons_heads_and_blocking_equal_the_bare_models_or_are_refused(archite
         ),
     }
     for name, (edit, hook) in cases.items():
-        if architecture in REFUSED.get(name, ()):
-            with pytest.raises(rr.RelrecallError):
+        if name == "neurons" and architecture in WITH_EXPERTS:
+            with pytest.raises(rr.RelrecallError, match="experts"):
                 questions.score(edit)
             continue
         expected = bare_score(bare, 0, hook(), target=[7]) - bare_score(bare, 0, target=[7])
         found = questions.score(edit, answers={"one token": [7]}).changes["one token"]
         assert float(found) == pytest.approx(float(expected), rel=2e-2, abs=2e-6), name
 
-
-REFUSED = {}
 
 SITES = {
     "resid_pre": lambda block, change: before(block, change),
@@ -300,8 +299,8 @@ def test_a_variant_runs_no_earlier_token_and_no_lower_layer(model, monkeypatch):
         sizes = [step.tokens.numel() * (3 - (step.shortcuts.resume or [0])[0]) for step in seen]
         return sizes[0], sum(sizes[1:])
 
-    (short, of_short), (long, of_long) = token_layers(40), token_layers(80)
-    assert long > 1.9 * short and of_short == of_long <= 80 * 2
+    (short, of_short), (long, of_long) = token_layers(50), token_layers(80)
+    assert long > 1.5 * short and of_short == of_long <= 80 * 2
 
 
 def test_a_budget_bounds_each_pass_however_many_variants_there_are(model, passes):

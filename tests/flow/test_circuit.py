@@ -252,6 +252,14 @@ def test_too_few_known_facts_get_a_message(planted, model):
     assert list(result.relations["status"]) == ["tested", "too few known facts"] and len(result.curves) == 1
 
 
+def test_an_object_that_can_be_copied_is_not_known(planted):
+    model, facts = planted
+    copyable = [replace(fact, context=f"{fact.object} of") for fact in facts[:3]]
+    assert rr.knowledge(model, facts.take(range(3)) + copyable).prompts["is_top"].all()
+    known = rr.circuit(model, facts[3:16] + copyable, counts=[1], random_sets=1).facts["known"]
+    assert known.tolist() == [True] * 13 + [False] * 3
+
+
 def test_heads_that_make_no_difference_get_no_share(facts):
     hf = make_hf("llama")
     with torch.no_grad():

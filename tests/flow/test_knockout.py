@@ -61,7 +61,7 @@ def test_knockout_takes_words_or_positions_and_gives_intervals_over_facts(model)
     own = rr.knockout(model, PROMPT["prompt"], groups={"name": "Oslo", "end": [-1]}).change
     standard = rr.knockout(model, **PROMPT).change
     assert_near(torch.stack([own["name"], own["end"]]), torch.stack([standard["subject"], standard["last"]]))
-    result = rr.knockout(model, FACTS)
+    result = rr.knockout(model, FACTS, average="ratios")
     values, row = result.changes["subject"][:, 0].numpy(), result.layers.iloc[0]
     assert (row["low"], row["high"]) == pytest.approx(
         stats.ttest_1samp(values, 0).confidence_interval(), rel=1e-4
@@ -89,3 +89,29 @@ def test_every_digit_of_a_number_is_blocked(model, fast):
         ("last", lambda own: own),
     ):
         assert_near(result.change[group], [probability(hidden) / probability(lambda _: []) - 1] * 3, 1e-3)
+
+
+def test_the_curve_is_the_change_in_the_mean_probability(model):
+    result, of_ratios = (
+        rr.knockout(model, FACTS, average=average) for average in ("probabilities", "ratios")
+    )
+    clean = torch.tensor(result.facts["p_clean"].tolist(), dtype=torch.float64)[:, None]
+    ratios = result.changes["subject"].double()
+    assert_near(result.change["subject"], (clean * (1 + ratios)).mean(0) / clean.mean() - 1)
+    assert_near(of_ratios.change["subject"], ratios.mean(0))
+    assert torch.equal(rr.knockout(model, FACTS).change["subject"], result.change["subject"])
+
+
+def test_one_unlikely_answer_does_not_turn_a_loss_into_a_gain(gpt2):
+    cities = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid", "Peru": "New York"}
+    facts = [rr.Fact(land, city, "capital", f"{land} has its capital in") for land, city in cities.items()]
+    result = rr.knockout(gpt2, facts, groups=["subject"])
+    assert result.facts["on_top"].tolist() == [True] * 4 + [False]
+    assert result.changes["subject"][:, 10].mean() > 0 and result.change["subject"][10] < -0.8
+
+
+def test_a_chats_own_tokens_are_not_the_relation(model):
+    result = rr.knockout(model, **PROMPT, target=[7], chat=True, groups=["relation", "prefix"])
+    ids, groups = make_tokenizer()(result.facts["prompt"][0]).input_ids, result.settings["groups"]
+    assert make_tokenizer().decode([ids[position] for position in groups["relation"]]) == "The city of is in"
+    assert groups["prefix"][:2] == [0, 1]

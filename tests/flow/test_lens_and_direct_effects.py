@@ -135,3 +135,43 @@ def test_what_would_be_inexact_is_refused(model):
 def test_mistakes_are_named(model, use, message):
     with pytest.raises(rr.RelrecallError, match=message):
         use(model)
+
+
+def test_a_lens_maps_peak_is_never_before_the_subject(model):
+    prompts = [f"We saw that the city of {name} is in" for name in ("Oslo", "Lima", "Riga")]
+    everywhere = rr.lens_map(model, prompts[0]).cells.query("position == 3 and layer == 2")
+    early = everywhere["top_token"].item()  # it has rank 1 in a state that all the prompts share
+    for subjects in (["Oslo", "Lima", "Riga"], None):
+        result = rr.lens_map(model, prompts, subject=subjects, targets=[early])
+        assert result.cells.query("position == 3 and layer == 2")["rank"].tolist() == [1] * 3
+        assert result.peaks["position"].min() >= len(make_tokenizer()("<s>We saw that the city of").input_ids)
+    ranks = result.cells.query("role == 'last token' and layer == 1")["rank"]
+    mean = result.roles.query("role == 'last token' and layer == 1").iloc[0]
+    assert (
+        mean["rank"] == pytest.approx(ranks.prod() ** (1 / 3)) and mean["low"] < mean["rank"] < mean["high"]
+    )
+
+
+def test_one_target_does_not_move_the_last_token_for_another(model):
+    edited = model.with_edits(rr.Steer(0, torch.linspace(-3, 3, 32), token=rr.Span("last")))
+    alone, beside = (
+        rr.lens_map(edited, **PROMPT, targets=targets).cells for targets in (["the"], ["the", "7354"])
+    )
+    assert beside["position"].max() > alone["position"].max()
+    pd.testing.assert_frame_equal(beside.query("target == 'the'"), alone, rtol=1e-3)
+
+
+def test_a_lens_map_refuses_half_a_letter(model):
+    with pytest.raises(rr.RelrecallError, match="part of a letter"):
+        rr.lens_map(model, **PROMPT, targets=["Париж"])
+
+
+def test_a_fact_that_lacks_a_span_is_left_out_of_its_mean(model):
+    having = rr.Fact("Oslo", "Peru", "in", "Oslo is in", context="It lies north.", spans={"side": "north"})
+    alone, both = (
+        rr.direct_effects(model, facts)
+        for facts in ([having], [having, rr.Fact("Lima", "Peru", "in", "Lima is in")])
+    )
+    for column in ("from_side", "from_context"):
+        assert_near(both.heads[column].tolist(), alone.heads[column].tolist(), 1e-3)
+    assert both.parts["effect"].sum() == pytest.approx(both.facts["logit"].mean(), rel=1e-3)

@@ -14,10 +14,10 @@ FACTS = [rr.Fact("Oslo", "Norway", "r", PROMPT["prompt"])]
     "analysis", [rr.knockout, rr.logit_lens, rr.direct_effects, rr.knowledge, rr.diagnose, rr.evaluate_lre]
 )
 def test_half_precision_is_flagged_unless_it_computes_in_float32(analysis, recwarn):
-    analysis(adopt(make_hf("llama").bfloat16(), compute_dtype="float32"), FACTS)
+    analysis(adopt(make_hf("llama").bfloat16()), FACTS)
     assert not recwarn.list
-    with pytest.warns(UserWarning, match="In bfloat16, .* compute_dtype='float32'"):
-        analysis(adopt(make_hf("llama").bfloat16()), FACTS)
+    with pytest.warns(UserWarning, match="In bfloat16, .* compute_dtype"):
+        analysis(adopt(make_hf("llama"), compute_dtype="bfloat16"), FACTS)
 
 
 def test_a_tie_counts_against_a_rank():

@@ -197,7 +197,7 @@ def test_a_probe_or_a_map_that_was_set_to_read_edits_is_saved_with_them(folder, 
             lambda lre: torch.tensor(lre.predict("Riga", top=3)["probability"].tolist()),
         ),
     ):
-        loaded = rr.load(fitted.with_model(edited).save(tmp_path))
+        loaded = rr.load(fitted.with_model(edited).save(tmp_path, overwrite=True))
         assert loaded.edits == edited.edits and "edits" not in loaded.settings["fitted_on"]
         assert_near(read(loaded), read(fitted.with_model(edited)))
         assert_far(read(loaded), read(fitted))

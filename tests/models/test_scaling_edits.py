@@ -113,7 +113,7 @@ def test_a_span_that_no_prompt_has_is_pointed_out_and_a_table_names_heads(model)
     top = rr.direct_effects(model, FACT.prompt).top_heads(2)
     edit = rr.ScaleAttention(top, rr.Span("rivl"), 5)
     assert edit.heads == tuple(zip(top["layer"], top["head"], strict=True))
-    with pytest.warns(UserWarning, match="names Span.name='rivl'. changes nothing"):
+    with pytest.warns(UserWarning, match="names Span.'rivl'. changes nothing"):
         assert probability(model.with_edits(edit)) == pytest.approx(probability(model), rel=1e-5, abs=0)
 
 

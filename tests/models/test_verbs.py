@@ -21,7 +21,7 @@ def test_each_verb_equals_hugging_face(architecture):
         strict=True,
     )
     for text, logits, residuals, patterns, continuation in answers:
-        ids = torch.tensor([tokenizer(text).input_ids])
+        ids = torch.tensor([tokenizer(f"<s>{text}").input_ids])
         expected = hf(ids, output_hidden_states=True, output_attentions=True)
         assert_near(logits, expected.logits[0])
         assert_near(residuals[:-1], torch.cat(expected.hidden_states[1:-1]))
@@ -46,7 +46,7 @@ def test_one_text_one_layer_and_one_token(model):
 def test_edits_are_in_force_at_every_step_of_generation(model):
     hf, tokenizer, vector = make_hf("llama"), make_tokenizer(), torch.linspace(-3, 3, 32)
     hf_blocks(hf)[0].register_forward_hook(lambda module, args, state: state + vector)
-    ids = torch.tensor([tokenizer(TEXTS[0]).input_ids])
+    ids = torch.tensor([tokenizer(f"<s>{TEXTS[0]}").input_ids])
     expected = tokenizer.decode(hf.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :])
     assert model.generate(TEXTS[0], 8) != expected
     for edit in (rr.Steer(0, vector), rr.Hook("blocks.0.hook_resid_post", lambda state: state + vector)):
@@ -65,7 +65,7 @@ def test_facts_and_examples_are_texts(model):
     [
         (lambda model: model.logits(""), "empty"),
         (lambda model: model.logits([1, 2]), "not a int"),
-        (lambda model: model.activations("Oslo", "zz"), "one of: resid_pre"),
+        (lambda model: model.activations("Oslo", "zz"), "from: resid_pre"),
         (lambda model: model.activations("Oslo", "z", layer=3), "no layer 3"),
         (lambda model: model.unembed(torch.ones(3)), "d_model = 32"),
         (lambda model: model.generate("Oslo", 300), "limit on this model is 256"),
