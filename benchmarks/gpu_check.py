@@ -74,11 +74,22 @@ def time_probing(model: rr.Model, device: str, episodes: int) -> None:
 
     print("\n| Probing | Time | Peak memory |\n|---|---|---|")
     sample = rr.load_examples("sample")
-    row(f"extraction, {len(sample)} examples", lambda: rr.extract(model, sample, cache=False))
+    row(
+        f"extraction, {len(sample)} examples",
+        lambda: rr.extract(model, sample, features=["att_e1_h", "mlp_e1_h", "mlp_h"], cache=False),
+    )
     with tempfile.TemporaryDirectory() as scratch:
         recall = synthetic_recall(model, sample, "mlp_h", Path(scratch))
         for feature, n_way in (("att_h", 5), ("att_h", 8), ("mlp_h", 5)):
-            run = functools.partial(rr.few_shot, recall, feature=feature, n_way=n_way, episodes=episodes)
+            run = functools.partial(
+                rr.few_shot,
+                recall,
+                feature=feature,
+                n_way=n_way,
+                episodes=episodes,
+                probe="adam",
+                controls=False,
+            )
             row(f"{feature} episode, {n_way}-way", run, episodes)
 
 

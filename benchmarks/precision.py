@@ -25,7 +25,13 @@ for title, options in ARITHMETIC.items():
     if title == "bfloat16" and torch.backends.cpu.get_cpu_capability() == "AVX2" and not TINY:
         print("Skipped bfloat16 arithmetic and the gates: with AVX2 alone, they would take hours.")
         sys.exit()
-    extract = functools.partial(rr.extract, probing_model(**options), examples(sized(3, 1)), cache=False)
+    extract = functools.partial(
+        rr.extract,
+        probing_model(**options),
+        examples(sized(3, 1)),
+        features=["att_e1_h", "mlp_e1_h", "mlp_h"],
+        cache=False,
+    )
     trace = functools.partial(
         rr.trace,
         tracing_model(**options),

@@ -79,7 +79,7 @@ def load_model(
             else:
                 module, tokenizer = _from_memory(model, device, tokenizer, provenance)
             tracker = Tracker(module, Tokenizer(tokenizer, MAX_PROMPT_TOKENS), provenance)
-            ready = Model(tracker, tracker.tokenizer, provenance.name)
+            ready = Model(tracker)
             is_causal = runner_of(ready).holds("causal")
     except Exception as error:  # its class depends on the device and the file format
         if is_out_of_memory(error):

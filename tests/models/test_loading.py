@@ -78,7 +78,7 @@ def test_torch_hooks_are_refused_before_and_after_loading():
 def test_a_folder_and_a_lens_model_load_alike(folder):
     model = rr.load_model(folder)
     again = rr.load_model(model.lens)
-    assert again.tokenizer.bos == ()  # though TransformerLens makes its own tokenizer add one
+    assert runner_of(again).tokenizer.bos == ()  # though TransformerLens makes its own tokenizer add one
     assert_close(again.logits("Oslo is in"), tiny_model().logits("Oslo is in"))
 
 
