@@ -69,7 +69,7 @@ def one_token_words():
 def circuit_model():
     """Two heads each move half of the word before the last, and two others of the word before that. With its facts.
 
-    A word that is moved is unembedded as its neighbour in the vocabulary, so no object stands in its subject.
+    A word that is moved is unembedded as another, so no object stands in its subject.
     """
     hf = make_hf("gpt2", n_embd=128, n_layer=3, n_head=4, tie_word_embeddings=False)
     body, words = hf.transformer, dict(list(one_token_words().items())[:36])
@@ -82,7 +82,7 @@ def circuit_model():
         codes = torch.nn.functional.normalize(torch.randn(len(words), 48), dim=1)
         codes -= codes.mean(1, keepdim=True)
         body.wte.weight[list(words), :48] = codes
-        hf.lm_head.weight[list(words), 64:112] = codes.roll(-1, 0)
+        hf.lm_head.weight[list(words), 64:112] = codes.roll(-3, 0)
         body.wpe.weight[:16, 48:64] = torch.eye(16)
         for back, heads in ((1, CIRCUITS["near"]), (2, CIRCUITS["far"])):
             for half, (layer, head) in zip((0, 24), sorted(heads), strict=True):
@@ -94,7 +94,7 @@ def circuit_model():
                 attention.c_proj.weight[unit : unit + 24, 64 + half : 88 + half] = 3 * torch.eye(24)
     names = list(words.values())
     rows = [
-        dict(subject=name, object=names[names.index(name) - 1], relation=relation)
+        dict(subject=name, object=names[names.index(name) - 3], relation=relation)
         for relation, own in zip(CIRCUITS, (names[:16], names[8:24], names[24:]), strict=True)
         for name in own
     ]

@@ -63,9 +63,8 @@ def test_knockout_takes_words_or_positions_and_gives_intervals_over_facts(model)
     assert_near(torch.stack([own["name"], own["end"]]), torch.stack([standard["subject"], standard["last"]]))
     result = rr.knockout(model, FACTS, average="ratios")
     values, row = result.changes["subject"][:, 0].numpy(), result.layers.iloc[0]
-    assert (row["low"], row["high"]) == pytest.approx(
-        stats.ttest_1samp(values, 0).confidence_interval(), rel=1e-4
-    )
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    assert (row["low"], row["high"]) == pytest.approx((max(low, -1), high), rel=1e-4)
     assert rr.knockout(model, "Oslo is", subject="Oslo").change["relation"].isnan().all()
 
 
@@ -103,7 +102,7 @@ def test_the_curve_is_the_change_in_the_mean_probability(model):
 
 
 def test_one_unlikely_answer_does_not_turn_a_loss_into_a_gain(gpt2):
-    cities = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid", "Peru": "New York"}
+    cities = {"Germany": "Berlin", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid", "Peru": "New York"}
     facts = [rr.Fact(land, city, "capital", f"{land} has its capital in") for land, city in cities.items()]
     result = rr.knockout(gpt2, facts, groups=["subject"])
     assert result.facts["on_top"].tolist() == [True] * 4 + [False]
