@@ -59,7 +59,9 @@ def test_each_analysis_uses_the_context_and_the_rival_when_asked(model):
     )
     cells = rr.logit_lens(model, [FACT], **BOTH).cells.query("position == 'last token'")
     assert cells["logit_diff"].iloc[-1] == pytest.approx(logit_diff(TEXT), abs=1e-4)
-    traced = rr.trace_facts(model, [FACT], **BOTH, bos=True, kinds=["resid"], threshold=-1, samples=2)
+    traced = rr.trace_facts(
+        model, [FACT], **BOTH, bos=True, kinds=["resid"], threshold=-1, samples=2, shared_noise=True
+    )
     alike = rr.trace(
         model, TEXT, subject="Oslo", occurrence=2, target="a", rival="the", measure="logit_diff", samples=2
     )
