@@ -40,9 +40,9 @@ class ExamplesAnalysis(DataAnalysis):
         is_plain = (
             wording.get("layout") == "plain" and wording.get("position", "before-object") == "before-object"
         )
-        choices = ({"order": "subject-first"} if is_plain else {}) | self.given(
-            ChoosingOptions, ExampleOptions
-        )
+        choices = self.given(ChoosingOptions, ExampleOptions)
+        if is_plain:
+            choices.setdefault("order", "subject-first")
         return rr.load_examples(source or "sample", **self.reading_options(), **choices)
 
     def wording(self) -> dict[str, Any]:

@@ -169,9 +169,10 @@ def _blocking(runner: Runner, batch: Sequence[ProbePrompt], skipped: int) -> lis
     for row, prompt in enumerate(batch):
         chosen[row, :, :, list(prompt.blocked)] = True
     chosen = (chosen & ~torch.eye(length, dtype=torch.bool))[:, :, skipped:].to(runner.device)
+    site = runner.hiding_site()
     return [
         Patch(
             (site, layer), functools.partial(hidden, chosen=chosen, layer=layer, require=runner.require_true)
         )
-        for site, layer in every_layer(runner.hiding_site(), runner.n_layers)
+        for layer in range(runner.n_layers)
     ]

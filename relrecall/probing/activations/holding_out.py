@@ -63,7 +63,7 @@ def warn_of_overlap(examples: Sequence[Example], parts: Parts) -> None:
 def _is_held_out(relations: Iterable[list[int]], groups: Sequence[Hashable], one_in: int) -> dict[int, bool]:
     """By row. A group that several relations share is on one side in all of them."""
     sides: dict[Hashable, bool] = {}
-    by_row = {}
+    by_row: dict[int, bool] = {}
     for rows in relations:
         for place, group in enumerate(dict.fromkeys(groups[row] for row in rows)):
             sides.setdefault(group, place % one_in == 1)
