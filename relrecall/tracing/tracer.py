@@ -77,17 +77,10 @@ class Tracer:
     def each(self, restorations: Sequence[Restoration], seconds: Sequence[Question] = ()) -> list[Trace]:
         """Every question's trace for each restoration. With `seconds`, those are the corrupted runs."""
         cases = dict(enumerate(map(Case, self.asked.questions)))
-        records: dict[int, dict[str, Any]] = {}
-        for row, second in enumerate(seconds):
-            question = cases[row].question
-            if (
-                not question.awaits_reply
-            ):  # it is read within the model's reply, which the second prompt lacks
-                require_answer_next(second)
-            # To an edit, a subject that was given stays the subject, whatever else differs.
-            spans = question.path().spans if question.mentions else None
-            cases[row] = Case(where_they_differ(self._runner, question, second), (second.ids,), spans)
-            records[row] = {"corrupted_prompt": second.text, "samples": 1}
+        cases |= {
+            row: _against(self._runner, cases[row].question, second) for row, second in enumerate(seconds)
+        }
+        records = {row: {"corrupted_prompt": second.text, "samples": 1} for row, second in enumerate(seconds)}
         cases = self._with_rivals(cases, may_leave_out=False)
         swaps, swap_records = self._swapped(cases, may_leave_out=False)
         self._runner.warn_of_idle_edits(
@@ -231,6 +224,15 @@ class Tracer:
                 for restoration, runs in zip(restorations, own, strict=True)
             ]
         return traces
+
+
+def _against(runner: Runner, question: Question, second: Question) -> Case:
+    """The case whose corrupted run is a second prompt."""
+    if not question.awaits_reply:  # it may be read within the model's reply, which the second prompt lacks
+        require_answer_next(second)
+    # To an edit, a subject that was given stays the subject, whatever else differs.
+    spans = question.path().spans if question.mentions else None
+    return Case(where_they_differ(runner, question, second), (second.ids,), spans)
 
 
 def _subjects_in(swap: Any) -> Facts | list[str]:
