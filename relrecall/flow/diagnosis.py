@@ -89,8 +89,8 @@ def diagnose(
         ]
         for fact, names in zip(facts, accepted, strict=True)
     ]
-    for own in askings:
-        require_answer_next(own[0].question)
+    for first, *_ in askings:
+        require_answer_next(first.question)
     runner.warn_of_idle_edits([own[0].question.path() for own in askings])
     answers = _answers(run, [asking for own in askings for asking in own])
     missed = [row for row in chosen if not answers[askings[row][0]].is_top]

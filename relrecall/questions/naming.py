@@ -16,7 +16,8 @@ def named_in(
     So "The Toyota Camry is made by Volvo" does not name Toyota, nor does "Juba is in South Sudan" name Sudan. Case
     counts only in a name of capitals alone, as "US" is. `others` may be thousands, and cost no search each.
     """
-    lowered, mentions = _lower(text), {}
+    lowered = _lower(text)
+    mentions: dict[Extent, str] = {}
     for name in reversed([*names, *_index(others).found_in(lowered)]):
         spans = whole_word_spans(text, name) if name.isupper() else whole_word_spans(lowered, _lower(name))
         mentions |= dict.fromkeys(spans, name)

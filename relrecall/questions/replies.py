@@ -75,7 +75,7 @@ def _generate(runner: Runner, questions: Sequence[Question]) -> list[_Generated]
     def room(question: Question) -> int:
         return min(LONGEST_REPLY, runner.tokenizer.max_tokens + 1 - len(question.ids))
 
-    texts = {}
+    texts: dict[int, str] = {}
     for length in set(map(room, questions)):
         places = [place for place, question in enumerate(questions) if room(question) == length]
         paths = [questions[place].path() for place in places]

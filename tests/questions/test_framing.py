@@ -104,4 +104,9 @@ def test_the_models_tokenizer_gives_what_the_verbs_run_and_is_called_as_a_huggin
     assert model.tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True) == texts
     assert model.tokenizer.decode(batch["input_ids"][0], skip_special_tokens=True) == texts[0]
     assert model.tokenizer(" in", add_special_tokens=False).input_ids == make_tokenizer()(" in").input_ids
-    assert model.tokenizer.source.pad_token is None
+
+
+def test_what_is_set_on_the_tokenizer_holds():
+    model = rr.load_model(make_hf("llama"), tokenizer=make_tokenizer())
+    model.tokenizer.padding_side = "left"
+    assert model.tokenizer(["Oslo is in", "a"], padding=True).attention_mask[1][0] == 0

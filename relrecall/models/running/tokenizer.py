@@ -86,12 +86,22 @@ class Tokenizer:
 
     def __call__(self, *texts: Any, **options: Any) -> Any:
         """What Hugging Face's tokenizer gives, with the opening that `encode` gives a text."""
-        return self._hugging_face(*texts, **options)
+        own, source = self._with_opening(), self.source
+        own.padding_side, own.truncation_side = source.padding_side, source.truncation_side
+        own.pad_token = source.pad_token or source.eos_token
+        return own(*texts, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # as when it is copied or unpickled
             raise AttributeError(name)
-        return getattr(self._hugging_face, name)
+        return getattr(self.source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Such as `padding_side`. It is set on the source, as a model hands out copies of this tokenizer."""
+        if not name.startswith("_") and name not in ("source", "bos", "max_tokens"):
+            setattr(self.source, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def base_vocabulary(self) -> int:
@@ -278,15 +288,13 @@ class Tokenizer:
             raise RelrecallError("The tokenizer's offsets run backwards. Give load_model another tokenizer=.")
         return result
 
-    @property
-    def _hugging_face(self) -> Any:
+    def _with_opening(self) -> Any:
         if self.bos not in self._by_opening:
             own = self._by_opening[self.bos] = copy.deepcopy(self.source)
             opening = {"id": "bos", "ids": list(self.bos), "tokens": own.convert_ids_to_tokens(self.bos)}
             own.backend_tokenizer.post_processor = TemplateProcessing(
                 single="bos $A", pair="bos $A $B:1", special_tokens=[opening]
             )
-            own.pad_token = own.pad_token or own.eos_token
         return self._by_opening[self.bos]
 
     @functools.cached_property
