@@ -73,10 +73,13 @@ def pooled_difference(first: Pooled, other: Pooled, clusters: Sequence[Any]) -> 
     resampled = other.resampled(codes, draws) - first.resampled(codes, draws)
     worth = max(2.0, min(_worth(each, codes) for each in (first, other)))
     reach = stats.t.ppf(0.975, worth - 1) * resampled.std() * np.sqrt(worth / (worth - 1))
+    fewest, most = sorted(each.curves.shape[1] for each in (first, other))
+    if first.of == "depth" and fewest < most:  # the shallower model's peak is rounded to one of its layers
+        reach = max(reach, 0.5 / max(1, fewest - 1))
     low, high = np.quantile(resampled, [0.025, 0.975])
     low, high = min(low, difference - reach), max(high, difference + reach)
-    most = 1 if first.of == "depth" else np.inf
-    return difference, float(max(low, -most)), float(min(high, most))
+    limit = 1 if first.of == "depth" else np.inf
+    return difference, float(max(low, -limit)), float(min(high, limit))
 
 
 def _worth(pooled: Pooled, clusters: np.ndarray) -> float:

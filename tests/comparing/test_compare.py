@@ -167,6 +167,12 @@ def test_the_interval_of_a_difference_of_peaks_covers(of, truth):
     assert np.mean(covered) > 0.91  # 95% less three and a half standard errors
 
 
+def test_the_last_layers_but_one_of_two_models_are_not_clearly_at_other_depths():
+    deep, shallow = (Pooled(np.eye(size)[[-2] * 9], "depth") for size in (12, 8))
+    difference, low, high = pooled_difference(deep, shallow, range(9))
+    assert difference == pytest.approx(6 / 7 - 10 / 11) and low < 0 < high
+
+
 @pytest.mark.parametrize("differs_in", ["context", "rival"])
 def test_a_facts_contexts_and_rivals_stay_paired_under_another_framing(differs_in):
     def table(frame, order):

@@ -43,7 +43,7 @@ def blocks(result, kind):
         (curve({3: 0.5, 16: 0.6}), "costs most around layer 16: 60% of the probability."),
         (curve({16: 0.04}), "costs at most 4.0% of the probability."),
         (curve({}, rest=-0.2), "costs nothing in any window."),
-        ([curve({3: 0.9}), curve({3: -0.5})], "has no clear peak: its largest mean cost is 20% ("),
+        ([curve({3: 0.9}), curve({3: -0.5})], "has no clear peak: its largest cost is 20% ("),
     ],
 )
 def test_a_knockout_gives_ranges_and_near_ties(costs, sentence):
@@ -132,6 +132,7 @@ def test_a_lens_map_names_every_cell_with_the_best_rank():
         index=False
     )
     cells = cells.assign(fact=0, target="Norway", target_token=" Norway", rank=[9] * 8 + [2, 1, 1, 1])
+    cells = cells.assign(role="prompt", sought="target 1")
     result = rr.LensMap(
         facts=planted.facts(), cells=cells.assign(token=cells["position"].map("aba".__getitem__))
     )

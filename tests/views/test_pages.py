@@ -194,7 +194,7 @@ def test_a_report_removes_the_earlier_ones_files_and_nothing_else(results, tmp_p
     (tmp_path / "mine.csv").write_text("a")
     (tmp_path / "head_scores.csv").write_text("edited")
     rr.load_examples(tmp_path / "predictions.csv")
-    results["Check"].report(tmp_path)
+    results["Check"].report(tmp_path, overwrite=True)
     kept = {"mine.csv", "head_scores.csv", "predictions.csv"}
     assert {path.name for path in tmp_path.iterdir()} == {"report.html", "result.zip", "checks.csv"} | kept
 
