@@ -33,7 +33,7 @@ class Model:
         warnings: What was warned of while it was loaded. Its results keep them.
     """
 
-    def __init__(self, tracker: Tracker, *_: object) -> None:
+    def __init__(self, tracker: Tracker) -> None:
         self.name = tracker.provenance.name
         self.warnings: tuple[str, ...] = ()
         self._tracker = tracker

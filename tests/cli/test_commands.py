@@ -39,8 +39,8 @@ def small_map(model):
 
 
 def halves(model, **options):
-    recall = sample(model, per_relation=2, **options)
-    return rr.fit_probe(recall[::2]), recall[1::2]
+    fitting, unseen = sample(model, per_relation=2, **options).halves()
+    return rr.fit_probe(fitting), unseen
 
 
 def small_study(model):
@@ -53,16 +53,13 @@ def two_traces(model):
 
 
 def demo_explanation(model):
-    model = model.with_framing(bos=True)
     sentence = "The Margaret Bridge carries trams over the Danube."
-    return rr.fit_probe(sample(model), probe="ridge").explain(
-        sentence, subject="Margaret Bridge", object="Danube"
-    )
+    return rr.fit_probe(sample(model)).explain(sentence, subject="Margaret Bridge", object="Danube")
 
 
 # By command: its flags, the same in Python, and the keys under which it prints further results.
 CASES = {
-    "demo": ([], demo_explanation, ["causal_trace", "dissection", "adam_probe", "ridge_probe"]),
+    "demo": ([], demo_explanation, ["causal_trace", "dissection", "few-shot_probe"]),
     "probe": (
         [*FEW_FLAGS, "--controls", "--per-layer", "--held-out", "--seed", "1", "2"],
         lambda model: rr.few_shot(
@@ -143,7 +140,7 @@ CASES = {
     "scan": (
         ["--facts", "--per-relation", "2", "--text", "Oslo is in", "--generate", "2"],
         lambda model: rr.fit_probe(
-            rr.extract(model, rr.load_facts("sample", per_relation=2), layout="plain"), probe="adam-scaled"
+            rr.extract(model, rr.load_facts("sample", per_relation=2), layout="plain")
         ).scan("Oslo is in", generate=2),
         [],
     ),
@@ -219,6 +216,7 @@ def test_each_command_prints_and_saves_what_the_library_gives(command, folder, t
     assert main([command, "--model", folder, "--json", "--out", "out", *flags]) == 0
     printed, saved = json.loads(capsys.readouterr().out), rr.load("out")
     assert all(printed.pop(key) for key in further)
+    assert set(printed.pop("warnings")) >= set(expected.warnings)
     assert printed == jsonable(expected.summary() | {"settings": expected.settings})
     assert jsonable(saved.tables()) == jsonable(expected.tables())
     assert (tmp_path / "out/report.html").exists() and list(tmp_path.glob("out/*.csv"))

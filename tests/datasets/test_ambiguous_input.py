@@ -75,6 +75,8 @@ def test_offsets_that_miss_most_entities_are_refused():
         ("cp1250", "Łódź", "Województwo łódzkie"),
         ("cp1251", "Москва", "Россия"),
         ("cp1252", "São Paulo", "Côte d'Ivoire"),
+        ("cp1252", "Liège", "Belgium"),
+        ("cp1252", "Tromsø", "Norway"),
         ("cp1253", "Αθήνα", "Ελλάδα"),
         ("cp1256", "القاهرة", "مصر"),
         ("cp932", "東京の山手線", "日本"),

@@ -14,6 +14,7 @@ DETECTED_ENCODINGS = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "cp949", "gb18030", "big5hkscs", "euc_jis_2004", "koi8-r", "mac-roman"),
 )
+PRIORS = {"Windows-1252": 2}  # by far the commonest, and one accent fits its neighbours about as well
 OTHER_ENCODING = "save it as UTF-8, or name its encoding with encoding= (--encoding)"
 
 
@@ -46,8 +47,11 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def _detect(data: bytes) -> str:
     whole = data + b"\n\n"  # or an accent in the last byte would pass for UTF-8 cut short
-    found = chardet.detect(whole, include_encodings=DETECTED_ENCODINGS, max_bytes=len(whole))
-    return found["encoding"] or "utf-8"
+    found = chardet.detect_all(
+        whole, ignore_threshold=True, include_encodings=DETECTED_ENCODINGS, max_bytes=len(whole)
+    )
+    best = max(found, key=lambda each: each["confidence"] * PRIORS.get(each["encoding"] or "", 1))
+    return best["encoding"] or "utf-8"
 
 
 def _warn_of_code_page(path: Path, text: str, name: str) -> None:
