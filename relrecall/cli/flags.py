@@ -15,7 +15,7 @@ def flag_of(field: dataclasses.Field[Any]) -> str | None:
     """An option's flag, without its dashes; None if it has none. What is on by default gets one that turns it off."""
     if field.metadata.get("flag") != "":
         return field.metadata.get("flag")
-    return ("no-" if field.default is True else "") + field.name.replace("_", "-")
+    return ("no-" if _only_turns_off(field) else "") + field.name.replace("_", "-")
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -46,6 +46,11 @@ class FlagParser(argparse.ArgumentParser):
                 self._sections[title].add_argument(f"--{flag}", dest=flag, help=_help(field), **parsing)
 
 
+def _only_turns_off(field: dataclasses.Field[Any]) -> bool:
+    """An option with an action of its own has a flag for each way."""
+    return field.default is True and "action" not in field.metadata["parsing"]
+
+
 def _parsing(field: dataclasses.Field[Any], flag: str) -> dict[str, Any]:
     own: dict[str, Any] = field.metadata["parsing"]
     if "action" in own:
@@ -64,10 +69,10 @@ def _parsing(field: dataclasses.Field[Any], flag: str) -> dict[str, Any]:
 
 def _help(field: dataclasses.Field[Any]) -> str:
     text, default = field.metadata["help"], field.default
-    if default is True:
+    if _only_turns_off(field):
         return f"Turn this off: {text}"
     if default is REQUIRED:
         return f"Required. {text}"
-    if default is None or default is False or default in (NOT_GIVEN, ()):
+    if default is None or isinstance(default, bool) or default in (NOT_GIVEN, ()):
         return text
     return f"{text} (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
