@@ -13,7 +13,7 @@ from torch import Tensor
 from relrecall.datasets.fact_sources import FactsLike, load_facts
 from relrecall.datasets.facts import Fact, Facts, with_one_object
 from relrecall.datasets.readers.rows import tidy
-from relrecall.errors import RelrecallError, require_count, require_text, warn
+from relrecall.errors import RelrecallError, require_count, require_text
 from relrecall.linear_maps.attribute_lens import AttributeLens
 from relrecall.linear_maps.estimation import (
     Training,
@@ -141,24 +141,25 @@ class LRE(Result):
         )
 
     @in_full_precision()
-    def steer(self, subject: str, to: str, *, rank: int | None = None) -> Steer:
+    def steer(self, subject: str, to: str | Fact, *, rank: int | None = None) -> Steer:
         """An edit that gives one subject another's object, wherever that subject stands in a prompt.
 
         Args:
             subject: The subject to change.
-            to: A subject that has the object wanted; or the object of a training fact. Any other object would be
-                taken for a subject.
+            to: A fact or a subject that has the object wanted; or the object of a training fact. Any other object
+                would be taken for a subject.
             rank: How many of the map's singular directions are inverted. By default a twelfth of them.
         """
         rank = max(1, round(RANK_SHARE * len(self.bias))) if rank is None else rank
         require_count(rank=rank)
-        require_text(subject=subject, to=to)
+        require_text(subject=subject, to=to.subject if isinstance(to, Fact) else to)
         if rank > len(self.bias):
             raise RelrecallError(f"rank must be at most d_model, {len(self.bias)}, not {rank}.")
         other = next((fact.subject for fact in self.training if fact.object == to), to)
         if other != to and any(fact.subject == to for fact in self.training):
-            warn(
-                f"{to!r} is both a subject and an object here. It is taken as the object that {subject!r} is to get."
+            raise RelrecallError(
+                f"{to!r} is both a subject and an object here. Give to= the fact whose object {subject!r} is to "
+                "get, such as one of this map's training facts."
             )
         own, wanted = self._states(self._runner(), [subject, other]).final
         return Steer(

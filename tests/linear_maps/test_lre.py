@@ -243,7 +243,9 @@ def test_a_relation_that_a_constant_guess_gets_right_is_also_left_out_of_the_mea
     assert means["mean over relations with varied objects"] == pytest.approx(0.375)
 
 
-def test_steering_to_what_is_both_a_subject_and_an_object_warns(model):
+def test_steering_to_what_is_both_a_subject_and_an_object_needs_a_fact(model):
     lre = rr.fit_lre(model, facts_of([("Peru", "Chile"), ("Chile", "Bolivia")]), layer=1)
-    with pytest.warns(UserWarning, match="both a subject and an object"):
+    with pytest.raises(rr.RelrecallError, match="both a subject and an object"):
         lre.steer("Mali", to="Chile")
+    for fact, name in zip(lre.training, ("Peru", "Bolivia"), strict=True):
+        assert_near(lre.steer("Mali", to=fact).vector, lre.steer("Mali", to=name).vector)
