@@ -55,7 +55,7 @@ def test_one_observation_shows_no_nan(model, recall):
 
 def test_only_ridge_is_charged_for_a_gram_matrix(recall, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=500_000))
-    assert len(rr.fit_probe(recall, n_features=5).relations) == 8
+    assert len(rr.fit_probe(recall, n_features=5, probe="adam").relations) == 8
     with pytest.raises(rr.RelrecallError, match="of memory"):
         rr.fit_probe(recall, n_features=5, probe="ridge")
 

@@ -31,11 +31,13 @@ def test_probe_against_model_puts_the_three_analyses_side_by_side(model):
     recall = rr.extract(model, FACTS, layout="plain")
     probe = rr.fit_probe(recall, probe="ridge", scannable=False)
     scores, example = rr.probe_against_model(probe, recall[:3]).scores, recall.examples[0]
-    asked = dict(prompt=FACTS.prompts()[0], subject=example.subject, target=example.object, bos=None)
+    asked = dict(prompt=FACTS.prompts()[0], subject=example.subject, target=example.object)
     assert_near(scores["head_score"][0], probe.explain(example).head_scores, 1e-3)
     assert_near(scores["direct_effect"][0], rr.direct_effects(model, **asked).head_effects[0], 1e-3)
     assert_near(
         scores["restoration"][0],
-        rr.trace(model, **asked, kind="head", measure="log_prob", samples=3).indirect_effect,
+        rr.trace(
+            model, **asked, kind="head", measure="log_prob", samples=3, shared_noise=False
+        ).indirect_effect,
         1e-2,
     )
