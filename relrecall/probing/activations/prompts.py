@@ -128,6 +128,11 @@ class _LaidOut(NamedTuple):
     object: Extent
     end: int  # before an object that the layout has no place for
 
+    @property
+    def spelt_subjects(self) -> list[Extent]:
+        """The subject's mentions that are not blanked."""
+        return [span for span in self.spans["subject"] if self.encoding.text[slice(*span)] not in (BLANK, "")]
+
 
 class Prompter:
     """Lays examples out. The fill-in-the-blanks layout is in the chat template as it stands now."""
@@ -161,7 +166,7 @@ class Prompter:
         subject_position = min(encoding.covering(seen[-1])[1], length) - 1 if seen else None
         object_ids = encoding.ids[object_start:object_end] if is_before_object else ()
         written = {place for span in laid_out.spans["text"] for place in _tokens_in(encoding, span)}
-        spelt = [span for span in laid_out.spans["subject"] if encoding.text[slice(*span)] not in (BLANK, "")]
+        spelt = laid_out.spelt_subjects
         subject = tuple(
             sorted({place for span in spelt for place in range(*encoding.covering(span)) if place < length})
         )
@@ -187,6 +192,7 @@ class Prompter:
         self.tokenizer.require_fit(length + len(prompt.object_ids) - 1, example.text)
         return Question(
             Encoding(encoding.text, prompt.token_ids, encoding.offsets[:length]),
+            mentions=tuple(span for span in laid_out.spelt_subjects if encoding.covering(span)[0] < length),
             subject_tokens=prompt.subject,
             prefix=prompt.prefix,
             target=prompt.object_ids,
