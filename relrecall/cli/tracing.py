@@ -23,11 +23,29 @@ from relrecall.options.tracing import (
 NOISING = (NoiseOptions, RestoringOptions, MentionOptions, MemoryOptions)
 
 
+@dataclass(frozen=True)
+class SubjectOptions:
+    """The question"""
+
+    subject: str | None = option(
+        None,
+        "Required. The words to corrupt, as they stand in the prompt. With --corrupted-prompt it may be left out.",
+    )
+
+
 @dataclass(kw_only=True)
 class Trace(Analysis, name="trace"):
     """Causal trace of a prompt. Several prompts or kinds are compared."""
 
-    takes = (AnswerOptions, TraceOptions, SecondPromptOptions, *NOISING, PathOptions, RunningOptions)
+    takes = (
+        SubjectOptions,
+        AnswerOptions,
+        TraceOptions,
+        SecondPromptOptions,
+        *NOISING,
+        PathOptions,
+        RunningOptions,
+    )
     default_model = TRACING_MODEL
 
     prompt: Sequence[str] = option(REQUIRED, "The text up to the answer.", heading="The question")

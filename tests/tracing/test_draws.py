@@ -7,6 +7,7 @@ import pytest
 from conftest import ROOT
 
 import relrecall as rr
+from relrecall.questions.corruption import Noise
 from relrecall.results.intervals import clustered_mean
 
 SUBJECTS = ["".join(letters) for letters in itertools.product("QXZJK", "qxzjk")]
@@ -63,3 +64,24 @@ def test_subjects_draw_their_swaps_apart(model):
     )
     options = dict(subject=SUBJECTS[:8], swap=facts, samples=1, token=-1, shared_noise=False)
     assert len({trace.settings["swap"][0] for trace in rr.trace(model, facts.prompts()[:8], **options)}) > 3
+
+
+def test_different_facts_are_compared_under_one_set_of_draws_as_paraphrases_are(model):
+    facts = rr.load_facts(FACTS[:3], templates=["[X] is", "[X] was"])
+    study = rr.consistency(model, facts, threshold=-1, samples=2, window=1)
+    different = study.fact_similarity.query("not same_fact")
+    assert len(different) and study.tables()["peak_tokens"]["traces"].sum() == different["second"].min()
+    for row in different.itertuples():
+        first, second = study.traces[row.first], study.traces[row.second]
+        both = rr.trace(
+            model,
+            [first.prompt, second.prompt],
+            subject=[first.subject, second.subject],
+            target=[first.target_ids, second.target_ids],
+            kind="mlp",
+            window=1,
+            samples=2,
+            seed=Noise(0, 2, 1, shared_noise=False).seed_of(first.subject),
+        )
+        assert first.subject != second.subject
+        assert row.similarity == pytest.approx(rr.similarity(*both), abs=1e-3)

@@ -82,12 +82,19 @@ def test_every_row_equals_a_plain_trace(model):
     assert result.counts["traced"].sum() == result.pairs["traced"].sum()
 
 
-def test_other_settings_reuse_what_is_stored(model, study, passes):
+def test_other_settings_reuse_what_is_stored(model, study, passes, monkeypatch):
+    rr.consistency(model, "sample", threshold=0.005, metric="kl")
+    # One embedding vouches for the noise level.
+    assert sum(torch.as_tensor(tokens).numel() for tokens in passes) <= 1
+
+    def only_partners(runner, cases, work=study_module._TRACES.work, **options):
+        assert all(case.noise_of for case in cases)  # fewer subjects draw other partners
+        return work(runner, cases, **options)
+
+    monkeypatch.setattr(study_module, "_TRACES", replace(study_module._TRACES, work=only_partners))
+    monkeypatch.setattr(study_module, "_EFFECTS", replace(study_module._EFFECTS, work=None))
     word = study.tables()["surviving_targets"]["target"][0]
-    stricter = rr.consistency(model, "sample", threshold=0.01, metric="kl", non_factual=[word])
-    assert (
-        sum(torch.as_tensor(tokens).numel() for tokens in passes) <= 1
-    )  # one embedding vouches for the noise level
+    stricter = rr.consistency(model, "sample", threshold=0.01, non_factual=[word])
     assert 0 < stricter.pairs["traced"].sum() < study.pairs["traced"].sum()
     assert word not in set(stricter.pairs.loc[stricter.pairs["traced"], "target"])
 
@@ -159,7 +166,8 @@ def test_findings_on_planted_maps(study):
     ]
     keys = [findings.TraceKey(*key) for key in [(0, 0, 7), (0, 1, 7), (1, 0, 7), (1, 1, 7), (0, 0, 8)]]
     score = findings.Similarities(traces[:4], "cosine", "indirect_effect")
-    compared = findings.fact_similarity(keys[:4], score, seed=0)
+    compared = findings.draw_comparisons(dict(zip(keys[:4], traces, strict=False)), seed=0, one_partner=False)
+    compared["similarity"] = score(compared[["first", "second"]].to_numpy())
     assert compared.groupby("same_fact")["similarity"].agg(set).to_dict() == {True: {1}, False: {0}}
     assert findings.peak_tokens(traces).to_numpy().tolist() == [[2, 1, 2], [2, 2, 3]]
     assert list(

@@ -121,7 +121,9 @@ def consistency(
     place_of = {key: place for place, key in enumerate(traces)}
     for column, column_keys in keys.items():
         pairs[column] = pd.Series([place_of[key] for key in column_keys], index=passing.index, dtype="Int64")
-    score = Similarities(list(traces.values()), metric, values)
+    compared, partners = _fact_comparisons(traces, traced, noise)
+    all_traces = (*traces.values(), *partners)
+    score = Similarities(all_traces, metric, values)
     pairs["similarity"] = pd.Series(
         score(pairs.loc[passing.index, list(keys)].to_numpy()), index=passing.index
     )
@@ -134,9 +136,9 @@ def consistency(
         | {"metric": metric, "values": values, "non_factual": dropped_words},
         pairs=pairs,
         counts=findings.counts(pairs, threshold),
-        fact_similarity=findings.fact_similarity(list(traces), score, seed),
+        fact_similarity=compared.assign(similarity=score(compared[["first", "second"]].to_numpy())),
         two_objects=findings.two_objects(list(traces), score),
-        traces=tuple(traces.values()),
+        traces=all_traces,
         threshold=threshold,
         metric=metric,
         values=values,
@@ -281,3 +283,24 @@ class _TraceMaker:
                 runner, question, self.restoration, runs, settings, "probability", self.threshold
             )
         return {key: self.made[key, is_reseeded] for key in distinct}
+
+
+def _fact_comparisons(
+    traces: dict[TraceKey, Trace], traced: _TraceMaker, noise: Noise
+) -> tuple[pd.DataFrame, list[Trace]]:
+    """The pairs of `fact_similarity`, and the further traces that they name.
+
+    Paraphrases share their draws. So must two different facts, or the noise would widen the gap between the groups.
+    """
+    compared = findings.draw_comparisons(traces, noise.seed, one_partner=not noise.shared_noise)
+    if noise.shared_noise:
+        return compared, []
+    keys, is_different = list(traces), ~compared["same_fact"]
+    wanted = [
+        keys[second]._replace(noise_of=traces[keys[first]].subject)
+        for first, second in compared.loc[is_different, ["first", "second"]].to_numpy()
+    ]
+    partners = traced(wanted)
+    place_of = {key: place for place, key in enumerate(partners, len(traces))}
+    compared.loc[is_different, "second"] = np.array([place_of[key] for key in wanted], dtype=int)
+    return compared, list(partners.values())

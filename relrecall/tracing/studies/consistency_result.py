@@ -35,7 +35,8 @@ class Consistency(Result):
         counts: How many pairs each filter leaves, by type of target and relation.
         fact_similarity: The similarity of drawn pairs of traces, of one fact or of different ones.
         two_objects: The similarity of two targets' traces on one prompt.
-        traces: Every trace that the pairs needed, over the subject's tokens.
+        traces: Every trace that the pairs needed, over the subject's tokens. After those come any that
+            `fact_similarity` needed under another subject's draws of noise.
         threshold: The gate on the total effect.
         metric: How two maps were compared.
         values: Which maps those were.
@@ -77,6 +78,7 @@ class Consistency(Result):
 
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = super().tables()
+        of_pairs = {*self.pairs["base_trace"].dropna(), *self.pairs["trace"].dropna()}
         if self.controls is not None:
             tables["control_overview"] = control_overview(self.controls, self.metric)
         return tables | {
@@ -84,7 +86,7 @@ class Consistency(Result):
             "factual_targets": findings.factual_targets(self.pairs),
             "overview": self.overview,
             "base_prompts": findings.base_prompts(self.pairs),
-            "peak_tokens": findings.peak_tokens(self.traces),
+            "peak_tokens": findings.peak_tokens([self.traces[place] for place in of_pairs]),
             "surviving_targets": findings.surviving_targets(self.pairs),
         }
 
@@ -193,8 +195,7 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Seq
             x_title="subject tokens",
             y_title=metric,
             x_ticks=means["subject_tokens"].unique().tolist(),
-            caption="Different facts also have different subjects here, so a gap may come from the subject or "
-            "its noise alone.",
+            caption="Different facts also have different subjects here, so a gap may come from the subject alone.",
         )
     peaks = tables["peak_tokens"].pivot_table("traces", "subject_tokens", "peak_token")
     lengths = range(1, peaks.index.max() + 1)

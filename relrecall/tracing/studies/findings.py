@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -126,29 +126,30 @@ def peak_tokens(traces: Sequence[Trace]) -> pd.DataFrame:
     return table.value_counts().rename("traces").sort_index().reset_index()
 
 
-def fact_similarity(keys: Sequence[TraceKey], score: Similarities, seed: int) -> pd.DataFrame:
-    """Figure 1: paraphrases of one fact, against different subjects with equally many tokens."""
-    generator = np.random.default_rng(seed)
-    lengths = np.array([len(values) for values in score.maps])
-    subjects = np.array([trace.subject for trace in score.traces])
+def draw_comparisons(traces: Mapping[TraceKey, Trace], seed: int, *, one_partner: bool) -> pd.DataFrame:
+    """Figure 1: paraphrases of one fact, and different subjects with equally many tokens, by their traces' places.
 
-    paraphrases = _pairs_alike((key.fact, key.target) for key in keys)
+    With `one_partner`, all of a subject's traces are set against the same `second` one.
+    """
+    generator = np.random.default_rng(seed)
+    lengths = np.array([len(trace.rows) for trace in traces.values()])
+    subjects = np.array([trace.subject for trace in traces.values()])
+
+    paraphrases = _pairs_alike((key.fact, key.target) for key in traces)
     same = [(first, second) for first, second in paraphrases if lengths[first] == lengths[second]]
     same = [same[place] for place in generator.permutation(len(same))[:COMPARISONS]]
     # Each different-fact pair keeps one trace of a same-fact pair, so both have the same subject lengths.
     different = set()
+    partners: dict[tuple[str, int], int] = {}
     for first, _ in same:
         others = np.flatnonzero((lengths == lengths[first]) & (subjects != subjects[first]))
         if len(others):
             second = int(generator.choice(others))
-            different.add((min(first, second), max(first, second)))
+            partner = partners.setdefault((subjects[first], lengths[first]), second)
+            different.add((first, partner) if one_partner else (min(first, second), max(first, second)))
 
     table = pd.DataFrame([*same, *sorted(different)], columns=["first", "second"], dtype=int)
-    return table.assign(
-        same_fact=table.index < len(same),
-        subject_tokens=lengths[table["first"]],
-        similarity=score(table.to_numpy()),
-    )
+    return table.assign(same_fact=table.index < len(same), subject_tokens=lengths[table["first"]])
 
 
 def similarity_by_length(compared: pd.DataFrame, subjects: Sequence[str]) -> pd.DataFrame:
