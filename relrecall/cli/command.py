@@ -164,15 +164,16 @@ class Analysis(Reporting):
 
     def model_of(self, saved: rr.Result) -> rr.Model:
         """The model that a saved result names, with its edits; or that of --model."""
-        from relrecall.models.load import precision_of, require_saved_weights
         from relrecall.models.loading.folders import location_of
+        from relrecall.models.model import runner_of
+        from relrecall.models.opening import precision_of, require_saved_weights
 
         recorded = {} if "dtype" in self.flags else precision_of(saved.settings)
         if not self.model:
             recorded |= {"model": location_of(saved.settings), "revision": saved.settings.get("revision")}
         model = self.load_model(**recorded).with_edits(*saved.edits)
         if not self.model:
-            require_saved_weights(model, saved.settings)
+            require_saved_weights(runner_of(model), saved.settings)
         return model
 
     def inputs(self) -> list[Path]:

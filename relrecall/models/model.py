@@ -13,11 +13,13 @@ from relrecall.models.editing.edits import Edit
 from relrecall.models.engine.generation import generate
 from relrecall.models.framing import Chat, Framing, given
 from relrecall.models.loading.tracking import Tracker
+from relrecall.models.opening import current_runner
 from relrecall.models.preparing import prepared
 from relrecall.models.runner import Runner
 from relrecall.models.running.passes import Path
 from relrecall.models.running.tokenizer import Bos, Tokenizer
-from relrecall.models.verbs import Text, Texts, Value
+from relrecall.models.texts import Text, Texts, is_one, paths_of
+from relrecall.models.verbs import Value
 from relrecall.options import NOT_GIVEN, NotGiven, documented
 from relrecall.options.general import FramingOptions
 
@@ -246,14 +248,13 @@ class Model:
         self, text: Texts, bos: Bos | NotGiven, chat: Chat | NotGiven = NOT_GIVEN
     ) -> tuple[Runner, list[Path]]:
         runner = runner_of(self)
-        return runner, verbs.paths_of(runner, Framing.of(runner, bos, chat), text)
+        return runner, paths_of(runner, Framing.of(runner, bos, chat), text)
 
 
 def runner_of(model: Model) -> Runner:
     """The package's way into a model. It first takes up any change to the weights."""
-    model._tracker.refresh()
-    return Runner(model._tracker, model.name, model.edits, model._framing)
+    return current_runner(model._tracker, model.edits, model._framing)
 
 
 def _like(text: Texts, answers: list[Value]) -> Value | list[Value]:
-    return answers[0] if verbs.is_one(text) else answers
+    return answers[0] if is_one(text) else answers

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models import verbs
 from relrecall.models.editing.edits import (
     Ablate,
     BlockAttention,
@@ -34,6 +33,7 @@ from relrecall.models.sites import (
     require_layer,
     require_site,
 )
+from relrecall.models.texts import paths_of
 
 
 def prepared(runner: Runner, framing: Framing, edit: Edit) -> Edit:
@@ -103,7 +103,7 @@ def _with_means(runner: Runner, framing: Framing, edit: Declared) -> Declared:
     if not isinstance(edit, Ablate) or edit.mean_over is None:
         return edit
     writes_of(replace(edit, mean_over=None), runner.invariants)  # for its errors
-    if isinstance(edit.mean_over, str) or not (paths := verbs.paths_of(runner, framing, edit.mean_over)):
+    if isinstance(edit.mean_over, str) or not (paths := paths_of(runner, framing, edit.mean_over)):
         raise RelrecallError(
             "mean_over takes a list of one or more texts, or what load_examples, load_facts or ask returns."
         )

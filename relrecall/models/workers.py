@@ -11,9 +11,9 @@ import numpy as np
 
 from relrecall.errors import RelrecallError
 from relrecall.models.editing.edits import edits_from_settings
-from relrecall.models.load import model_from_settings
 from relrecall.models.loading.fingerprint import buffer_samples
-from relrecall.models.model import Model, runner_of
+from relrecall.models.loading.tracking import Tracker
+from relrecall.models.opening import current_runner, reopen_weights
 from relrecall.models.runner import Runner
 from relrecall.models.running.precision import in_full_precision
 from relrecall.runs.jobs import run_jobs
@@ -21,7 +21,7 @@ from relrecall.runs.jobs import run_jobs
 Job = TypeVar("Job")
 Output = TypeVar("Output")
 
-_loaded: dict["Recipe", Model] = {}  # at most one, on a worker
+_loaded: dict["Recipe", Tracker] = {}  # at most one, on a worker
 _loading = threading.Lock()
 
 
@@ -48,18 +48,18 @@ class Recipe:
             trust_remote_code=runner.tracker.provenance.trust_remote_code,
         )
 
-    def load(self) -> Model:
-        model = model_from_settings(json.loads(self.settings), trust_remote_code=self.trust_remote_code)
-        loaded = Recipe.of(runner_of(model))
+    def load(self) -> Tracker:
+        tracker = reopen_weights(json.loads(self.settings), trust_remote_code=self.trust_remote_code)
+        loaded = Recipe.of(current_runner(tracker))
         has_same_buffers = len(loaded.buffers) == len(self.buffers) and np.allclose(
             loaded.buffers, self.buffers, rtol=1e-3, atol=1e-7, equal_nan=True
         )
         if loaded.weights_hash != self.weights_hash or not has_same_buffers:
             raise RelrecallError(
-                f"A worker's {model.name} differs from yours. Save your model to a folder that the workers "
-                "share, load it from there, and install the same versions everywhere."
+                f"A worker's {tracker.provenance.name} differs from yours. Save your model to a folder that the "
+                "workers share, load it from there, and install the same versions everywhere."
             )
-        return model
+        return tracker
 
 
 def run_on_model(
@@ -81,5 +81,4 @@ def _on_worker(
         if recipe not in _loaded:
             _loaded.clear()
             _loaded[recipe] = recipe.load()
-        base = runner_of(_loaded[recipe])
-        return work(Runner(base.tracker, base.name, edits_from_settings(settings)), job)
+        return work(current_runner(_loaded[recipe], edits_from_settings(settings)), job)
