@@ -11,22 +11,26 @@ LAST_SUBJECT_TOKEN = 2  # among the roles
 flags = tracing_flags(__doc__, followed=200, traced=40, samples=10)
 model, facts = model_of(flags), rr.load_facts(flags.data, per_relation=flags.per_relation)
 knows = rr.compare({f"bos={bos}": rr.knowledge(model, facts, bos=bos) for bos in (True, False)})
-print({label: len(result.known()) for label, result in knows.results.items()}, "both:", len(knows.known()))
-known = knows.known() if flags.threshold >= 0 else facts
+print(
+    {label: len(result.known(flagged=True)) for label, result in knows.results.items()},
+    "both:",
+    len(knows.known(flagged=True)),
+)
+known = knows.known(flagged=True) if flags.threshold >= 0 else facts
 followed = drawn(known, flags.followed)
 early, middle, late = np.array_split(np.arange(model.n_layers), 3)
 
 for bos in (True, False):
     name = f"following/bos_{bos}".lower()
-    knockout, lens, direct = (
-        analysis(model, followed, bos=bos) for analysis in (rr.knockout, rr.logit_lens, rr.direct_effects)
-    )
+    knockout = rr.knockout(model, followed, bos=bos, average="ratios")  # as Geva et al. take the mean
+    lens, direct = (analysis(model, followed, bos=bos) for analysis in (rr.logit_lens, rr.direct_effects))
     options = {
         "token": "subject",
         "samples": flags.samples,
         "threshold": flags.threshold,
         "noise_std": "subjects",
         "bos": bos,
+        "shared_noise": True,
     }
     traces = {
         sever: rr.trace_facts(model, drawn(known, flags.traced), kinds=["resid"], sever=sever, **options)

@@ -25,13 +25,14 @@ ROOT = Path(__file__).resolve().parents[2]
 BORROWED = {"README.md": "index.md", "relrecall/views/glossary.md": "glossary.md"}
 CONTENTS = {
     "Start": ("tutorial", "questions"),
-    "Guides": ("data", "models", "reference", "scaling", "extending"),
+    "Guides": ("extending", "data", "prompts", "models", "edits", "reference", "scaling"),
     "Methods": ("methods", "recall-methods", "tracing-methods", "probing-methods", "comparing-methods"),
     "Measurements": ("recall-results", "tracing-results", "probing-results", "benchmarks"),
     "Reference": ("api/index", "commands", "glossary", "architecture"),
 }
 API_PAGES = {  # by the parts of the package that define their names
-    "Models and edits": ("models", "self_check"),
+    "Models and edits": ("models", "network", "self_check"),
+    "Your own experiment": ("experiments",),
     "Examples and facts": ("datasets",),
     "Knowledge": ("knowledge_scores",),
     "Following a fact": ("flow",),

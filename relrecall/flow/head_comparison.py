@@ -12,6 +12,7 @@ from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import mean_over_first_axis, with_interval
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
+from relrecall.tracing.phrases import shared_noise_notes
 from relrecall.views.blocks import Bars, HeatMaps, Lead, Map, Table
 
 TITLES = {"head_score": "HeadScore", "direct_effect": "direct effect", "restoration": "restoration effect"}
@@ -55,6 +56,7 @@ class HeadComparison(Result):
         yield Lead(
             f"On {prompts} to {describe_model(self.settings)}, each head was measured in three ways. {self._finding}"
         )
+        yield from shared_noise_notes(self.settings)
         for values, rows in self.correlations.groupby("values", sort=False):
             groups = dict(iter(rows.groupby("pairing", sort=False)))
             pairs = groups[PAIRINGS[0]]
