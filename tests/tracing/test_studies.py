@@ -92,7 +92,11 @@ def test_other_settings_reuse_what_is_stored(model, study, passes, monkeypatch):
         return work(runner, cases, **options)
 
     monkeypatch.setattr(study_module, "_TRACES", replace(study_module._TRACES, work=only_partners))
-    monkeypatch.setattr(study_module, "_EFFECTS", replace(study_module._EFFECTS, work=None))
+    monkeypatch.setattr(
+        study_module,
+        "_EFFECTS",
+        replace(study_module._EFFECTS, work=lambda *_, **__: pytest.fail("run again")),
+    )
     word = study.tables()["surviving_targets"]["target"][0]
     stricter = rr.consistency(model, "sample", threshold=0.01, non_factual=[word])
     assert 0 < stricter.pairs["traced"].sum() < study.pairs["traced"].sum()
