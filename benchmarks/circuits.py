@@ -14,11 +14,11 @@ from torch import Tensor
 from workloads import sized, tracing_model
 
 import relrecall as rr
-from relrecall.flow.mean_ablation import MeanAblation
-from relrecall.models.framing import Framing
+from relrecall.flow.circuit.mean_ablation import MeanAblation
 from relrecall.models.model import runner_of
-from relrecall.models.resuming import Run
 from relrecall.questions.asking import ask_facts
+from relrecall.questions.framing import Framing
+from relrecall.questions.resuming import Run
 
 TEMPLATE, ROUNDS = "The capital of [X] is the city of", sized(3, 1)
 model = tracing_model()

@@ -13,8 +13,8 @@ from torch import Tensor
 import relrecall as rr
 from relrecall.datasets.templates import fill
 from relrecall.linear_maps.prompts import Demonstrated
-from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
+from relrecall.questions.framing import Framing
 from relrecall.tracing.restoring.restoration import default_window
 from relrecall.tracing.studies.averages import ROLES
 

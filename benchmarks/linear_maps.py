@@ -9,9 +9,9 @@ from workloads import sized, tracing_model
 import relrecall as rr
 from relrecall.linear_maps.estimation import Training
 from relrecall.linear_maps.prompts import Demonstrated, states_of
-from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
-from relrecall.models.question import Question
+from relrecall.questions.framing import Framing
+from relrecall.questions.question import Question
 
 TEMPLATE, BUDGET = "[X] is the capital of", 2**30
 model = tracing_model()

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import torch
 
-from relrecall.models.running import kernels
+from relrecall.network.running import kernels
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

@@ -8,8 +8,8 @@ from measuring import agree, compare, products, timed
 from workloads import THRESHOLD, study_facts, tracing_model
 
 import relrecall as rr
-from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
+from relrecall.questions.framing import Framing
 from relrecall.tracing.gate import NON_FACTUAL
 
 AS_IN_THE_LOOP = {"noise_std": loops.NOISE_STD, "window": loops.WINDOW, "shared_noise": True, "bos": False}

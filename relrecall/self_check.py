@@ -9,11 +9,11 @@ import torch
 
 from relrecall.datasets.examples import make_example
 from relrecall.models.load import ModelLike, load_model
-from relrecall.models.loading.fidelity import own_forward_error
 from relrecall.models.model import Model, runner_of
-from relrecall.models.runner import Runner
-from relrecall.models.running.invariants import TOLERANCE, relative_error
-from relrecall.models.running.precision import in_full_precision
+from relrecall.network.loading.fidelity import own_forward_error
+from relrecall.network.runner import Runner
+from relrecall.network.running.invariants import TOLERANCE, relative_error
+from relrecall.network.running.precision import in_full_precision
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.prompts import Prompter
 from relrecall.results.phrases import describe_model

@@ -15,7 +15,7 @@ from planted import copying_model, plant, signal_in_one_head
 from tiny import save_tiny, tiny_model
 
 import relrecall as rr
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

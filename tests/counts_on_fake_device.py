@@ -11,7 +11,7 @@ from planted import copying_model, copying_weights
 from tiny import adopt, assert_near, make_hf
 
 import relrecall as rr
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 
 NOISE = dict(noise_std=0.5, cache=False)
 PAIR = ("{} is the capital of", "{} is in", "Peru")

@@ -164,9 +164,9 @@ class Analysis(Reporting):
 
     def model_of(self, saved: rr.Result) -> rr.Model:
         """The model that a saved result names, with its edits; or that of --model."""
-        from relrecall.models.loading.folders import location_of
         from relrecall.models.model import runner_of
-        from relrecall.models.opening import precision_of, require_saved_weights
+        from relrecall.network.loading.folders import location_of
+        from relrecall.network.opening import precision_of, require_saved_weights
 
         recorded = {} if "dtype" in self.flags else precision_of(saved.settings)
         if not self.model:

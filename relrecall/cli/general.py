@@ -54,7 +54,7 @@ def _opening(
     """What the demo asked, and what it found."""
     import pandas as pd
 
-    from relrecall.flow.story import EMERGES
+    from relrecall.flow.dissection.story import EMERGES
     from relrecall.probing.explaining.explanation import evidence
     from relrecall.results.phrases import describe_model
 

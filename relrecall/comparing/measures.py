@@ -10,11 +10,11 @@ import pandas as pd
 from relrecall.datasets.examples import Examples
 from relrecall.errors import RelrecallError
 from relrecall.experiments.scores import Scores
-from relrecall.flow.conflict_result import SIDES, Conflict
-from relrecall.flow.direct_result import DirectEffects
-from relrecall.flow.knockout_result import Knockout
-from relrecall.flow.logit_lens_result import POSITIONS, LogitLens
-from relrecall.flow.story import Dissection
+from relrecall.flow.conflict.result import SIDES, Conflict
+from relrecall.flow.direct_effects.result import DirectEffects
+from relrecall.flow.dissection.story import Dissection
+from relrecall.flow.knockout.result import Knockout
+from relrecall.flow.lens.logit_lens_result import POSITIONS, LogitLens
 from relrecall.knowledge_scores.result import Knowledge, knowledge_measures
 from relrecall.probing.evaluation.episodic import Episodic
 from relrecall.results.matching import rivals_of

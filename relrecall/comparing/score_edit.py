@@ -14,16 +14,16 @@ from relrecall.datasets.templates import cut_at_object, fill, warn_of_unfilled_s
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.positions import Span, token_in
-from relrecall.models.framing import Chat, Framing, Occurrence, with_spans
 from relrecall.models.load import ModelLike, load_runner
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.editing.positions import Span, token_in
+from relrecall.network.runner import Runner
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, MentionOptions, RunningOptions
 from relrecall.options.recall import ContextOptions
+from relrecall.questions.framing import Chat, Framing, Occurrence, with_spans
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run
 from relrecall.questions.searches import Continuation, continued
 from relrecall.questions.targets import with_target
 from relrecall.runs.jobs import Client

@@ -4,17 +4,17 @@ import functools
 
 from relrecall.experiments.questions import Questions
 from relrecall.models.analysis import analysis
-from relrecall.models.engine.budget import memory_of
-from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
-from relrecall.models.resuming import Run
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, RivalOptions
 from relrecall.questions import asking
 from relrecall.questions.asking import PromptsOrFacts, Rivals, Subjects, Targets
+from relrecall.questions.engine.budget import memory_of
+from relrecall.questions.framing import Chat, Framing, Occurrence
+from relrecall.questions.resuming import Run
 from relrecall.runs.jobs import Client
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from relrecall.datasets.mentions import whole_word_spans
 from relrecall.errors import RelrecallError
-from relrecall.models.question import Question
 from relrecall.plurals import counted
+from relrecall.questions.question import Question
 
 GivenSpan = str | int | Sequence[int] | None
 

@@ -19,21 +19,21 @@ from relrecall.experiments.scores import NO_EDIT, RIVAL, TARGET, Key, Scores, as
 from relrecall.experiments.states import DIFFERENTIATING, READING, Sought, States, states_of
 from relrecall.experiments.variants import Edits, Places, Variant, as_edits, scored
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Edit
-from relrecall.models.editing.positions import LAST, Span, Token, as_token, names_several, token_in
-from relrecall.models.engine.generation import generate
-from relrecall.models.engine.marks import marks_of
-from relrecall.models.engine.variants import score_variants
-from relrecall.models.framing import Framing
-from relrecall.models.preparing import require_effect
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Path
-from relrecall.models.running.places import has_heads
-from relrecall.models.sites import site_and_layers
+from relrecall.network.editing.edits import Edit
+from relrecall.network.editing.positions import LAST, Span, Token, as_token, names_several, token_in
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Path
+from relrecall.network.running.places import has_heads
+from relrecall.network.sites import site_and_layers
 from relrecall.plurals import counted
 from relrecall.questions.asking import Asked, Targets, for_each
+from relrecall.questions.engine.generation import generate
+from relrecall.questions.engine.marks import marks_of
+from relrecall.questions.engine.variants import score_variants
+from relrecall.questions.framing import Framing
+from relrecall.questions.preparing import require_effect
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run, Task
 from relrecall.questions.targets import with_target
 
 OneToken = int | str | Span

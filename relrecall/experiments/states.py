@@ -9,16 +9,16 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from relrecall.models.editing.writes import Write
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.engine.budget import ROW_TOKENS, budget_of, group_rows, token_bytes
-from relrecall.models.engine.marks import Act
-from relrecall.models.engine.scoring import padded
-from relrecall.models.engine.variants import score_variants
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.places import ATTENTION_SITES, has_heads
+from relrecall.network.editing.writes import Write
+from relrecall.network.runner import Runner
+from relrecall.network.running.places import ATTENTION_SITES, has_heads
+from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.budget import ROW_TOKENS, budget_of, group_rows, token_bytes
+from relrecall.questions.engine.marks import Act
+from relrecall.questions.engine.scoring import padded
+from relrecall.questions.engine.variants import score_variants
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run, Task
 from relrecall.runs.resources import shrinking
 from relrecall.runs.transfers import upload
 

@@ -11,18 +11,18 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.editing.edits import Edit, Hook
-from relrecall.models.editing.positions import Named, Span, token_in
-from relrecall.models.editing.writes import Write, in_turns
-from relrecall.models.engine.marks import marks_of, positions_written
-from relrecall.models.engine.variants import Readout, score_variants
-from relrecall.models.framing import Framing
-from relrecall.models.preparing import prepared, prepared_writes
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Path
+from relrecall.network.editing.edits import Edit, Hook
+from relrecall.network.editing.positions import Named, Span, token_in
+from relrecall.network.editing.writes import Write, in_turns
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Path
 from relrecall.plurals import counted
+from relrecall.questions.engine.marks import marks_of, positions_written
+from relrecall.questions.engine.variants import Predicted, score_variants
+from relrecall.questions.framing import Framing
+from relrecall.questions.preparing import prepared, prepared_writes
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run, Task
 from relrecall.runs.transfers import download, upload
 
 Edits = Edit | Iterable[Edit] | None
@@ -144,7 +144,7 @@ def scored(
     *,
     fast: bool,
     memory_budget: float | None,
-) -> Readout:
+) -> Predicted:
     """[question, answer, 1 + variant] on the CPU, with no edit first.
 
     These are each whole answer's log-probability, the worst rank of its tokens, and the top token where it is read.
@@ -169,7 +169,7 @@ def scored(
 
 def _mapped(
     run: Run, questions: Sequence[Answers], variants: Sequence[Sequence[Write]], options: dict[str, Any]
-) -> Readout:
+) -> Predicted:
     keys = _digests(variants, len(questions)) if run.cache else range(len(questions))
     trials = [
         _Trial(answers, variants, row, ([each.cache_key for each in answers], key))
@@ -182,7 +182,7 @@ def _mapped(
             )
             for each in trials
         ]
-    return Readout(*map(torch.stack, zip(*run.map(_SCORING, trials, **options), strict=True)))
+    return Predicted(*map(torch.stack, zip(*run.map(_SCORING, trials, **options), strict=True)))
 
 
 def _digests(variants: Sequence[Sequence[Write]], n_questions: int) -> list[str]:
@@ -212,7 +212,7 @@ def _digests(variants: Sequence[Sequence[Write]], n_questions: int) -> list[str]
 
 def _score(
     runner: Runner, trials: Sequence[_Trial], fast: bool, memory_budget: float | None
-) -> list[Readout]:
+) -> list[Predicted]:
     asked = [(trial, answer, answer.path()) for trial in trials for answer in trial.answers]
     marks = [
         [marks_of(runner, writes, trial.row, path) for writes in trial.variants] for trial, _, path in asked
@@ -223,7 +223,7 @@ def _score(
     read = upload([answer.read.start for _, answer, _ in asked], runner.device)
     tops = found.tops.take_along_dim(read[:, None, None], 2)[..., 0]
     by_trial = functools.partial(torch.unflatten, dim=0, sizes=(len(trials), -1))
-    return list(map(Readout, *map(by_trial, (found.log_probabilities.sum(2), found.ranks.amax(2), tops))))
+    return list(map(Predicted, *map(by_trial, (found.log_probabilities.sum(2), found.ranks.amax(2), tops))))
 
 
 def _tokens(trial: _Trial, fast: bool) -> float:
@@ -232,4 +232,4 @@ def _tokens(trial: _Trial, fast: bool) -> float:
     return len(trial.answers[0].ids) + len(trial.variants) * (1 + of_answers) / 2
 
 
-_SCORING = Task("variants", 1, "Scoring variants", _score, Readout, _tokens)
+_SCORING = Task("variants", 1, "Scoring variants", _score, Predicted, _tokens)

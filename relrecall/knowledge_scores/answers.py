@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Ids
 from relrecall.questions.predictions import after, ending, prediction
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run, Task
 from relrecall.questions.searches import Continuation, Search, continued, run_search, together
 from relrecall.questions.targets import NUMBER, read_tokens
 from relrecall.runs.cache import content_key

@@ -11,13 +11,13 @@ from relrecall.datasets.facts import Facts, right_objects
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent
 from relrecall.knowledge_scores.answers import Asking, Candidates, answers_to, following, ranks_of
-from relrecall.models.framing import Framing
-from relrecall.models.question import Question, with_changes
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Ids
+from relrecall.questions.framing import Framing
 from relrecall.questions.naming import in_context, in_subject
+from relrecall.questions.question import Question, with_changes
 from relrecall.questions.replies import Answers, replies_to
+from relrecall.questions.resuming import Run
 from relrecall.questions.targets import spaced_answer
 
 GUESSABLE_RANK = 10

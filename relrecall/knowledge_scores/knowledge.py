@@ -8,13 +8,13 @@ from relrecall.errors import RelrecallError, require_text
 from relrecall.knowledge_scores.asking import ask_all
 from relrecall.knowledge_scores.result import METRICS, Knowledge, metrics_by_fact
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
-from relrecall.models.resuming import Run
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import KnowledgeOptions
+from relrecall.questions.framing import Chat, Framing, Occurrence
+from relrecall.questions.resuming import Run
 from relrecall.runs.jobs import Client
 
 

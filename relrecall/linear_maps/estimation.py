@@ -15,8 +15,8 @@ from relrecall.datasets.facts import Fact
 from relrecall.errors import RelrecallError, require_count
 from relrecall.linear_maps.jacobians import Tail
 from relrecall.linear_maps.prompts import Demonstrated, states_of
-from relrecall.models.runner import Runner
 from relrecall.models.verbs import unembedded
+from relrecall.network.runner import Runner
 from relrecall.runs.resources import announce
 from relrecall.runs.transfers import download, upload
 

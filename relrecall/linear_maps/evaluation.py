@@ -14,13 +14,13 @@ from relrecall.linear_maps.prompts import Demonstrated, objects_of, template_of
 from relrecall.linear_maps.scores import METRICS, LREScores
 from relrecall.linear_maps.trials import TRIALS, Outcome, Protocol, Relation
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Chat, Framing
 from relrecall.models.load import ModelLike, load_runner
-from relrecall.models.resuming import Run
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, MemoryOptions, RunningOptions
 from relrecall.options.recall import MapTrialOptions
+from relrecall.questions.framing import Chat, Framing
+from relrecall.questions.resuming import Run
 from relrecall.runs.jobs import Client
 
 RANK_SHARES = (1 / 96, 1 / 48, 1 / 24, 1 / 12, 1 / 6, 1 / 3)  # of d_model

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from relrecall.errors import RelrecallError
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.engine.budget import memory_of, token_bytes
-from relrecall.models.engine.prefixes import Prefix
-from relrecall.models.question import Question
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Patch, Resume
-from relrecall.models.running.places import Place, every_layer
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Patch, Resume
+from relrecall.network.running.places import Place, every_layer
+from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.budget import memory_of, token_bytes
+from relrecall.questions.engine.prefixes import Prefix
+from relrecall.questions.question import Question
 from relrecall.runs.resources import batches, readable_size, shrinking
 from relrecall.runs.transfers import upload
 
@@ -72,7 +72,7 @@ class Tail:
         return (
             self._runner.network.dtype == "float32"
             and self._prefix.length > 0
-            and not self._runner.network.layers.has_experts  # torch's grouped products have none
+            and not self._runner.network.layers.experts  # torch's grouped products have none
             and self._runner.holds("packing")
         )
 

@@ -24,9 +24,6 @@ from relrecall.linear_maps.estimation import (
 )
 from relrecall.linear_maps.prompts import NOT_APART, Demonstrated, States, objects_of, states_of, template_of
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Steer
-from relrecall.models.engine.batches import read_states
-from relrecall.models.framing import Chat, Framing
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
 from relrecall.models.recognition import (
@@ -37,14 +34,17 @@ from relrecall.models.recognition import (
     require_same_states,
     with_edits_of,
 )
-from relrecall.models.runner import MODEL_SETTINGS, Runner
-from relrecall.models.running.passes import Path
-from relrecall.models.running.precision import in_full_precision
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.editing.edits import Steer
+from relrecall.network.runner import MODEL_SETTINGS, Runner
+from relrecall.network.running.passes import Path
+from relrecall.network.running.precision import in_full_precision
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, MemoryOptions
 from relrecall.options.recall import MapOptions
 from relrecall.plurals import counted
+from relrecall.questions.engine.batches import read_states
+from relrecall.questions.framing import Chat, Framing
 from relrecall.questions.targets import target_ids
 from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result

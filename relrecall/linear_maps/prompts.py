@@ -11,12 +11,12 @@ from torch import Tensor
 from relrecall.datasets.facts import Fact, Facts, all_prompts
 from relrecall.datasets.templates import parse_template
 from relrecall.errors import RelrecallError
-from relrecall.models.engine.batches import read_states
-from relrecall.models.framing import Framing
-from relrecall.models.question import Question
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Ids
 from relrecall.questions.demonstrations import demonstrated, require_texts
+from relrecall.questions.engine.batches import read_states
+from relrecall.questions.framing import Framing
+from relrecall.questions.question import Question
 from relrecall.questions.targets import NUMBER, PART_OF_A_LETTER, common_start, read_tokens, target_ids
 
 NOT_APART = "one token does not tell its objects apart"

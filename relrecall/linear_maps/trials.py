@@ -16,11 +16,11 @@ from relrecall.errors import RelrecallError
 from relrecall.linear_maps.estimation import Training, apply_maps, inverse_changes, read_tops
 from relrecall.linear_maps.jacobians import after_edits
 from relrecall.linear_maps.prompts import NOT_APART, Demonstrated, states_of
-from relrecall.models.framing import Framing
-from relrecall.models.question import Question
-from relrecall.models.resuming import Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Ids
+from relrecall.questions.framing import Framing
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Task
 
 FEWEST_TESTED = 4  # and as many to choose the settings on
 SCORED, TOO_FEW, ONE_OBJECT = "scored", "too few known facts", "known facts share one object"

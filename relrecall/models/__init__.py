@@ -1,1 +1,1 @@
-"""Loading, editing and running models: the only code that knows TransformerLens's versions."""
+"""The public `Model`: loading it, and its verbs."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import cast
 
 from relrecall.errors import keeps_warnings
-from relrecall.models.running.precision import in_full_precision
+from relrecall.network.running.precision import in_full_precision
 from relrecall.options import Function, documented
 
 

@@ -8,14 +8,14 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from relrecall.errors import RelrecallError, keeps_warnings
-from relrecall.models.editing.edits import edits_from_settings
-from relrecall.models.framing import Chat, given
 from relrecall.models.model import Model, runner_of
-from relrecall.models.opening import open_weights, reopen_weights
-from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.editing.edits import edits_from_settings
+from relrecall.network.opening import open_weights, reopen_weights
+from relrecall.network.runner import Runner
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven, documented
 from relrecall.options.general import FramingOptions, LoadingOptions
+from relrecall.questions.framing import Chat, given
 
 ModelLike = str | os.PathLike[str] | torch.nn.Module | Model
 

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from relrecall.models import verbs
-from relrecall.models.editing.edits import Edit
-from relrecall.models.engine.generation import generate
-from relrecall.models.framing import Chat, Framing, given
-from relrecall.models.loading.tracking import Tracker
-from relrecall.models.opening import current_runner
-from relrecall.models.preparing import prepared
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Path
-from relrecall.models.running.tokenizer import Bos, Tokenizer
-from relrecall.models.texts import Text, Texts, is_one, paths_of
 from relrecall.models.verbs import Value
+from relrecall.network.editing.edits import Edit
+from relrecall.network.loading.tracking import Tracker
+from relrecall.network.opening import current_runner
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Path
+from relrecall.network.running.tokenizer import Bos, Tokenizer
 from relrecall.options import NOT_GIVEN, NotGiven, documented
 from relrecall.options.general import FramingOptions
+from relrecall.questions.engine.generation import generate
+from relrecall.questions.framing import Chat, Framing, given
+from relrecall.questions.preparing import prepared
+from relrecall.questions.texts import Text, Texts, is_one, paths_of
 
 
 class Model:

@@ -12,9 +12,9 @@ from torch import Tensor
 from relrecall.errors import RelrecallError
 from relrecall.models.load import model_from_settings
 from relrecall.models.model import Model
-from relrecall.models.runner import Runner
-from relrecall.models.running.invariants import relative_error
-from relrecall.models.running.precision import ROUNDING
+from relrecall.network.runner import Runner
+from relrecall.network.running.invariants import relative_error
+from relrecall.network.running.precision import ROUNDING
 
 REFERENCE_SENTENCE = (
     "The Tay Bridge spans the River Tay.",

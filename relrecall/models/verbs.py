@@ -8,14 +8,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.editing.edits import Edit, Hook
-from relrecall.models.engine.batches import Batch, run_by_length
-from relrecall.models.engine.budget import budget_of, token_bytes
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Packing, Pass, Path, Resume, Shortcuts
-from relrecall.models.running.places import Place
-from relrecall.models.sites import require_hook_point, site_and_layers
-from relrecall.models.texts import texts_of as texts_of
+from relrecall.network.editing.edits import Edit, Hook
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Packing, Pass, Path, Resume, Shortcuts
+from relrecall.network.running.places import Place
+from relrecall.network.sites import require_hook_point, site_and_layers
+from relrecall.questions.engine.batches import Batch, run_by_length
+from relrecall.questions.engine.budget import budget_of, token_bytes
 from relrecall.runs.resources import batches, shrinking
 from relrecall.runs.transfers import upload
 

@@ -1,1 +1,1 @@
-"""Questions: how prompts and facts are put to a model, and how their answers are read."""
+"""Posing questions to a model, and running many of them in few passes."""

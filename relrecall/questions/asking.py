@@ -13,14 +13,14 @@ from relrecall.datasets.named_facts import NAMED_FACTS
 from relrecall.datasets.readers.sources import DATA_SUFFIXES
 from relrecall.datasets.templates import warn_of_unfilled_slots
 from relrecall.errors import RelrecallError, warn
-from relrecall.models.chats import is_chat
-from relrecall.models.framing import Framing, Prompt
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 from relrecall.plurals import counted
+from relrecall.questions.chats import is_chat
+from relrecall.questions.framing import Framing, Prompt
 from relrecall.questions.predictions import with_top_predictions
+from relrecall.questions.question import Question
 from relrecall.questions.replies import Answers, Reply, replies_to
+from relrecall.questions.resuming import Run
 from relrecall.questions.targets import NO_DIFFERENCE, OPEN_THE_TURN, Target, with_rival, with_target
 
 PromptsOrFacts = Prompt | Sequence[Prompt] | FactsLike

@@ -17,13 +17,13 @@ from torch import Tensor
 
 from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.engine.batches import Batch
-from relrecall.models.loading.fingerprint import marks
-from relrecall.models.loading.tracking import Tracker
-from relrecall.models.question import Question
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids, Patch, Path
+from relrecall.network.loading.fingerprint import marks
+from relrecall.network.loading.tracking import Tracker
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Ids, Patch, Path
 from relrecall.plurals import counted
+from relrecall.questions.engine.batches import Batch
+from relrecall.questions.question import Question
 from relrecall.runs.resources import batches
 from relrecall.runs.transfers import upload
 

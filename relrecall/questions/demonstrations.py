@@ -6,9 +6,9 @@ from dataclasses import replace
 from relrecall.datasets.facts import Fact
 from relrecall.datasets.templates import fill, spaced_in
 from relrecall.errors import RelrecallError
-from relrecall.models.framing import Framing
-from relrecall.models.question import Question
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
+from relrecall.questions.framing import Framing
+from relrecall.questions.question import Question
 
 
 def require_texts(facts: Iterable[Fact], analysis: str) -> None:

@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.editing.arguments import head_pairs
-from relrecall.models.runner import Runner
-from relrecall.models.sites import require_heads
+from relrecall.network.editing.arguments import head_pairs
+from relrecall.network.runner import Runner
+from relrecall.network.sites import require_heads
 
 Heads = Sequence[tuple[int, int]]
 GivenHeads: TypeAlias = (

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from relrecall.datasets.mentions import is_inside_word, whole_word_spans
 from relrecall.extents import Extent
-from relrecall.models.question import Question
+from relrecall.questions.question import Question
 
 
 def named_in(

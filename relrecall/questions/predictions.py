@@ -10,12 +10,12 @@ import torch
 
 from relrecall.datasets.mentions import is_inside_word
 from relrecall.errors import RelrecallError
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.question import Question
-from relrecall.models.resuming import Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
-from relrecall.models.running.tokenizer import Tokenizer
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Ids
+from relrecall.network.running.tokenizer import Tokenizer
+from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Task
 from relrecall.questions.searches import (
     Continuation,
     Continued,

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.datasets.mentions import whole_word_spans
-from relrecall.models.engine.generation import generate
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
+from relrecall.questions.engine.generation import generate
 from relrecall.questions.naming import named_in
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run, Task
 
 LONGEST_REPLY = 48  # tokens
 

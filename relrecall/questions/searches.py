@@ -13,12 +13,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.datasets.mentions import is_inside_word
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.engine.scoring import Scorer, padded
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Path
-from relrecall.models.running.tokenizer import Tokenizer
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Path
+from relrecall.network.running.tokenizer import Tokenizer
+from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.scoring import Scorer, padded
+from relrecall.questions.resuming import Run, Task
 from relrecall.runs.transfers import upload
 
 Finding = TypeVar("Finding")

@@ -10,10 +10,10 @@ import regex
 
 from relrecall.datasets.templates import spaced, spaced_in
 from relrecall.errors import RelrecallError
-from relrecall.models.question import Question
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Ids
-from relrecall.models.running.tokenizer import Tokenizer
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Ids
+from relrecall.network.running.tokenizer import Tokenizer
+from relrecall.questions.question import Question
 
 Target = str | Sequence[int]  # a text, or token ids
 SIGNS = r"[\p{Sc}+\-\N{MINUS SIGN}]{0,2}"  # and currency symbols

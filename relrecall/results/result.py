@@ -14,8 +14,8 @@ from plotly.graph_objects import Figure
 from relrecall.datasets.examples import Example
 from relrecall.datasets.facts import Fact, Facts, LeftOut
 from relrecall.errors import RelrecallError, warnings_of, warnings_so_far
-from relrecall.models.editing.edits import Edit, edits_from_settings
 from relrecall.models.load import ModelLike
+from relrecall.network.editing.edits import Edit, edits_from_settings
 from relrecall.results.archive import archive_bytes, archive_path, register
 from relrecall.results.exports import PAPER_SUFFIXES, Rows, as_latex, export
 from relrecall.results.overwriting import require_same_kind

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from relrecall.errors import RelrecallError, warn
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 
 # The predictions that the consistency paper's Table 5 drops, with its "tradgedy" in both spellings.
 _TABLE_5 = """a the collaboration response public " order partnership honor AD open H age creating disgrace

@@ -9,8 +9,8 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.question import Question
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
+from relrecall.questions.question import Question
 from relrecall.results.archive import register
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import standard_error, with_error

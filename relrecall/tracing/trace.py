@@ -8,16 +8,16 @@ import numpy as np
 from relrecall.datasets.fact_sources import FactsLike
 from relrecall.errors import RelrecallError
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Chat, Framing, Occurrence, Prompt, is_chat
 from relrecall.models.load import ModelLike, load_runner
-from relrecall.models.resuming import Run
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, ContextOptions
 from relrecall.options.tracing import NoiseOptions, SecondPromptOptions, TraceOptions
 from relrecall.questions.asking import Subjects, Targets, ask_facts, ask_prompts, for_each, prompts_in
 from relrecall.questions.corruption import Noise
+from relrecall.questions.framing import Chat, Framing, Occurrence, Prompt, is_chat
+from relrecall.questions.resuming import Run
 from relrecall.runs.jobs import Client
 from relrecall.tracing.restoring.restoration import KINDS, Kind, Position, Restoration, Sever
 from relrecall.tracing.result import Measure, Trace

@@ -10,9 +10,7 @@ import pandas as pd
 from relrecall.datasets.fact_sources import as_facts
 from relrecall.datasets.facts import Fact, Facts
 from relrecall.errors import RelrecallError, require_choice, warn
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 from relrecall.plurals import counted
 from relrecall.questions.asking import Asked, Rivals, for_each, with_rivals
 from relrecall.questions.corruption import (
@@ -24,6 +22,8 @@ from relrecall.questions.corruption import (
     where_they_differ,
 )
 from relrecall.questions.predictions import with_top_rivals
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run
 from relrecall.questions.targets import require_answer_next
 from relrecall.results.hybrids import existing_heads
 from relrecall.results.intervals import fact_clusters

@@ -33,9 +33,11 @@ def asked(model, **options):
 def route(request, monkeypatch):
     """Both ways of packing, whatever each would cost."""
     monkeypatch.setattr(
-        "relrecall.models.engine.variants._is_worth_branching", lambda *_: request.param == "branches"
+        "relrecall.questions.engine.variants._is_worth_branching", lambda *_: request.param == "branches"
     )
-    monkeypatch.setattr("relrecall.models.engine.budget.CPU_BUDGET", rr.models.engine.budget.Budget(1024, 0))
+    monkeypatch.setattr(
+        "relrecall.questions.engine.budget.CPU_BUDGET", rr.questions.engine.budget.Budget(1024, 0)
+    )
 
 
 def bare_score(bare, row, *hooks, target=None):
@@ -63,7 +65,7 @@ def adding(position, value):
 
 @pytest.mark.parametrize("architecture", EVERY_ARCHITECTURE)
 def test_an_interchange_and_its_gradient_equal_the_bare_models(architecture, monkeypatch):
-    monkeypatch.setattr("relrecall.models.engine.variants._is_worth_branching", lambda *_: True)
+    monkeypatch.setattr("relrecall.questions.engine.variants._is_worth_branching", lambda *_: True)
     bare, questions = bare_model(architecture), asked(tiny_model(architecture))
     states = questions.read("resid", token=SUBJECT)
     own = [bare.states(ids, "resid", bare.layers) for ids in IDS]
@@ -292,7 +294,7 @@ def test_a_variant_runs_no_earlier_token_and_no_lower_layer(model, monkeypatch):
         with monkeypatch.context() as patch:
             run, seen = type(questions._first_run.runner).run, []
             patch.setattr(
-                "relrecall.models.runner.Runner.run",
+                "relrecall.network.runner.Runner.run",
                 lambda runner, step: seen.append(step) or run(runner, step),
             )
             questions.score(variants)

@@ -7,7 +7,7 @@ from scipy import stats
 from tiny import assert_near
 
 import relrecall as rr
-from relrecall.flow.probe_against_model import correlations
+from relrecall.flow.probe_against_model.method import correlations
 
 FACTS = rr.load_facts("sample", per_relation=1)
 

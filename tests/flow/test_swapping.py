@@ -8,7 +8,7 @@ from planted import copying_weights
 from tiny import adopt
 
 import relrecall as rr
-from relrecall.flow.story import KNOWS, TRAVELS
+from relrecall.flow.dissection.story import KNOWS, TRAVELS
 
 KEPT = "keeps half or more of its probability"
 

@@ -11,8 +11,8 @@ from tiny import adopt, assert_near, hf_blocks, make_hf, make_tokenizer, tiny_mo
 import relrecall as rr
 from relrecall.linear_maps.estimation import Training, apply_maps, inverse_changes
 from relrecall.linear_maps.prompts import Demonstrated
-from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
+from relrecall.questions.framing import Framing
 
 PAIRS = [("Oslo", "Norway"), ("Lima", "Peru")]
 

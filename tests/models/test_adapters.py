@@ -163,7 +163,7 @@ def test_an_interrupt_while_a_switch_is_taken_up_leaves_no_wrong_model(monkeypat
     given = adapted(make_hf("gpt2"), lora(["c_attn"]))
     model = adopt(given)
     with monkeypatch.context() as patch, given.disable_adapter(), pytest.raises(KeyboardInterrupt):
-        patch.setattr("relrecall.models.loading.tracking.Invariants", interrupt)
+        patch.setattr("relrecall.network.loading.tracking.Invariants", interrupt)
         model.logits(TEXT)
     assert_near(model.logits(TEXT), hf_logits(given, TEXT))
 
@@ -177,6 +177,6 @@ def test_virtual_tokens_are_refused():
 
 
 def test_an_adapter_whose_copies_cannot_fit_is_refused_with_the_way_out(monkeypatch):
-    monkeypatch.setattr("relrecall.models.loading.shadow_copies.available_memory", lambda device: 100)
+    monkeypatch.setattr("relrecall.network.loading.shadow_copies.available_memory", lambda device: 100)
     with pytest.raises(rr.RelrecallError, match="merge_and_unload"):
         adopt(adapted(make_hf("llama"), lora(["v_proj"])))

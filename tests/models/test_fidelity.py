@@ -21,7 +21,7 @@ from tiny import (
 from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 import relrecall as rr
-from relrecall.models.loading import hub
+from relrecall.network.loading import hub
 
 TEXT = "Lisbon is the capital of"
 LONG = "Lisbon is the capital of a country that lies in the west, by the sea, and its river is called the"
@@ -116,7 +116,7 @@ def test_code_that_the_bridge_bypasses_is_refused_and_located():
 def test_check_notices_a_pass_that_differs_from_the_models_own(monkeypatch):
     assert holding(adopt(make_hf("gpt2")))[OWN_FORWARD]
     model = adopt(make_hf("gpt2"))
-    monkeypatch.setattr("relrecall.models.running.kernels.linear", lambda x, weight, bias: x @ weight.T)
+    monkeypatch.setattr("relrecall.network.running.kernels.linear", lambda x, weight, bias: x @ weight.T)
     assert not holding(model)[OWN_FORWARD]
 
 

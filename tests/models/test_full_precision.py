@@ -9,7 +9,7 @@ from tiny import assert_near, hf_logits, make_hf
 from torch import backends
 
 import relrecall as rr
-from relrecall.models.running import precision
+from relrecall.network.running import precision
 
 TEXT = "Lisbon is the capital of"
 OPERATIONS = [

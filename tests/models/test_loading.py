@@ -13,11 +13,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import relrecall as rr
 from relrecall.models.load import model_from_settings
-from relrecall.models.loading import folders, hub
 from relrecall.models.model import runner_of
-from relrecall.models.running.kernels import linear
-from relrecall.models.running.passes import Pass, Resume, Shortcuts
-from relrecall.models.running.weights import LayerWeights
+from relrecall.network.loading import folders, hub
+from relrecall.network.running.kernels import linear
+from relrecall.network.running.passes import Pass, Resume, Shortcuts
+from relrecall.network.running.weights import LayerWeights
 
 IDS = [[5, 60, 700, 8, 90, 11]]
 
@@ -149,7 +149,7 @@ def test_a_resumed_pass_runs_the_last_mlp_on_the_unembedded_tokens_alone(model):
 )
 def test_the_fast_product_equals_float64(weight, monkeypatch):
     monkeypatch.setattr(
-        "relrecall.models.running.kernels._is_onednn_faster", torch.backends.mkldnn.is_available
+        "relrecall.network.running.kernels._is_onednn_faster", torch.backends.mkldnn.is_available
     )
     x, bias = torch.randn(3, 7, 24), torch.randn(40)
     assert_close(

@@ -7,7 +7,7 @@ from tiny import SIZES, adopt, assert_near, hf_logits, make_hf, make_tokenizer
 
 import relrecall as rr
 from relrecall.models.model import runner_of
-from relrecall.models.running.weights import Unembedding
+from relrecall.network.running.weights import Unembedding
 
 TEXT = "Lisbon is the capital of"
 pytestmark = pytest.mark.skipif(HOOKED, reason="it depends on what TransformerLens 4 supports")

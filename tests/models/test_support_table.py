@@ -12,8 +12,8 @@ from tiny import ARCHITECTURES, MORE_ARCHITECTURES, assert_near, make_tokenizer,
 import relrecall as rr
 from relrecall.linear_maps.estimation import Training
 from relrecall.linear_maps.prompts import Demonstrated
-from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
+from relrecall.questions.framing import Framing
 
 PROMPT = dict(prompt="The city of Oslo is in", subject="Oslo", target=[7], bos=True)
 IDS = make_tokenizer()(f"<s>{PROMPT['prompt']}").input_ids

@@ -33,7 +33,7 @@ def test_a_change_before_or_after_loading_leaves_the_same_mark(folder, change):
 
 
 def test_a_hub_model_is_marked_only_while_it_is_changed(folder, monkeypatch):
-    monkeypatch.setattr("relrecall.models.loading.folders.is_local", lambda location: False)
+    monkeypatch.setattr("relrecall.network.loading.folders.is_local", lambda location: False)
     model = rr.load_model(folder)
     plain = {"model": folder, "dtype": "float32", "revision": None}
     assert rr.check(model).settings == plain | {"tolerance": 1e-3}

@@ -170,7 +170,7 @@ def test_a_job_that_runs_out_of_memory_is_halved_and_then_trained_on_the_cpu(cal
     options["controls"] = False  # which would double the size of a job
     expected = rr.few_shot(recall_on(NAME), **options).queries
     monkeypatch.setattr(backend, "free_bytes", 2**30)
-    monkeypatch.setattr("relrecall.models.loading.fingerprint._CHUNK_VALUES", 1000)
+    monkeypatch.setattr("relrecall.network.loading.fingerprint._CHUNK_VALUES", 1000)
     jobs = calls(running, "fit_episodes")
     for largest_tensor, job_sizes in ((500_000, [4, 2, 2]), (150_000, [4, 2, 1, 1, 2, 1, 1])):
         monkeypatch.setattr(backend, "largest_tensor", largest_tensor)

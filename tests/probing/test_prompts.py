@@ -8,7 +8,7 @@ from tiny import CHAT, make_hf, make_tokenizer, tiny_model
 
 import relrecall as rr
 from relrecall.datasets.examples import make_example
-from relrecall.models.running.tokenizer import Tokenizer
+from relrecall.network.running.tokenizer import Tokenizer
 from relrecall.probing.activations.prompts import Prompter
 
 STYLES = [("bytes", False), ("bytes", True), ("pieces", True)]

@@ -7,9 +7,9 @@ import torch
 from tiny import assert_near, hf_logits, make_hf, make_tokenizer
 
 import relrecall as rr
-from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
 from relrecall.questions.asking import ask
+from relrecall.questions.framing import Framing
 
 FACT = rr.Fact(
     "Oslo",

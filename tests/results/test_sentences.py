@@ -12,7 +12,7 @@ from planted_results import curve
 
 import relrecall as rr
 from relrecall.blocks import Headline, HeatMaps, Table
-from relrecall.flow.story import EMERGES, ENRICHED, KNOWS, TRAVELS, WRITES
+from relrecall.flow.dissection.story import EMERGES, ENRICHED, KNOWS, TRAVELS, WRITES
 from relrecall.results.peaks import HEAD_NAMES
 
 PLATEAU = curve(dict.fromkeys(range(20, 26), 0.43) | {26: 0.45, 27: 0.40})

@@ -38,7 +38,7 @@ def client():
 
 
 def loaded_models():
-    from relrecall.models.workers import _loaded
+    from relrecall.questions.workers import _loaded
 
     return [id(model) for model in _loaded.values()]
 

@@ -17,7 +17,7 @@ def test_each_facts_result_is_written_once(model, cache, monkeypatch):
         resumable.safetensors.torch, "save", lambda tensors: written.append(len(tensors)) or save(tensors)
     )
     monkeypatch.setattr(resumable, "SAVE_SECONDS", 0)
-    monkeypatch.setattr("relrecall.models.resuming.PASSES_PER_JOB", 0.1)
+    monkeypatch.setattr("relrecall.questions.resuming.PASSES_PER_JOB", 0.1)
     rr.direct_effects(model, facts(10))
     per_fact = sum(written) / 10
     rr.direct_effects(model, facts(100))

@@ -114,7 +114,7 @@ def test_an_interrupted_study_resumes_to_the_same_result(model, cache, monkeypat
             raise KeyboardInterrupt
         return task.work(runner, items, **options)
 
-    monkeypatch.setattr("relrecall.models.resuming.PASSES_PER_JOB", 0.5)
+    monkeypatch.setattr("relrecall.questions.resuming.PASSES_PER_JOB", 0.5)
     monkeypatch.setattr(study_module, stage, replace(task, work=interrupted))
     with pytest.raises(KeyboardInterrupt):
         rr.consistency(model, "sample", threshold=0.005)

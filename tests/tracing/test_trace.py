@@ -10,9 +10,9 @@ from tiny import ARCHITECTURES, hf_blocks, make_hf, make_tokenizer, tiny_model
 from torch.testing import assert_close
 
 import relrecall as rr
-from relrecall.models.framing import Framing
 from relrecall.models.model import runner_of
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
+from relrecall.questions.framing import Framing
 from relrecall.tracing.restoring import dispatch, fast
 from relrecall.tracing.restoring.restoration import KINDS
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from relrecall.errors import warn
-from relrecall.models.editing.patches import hidden
-from relrecall.models.editing.positions import Span, token_in
-from relrecall.models.engine.batches import group_prompts, read_states
-from relrecall.models.engine.budget import budget_of, token_bytes
-from relrecall.models.engine.prefixes import Prefix
-from relrecall.models.runner import Runner
-from relrecall.models.running.layers import per_query_head
-from relrecall.models.running.passes import Patch, Path, Tokens
-from relrecall.models.running.places import every_layer
+from relrecall.network.editing.patches import hidden
+from relrecall.network.editing.positions import Span, token_in
+from relrecall.network.runner import Runner
+from relrecall.network.running.layers import per_query_head
+from relrecall.network.running.passes import Patch, Path, Tokens
+from relrecall.network.running.places import every_layer
 from relrecall.probing.activations.prompts import ProbePrompt
+from relrecall.questions.engine.batches import group_prompts, read_states
+from relrecall.questions.engine.budget import budget_of, token_bytes
+from relrecall.questions.engine.prefixes import Prefix
 from relrecall.runs.resources import batches, shrinking
 from relrecall.runs.transfers import upload
 

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from relrecall.datasets.examples import Example, Examples, ExamplesLike, as_examples
 from relrecall.errors import RelrecallError
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Framing
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import Model, runner_of
-from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.runner import Runner
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import BosOptions, RunningOptions
 from relrecall.options.probing import WordingOptions
@@ -20,6 +19,7 @@ from relrecall.probing.activations.features import FEATURES, FeatureName, needed
 from relrecall.probing.activations.prompts import FILL_IN, Position, Prompter, Wording
 from relrecall.probing.activations.recall import Extraction, Recall, folder_of
 from relrecall.probing.activations.storing import stored_factors
+from relrecall.questions.framing import Framing
 from relrecall.runs.jobs import Client
 
 

@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.errors import require_choice
-from relrecall.models.runner import Runner
-from relrecall.models.running.kernels import linear
+from relrecall.network.runner import Runner
+from relrecall.network.running.kernels import linear
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.store import ExampleFactors
 

@@ -10,11 +10,11 @@ from relrecall.datasets.examples import Example
 from relrecall.datasets.templates import spaced
 from relrecall.errors import RelrecallError, require_bos, require_choice
 from relrecall.extents import Extent, overlap
-from relrecall.models.framing import bos_token
-from relrecall.models.question import Question
-from relrecall.models.running.passes import Path
-from relrecall.models.running.tokenizer import AS_WRITTEN, Bos, Encoding, Tokenizer
+from relrecall.network.running.passes import Path
+from relrecall.network.running.tokenizer import AS_WRITTEN, Bos, Encoding, Tokenizer
 from relrecall.options.probing import WordingOptions
+from relrecall.questions.framing import bos_token
+from relrecall.questions.question import Question
 from relrecall.questions.targets import read_tokens
 from relrecall.runs.cache import content_key
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from relrecall.datasets.examples import Examples
 from relrecall.errors import RelrecallError, gathering_warnings, with_warnings
 from relrecall.models.model import Model, runner_of
-from relrecall.models.question import Question
-from relrecall.models.runner import Runner
-from relrecall.models.running.precision import in_full_precision
+from relrecall.network.runner import Runner
+from relrecall.network.running.precision import in_full_precision
 from relrecall.probing.activations.features import FeatureName, Projection
 from relrecall.probing.activations.holding_out import fact_numbers, hold_out, warn_of_overlap
 from relrecall.probing.activations.prompts import THE_PAPERS, ProbePrompt, Prompter, Wording
 from relrecall.probing.activations.store import ExampleFactors, Store
 from relrecall.probing.activations.storing import stored_factors
+from relrecall.questions.question import Question
 from relrecall.runs.cache import cache_folder
 from relrecall.runs.jobs import Client
 from relrecall.runs.resources import announce

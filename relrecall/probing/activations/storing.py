@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from relrecall.models.runner import Runner
-from relrecall.models.workers import run_on_model
+from relrecall.network.runner import Runner
 from relrecall.probing.activations.capture import Factors, capture, factor_shapes
 from relrecall.probing.activations.prompts import ProbePrompt
 from relrecall.probing.activations.store import Store
+from relrecall.questions.workers import run_on_model
 from relrecall.runs.cache import content_key
 from relrecall.runs.jobs import Client
 from relrecall.runs.resources import announce, batches

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from relrecall.models.running.kernels import linear
+from relrecall.network.running.kernels import linear
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.features import Projection
 

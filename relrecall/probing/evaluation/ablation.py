@@ -13,10 +13,9 @@ from relrecall.errors import require_count, warn
 from relrecall.experiments.questions import Questions
 from relrecall.experiments.scores import TARGET
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Replace
 from relrecall.models.recognition import fitted_on
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
+from relrecall.network.editing.edits import Replace
+from relrecall.network.runner import Runner
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import AblationOptions
 from relrecall.probing.activations.holding_out import fact_numbers
@@ -37,6 +36,7 @@ from relrecall.probing.explaining.probe import (
 )
 from relrecall.questions.asking import Asked
 from relrecall.questions.head_sets import Heads, given_heads, head_counts, ranked, with_random_sets
+from relrecall.questions.resuming import Run
 from relrecall.results.intervals import mean_intervals
 from relrecall.runs.jobs import Client
 from relrecall.runs.resources import batches

@@ -19,7 +19,7 @@ from scipy import stats
 from torch import Tensor
 
 from relrecall.models.analysis import analysis
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import AllWayOptions, MethodOptions
 from relrecall.probing.activations.capture import Factors, capture_each

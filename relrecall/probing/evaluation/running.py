@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.runner import Runner
-from relrecall.models.workers import run_on_model
+from relrecall.network.runner import Runner
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.recall import FeatureSource
 from relrecall.probing.activations.store import Store
@@ -22,6 +21,7 @@ from relrecall.probing.fitting.devices import spare_bytes, to_host
 from relrecall.probing.fitting.method import Method, Trial, warn_of_overshoots
 from relrecall.probing.fitting.selection import selection_memory
 from relrecall.probing.fitting.training import fit_episodes
+from relrecall.questions.workers import run_on_model
 from relrecall.runs.resources import announce, batches, shrinking
 
 Logits = Float[Tensor, "query class"]

@@ -14,9 +14,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Pass, Patch
-from relrecall.models.running.places import every_layer
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Pass, Patch
+from relrecall.network.running.places import every_layer
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.prompts import ProbePrompt
 from relrecall.probing.activations.store import ExampleFactors

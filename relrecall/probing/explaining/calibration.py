@@ -13,7 +13,7 @@ from torch import Tensor
 
 from relrecall.datasets.examples import Example
 from relrecall.errors import RelrecallError, require_probability
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 from relrecall.options.probing import SCAN_RECALL
 from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_every_token

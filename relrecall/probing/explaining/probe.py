@@ -24,8 +24,7 @@ from relrecall.models.recognition import (
     require_same_states,
     with_edits_of,
 )
-from relrecall.models.runner import MODEL_SETTINGS, Runner
-from relrecall.models.verbs import texts_of
+from relrecall.network.runner import MODEL_SETTINGS, Runner
 from relrecall.options.general import RunningOptions
 from relrecall.options.probing import FittingOptions, PredictionOptions, ProbeOptions, ScanOptions
 from relrecall.plurals import counted
@@ -63,6 +62,7 @@ from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import select_features
 from relrecall.probing.fitting.training import fit_alone
+from relrecall.questions.texts import texts_of
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page
 from relrecall.runs.jobs import Client

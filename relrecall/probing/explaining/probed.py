@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from relrecall.models.recognition import ModelLink
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.running.tokenizer import Bos
 from relrecall.probing.activations.features import FeatureName
 from relrecall.probing.activations.prompts import Position, Wording
 from relrecall.probing.activations.recall import Recall, relation_names_of, wording_of

@@ -5,9 +5,9 @@ import weakref
 import torch
 
 from relrecall.datasets.examples import make_example
-from relrecall.models.loading.tracking import Tracker
 from relrecall.models.recognition import REFERENCE_SENTENCE, ReferenceStates
-from relrecall.models.runner import Runner
+from relrecall.network.loading.tracking import Tracker
+from relrecall.network.runner import Runner
 from relrecall.probing.activations.capture import capture
 from relrecall.probing.activations.features import FEATURES, Projection
 from relrecall.probing.activations.prompts import Prompter, Wording

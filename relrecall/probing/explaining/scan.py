@@ -10,17 +10,17 @@ import torch
 
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
-from relrecall.models.engine import generation
-from relrecall.models.framing import Framing, clean_prompt
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Path
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Path
+from relrecall.network.running.tokenizer import Bos
 from relrecall.plurals import counted
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.store import ExampleFactors
 from relrecall.probing.explaining.calibration import Thresholds
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.detector import Detector
+from relrecall.questions.engine import generation
+from relrecall.questions.framing import Framing, clean_prompt
 from relrecall.results.phrases import describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Heading, HeatMaps, Lead, Map, Note, Table, TokenView

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.running.kernels import linear
+from relrecall.network.running.kernels import linear
 from relrecall.probing.activations.features import Projection
 from relrecall.probing.activations.selected import SelectedFeatures
 from relrecall.probing.activations.store import ExampleFactors

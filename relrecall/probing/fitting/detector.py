@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from relrecall.models.runner import Runner
-from relrecall.models.running.kernels import linear
+from relrecall.network.runner import Runner
+from relrecall.network.running.kernels import linear
 from relrecall.probing.activations.capture import capture_every_token
 from relrecall.probing.activations.prompts import ProbePrompt, Prompter
 from relrecall.probing.activations.recall import Recall, wording_of

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
-from relrecall.models.running.precision import in_full_precision
+from relrecall.network.running.precision import in_full_precision
 from relrecall.options.probing import SELECTED_FEATURES
 from relrecall.probing.activations.sweep import Chunk
 from relrecall.probing.fitting.devices import CPU_CHUNK_VALUES

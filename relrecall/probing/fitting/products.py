@@ -9,7 +9,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.running.kernels import linear
+from relrecall.network.running.kernels import linear
 from relrecall.probing.activations.recall import FeatureSource
 from relrecall.probing.activations.sweep import is_worth_composing, layer_chunks
 from relrecall.probing.fitting.devices import chunk_size, widest

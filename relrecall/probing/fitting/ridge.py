@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from relrecall.models.running.kernels import linear
+from relrecall.network.running.kernels import linear
 from relrecall.probing.fitting.adam import Features, Labels
 from relrecall.probing.fitting.devices import widest
 

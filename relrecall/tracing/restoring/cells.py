@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.engine.batches import Batch
-from relrecall.models.engine.branches import Branches, subtree
-from relrecall.models.engine.budget import Budget
-from relrecall.models.engine.scoring import NOWHERE, Scorer, padded
-from relrecall.models.running.passes import Past, Patch, Resume
-from relrecall.models.running.places import Place, every_layer
+from relrecall.network.running.passes import Past, Patch, Resume
+from relrecall.network.running.places import Place, every_layer
+from relrecall.questions.engine.batches import Batch
+from relrecall.questions.engine.branches import Branches, subtree
+from relrecall.questions.engine.budget import Budget
+from relrecall.questions.engine.scoring import NOWHERE, Scorer, padded
 from relrecall.runs.resources import batches
 from relrecall.runs.transfers import upload
 from relrecall.tracing.restoring.restoration import Restoration
@@ -96,7 +96,7 @@ class RestoredBranches:
 
     def _copies_at_once(self, budget: Budget) -> int:
         """All copies start at the lowest of their layers. The work so wasted is at most another pass's cost."""
-        tokens = self._branches.grid.ids.numel()
+        tokens = self._branches.inputs.ids.numel()
         worthwhile = math.isqrt(budget.overhead * self._runner.n_layers // tokens)
         return max(1, min(budget.tokens // tokens, worthwhile))
 
@@ -149,7 +149,7 @@ class RestoredBranches:
         if not start:
             holds.append(Patch(("resid_pre", 0), lambda _: residual))
         scorer, past = self._scorer(copies), self._branches.past(self._first.past, copies)
-        step = self._branches.grid.repeated(copies).to_pass(
+        step = self._branches.inputs.repeated(copies).to_pass(
             [*holds, *patches], record, scorer.logits_at, past, resume
         )
         logits, states = self._runner.run(step)
@@ -157,7 +157,7 @@ class RestoredBranches:
 
     def _scorer(self, copies: int) -> Scorer:
         if copies not in self._scorers:
-            offsets = self._branches.grid.ids.numel() * torch.arange(copies)[:, None, None]
+            offsets = self._branches.inputs.ids.numel() * torch.arange(copies)[:, None, None]
             predictors = torch.where(
                 self._predictors == NOWHERE, NOWHERE, self._predictors + offsets
             ).flatten(0, 1)
@@ -167,7 +167,7 @@ class RestoredBranches:
 
     def _put(self, values: Float[Tensor, "cell width"], copies: slice, state: Tensor) -> Tensor:
         """The state, with `values` at each cell's token, or its head, in some of the copies."""
-        by_copy = state.clone().unflatten(0, (-1, len(self._branches.grid.ids)))
+        by_copy = state.clone().unflatten(0, (-1, len(self._branches.inputs.ids)))
         by_copy[copies, *self._at(self._branches.roots, state)] = values
         return by_copy.flatten(0, 1)
 

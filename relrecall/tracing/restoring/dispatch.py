@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from relrecall.errors import Unsupported
-from relrecall.models.runner import Runner
+from relrecall.network.runner import Runner
 from relrecall.questions.corruption import Noise
 from relrecall.runs.resources import shrinking
 from relrecall.tracing.restoring.fast import can_trace_fast, trace_fast

@@ -15,15 +15,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.models.engine.batches import Batch
-from relrecall.models.engine.branches import subtree
-from relrecall.models.engine.budget import ROW_TOKENS, Budget, budget_of, group_rows, memory_of, token_bytes
-from relrecall.models.engine.scoring import Scorer
-from relrecall.models.engine.trees import Tree
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Past
-from relrecall.models.running.places import Place, every_layer
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Past
+from relrecall.network.running.places import Place, every_layer
 from relrecall.questions.corruption import Noise
+from relrecall.questions.engine.batches import Batch
+from relrecall.questions.engine.branches import subtree
+from relrecall.questions.engine.budget import (
+    ROW_TOKENS,
+    Budget,
+    budget_of,
+    group_rows,
+    memory_of,
+    token_bytes,
+)
+from relrecall.questions.engine.scoring import Scorer
+from relrecall.questions.engine.trees import Tree
 from relrecall.runs.resources import readable_size, with_smaller_pieces
 from relrecall.runs.transfers import upload
 from relrecall.tracing.restoring.cells import FirstPass, RestoredBranches, RestoredToken

@@ -6,13 +6,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from relrecall.models.engine.batches import Batch
-from relrecall.models.engine.scoring import Scorer
-from relrecall.models.engine.trees import Tree
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Patch, Path
-from relrecall.models.running.places import Place, every_layer
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Patch, Path
+from relrecall.network.running.places import Place, every_layer
 from relrecall.questions.corruption import Noise
+from relrecall.questions.engine.batches import Batch
+from relrecall.questions.engine.scoring import Scorer
+from relrecall.questions.engine.trees import Tree
 from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
 
 States = dict[Place, Tensor]

@@ -11,10 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count
-from relrecall.models.editing.positions import Span
-from relrecall.models.question import Question
-from relrecall.models.running.passes import Ids, Path, Spans
+from relrecall.network.editing.positions import Span
+from relrecall.network.running.passes import Ids, Path, Spans
 from relrecall.questions.corruption import Noise, noised
+from relrecall.questions.question import Question
 
 Kind = Literal["resid", "mlp", "attn", "head"]
 Sever = Literal["mlp", "attn"]

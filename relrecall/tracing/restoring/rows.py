@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.engine.scoring import Scorer
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Patch
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Patch
 from relrecall.questions.corruption import Noise
+from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.scoring import Scorer
 from relrecall.runs.transfers import upload
 from relrecall.tracing.restoring.plain import reference_runs
 from relrecall.tracing.restoring.restoration import Case, Restoration, Runs

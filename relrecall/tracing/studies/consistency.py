@@ -14,17 +14,17 @@ from relrecall.datasets.facts import Facts, with_omissions, with_one_object
 from relrecall.datasets.templates import fill, spaced_in
 from relrecall.errors import RelrecallError, require_choice, warn
 from relrecall.models.analysis import analysis
-from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_runner
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.runner import Runner
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MemoryOptions, MentionOptions, RunningOptions
 from relrecall.options.recall import ContextOptions
 from relrecall.options.tracing import ConsistencyOptions, NoiseOptions, PairOptions, RestoringOptions
 from relrecall.questions.corruption import Noise
+from relrecall.questions.framing import Chat, Framing, Occurrence
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run
 from relrecall.questions.targets import require_answer_next, spaced_answer, target_ids
 from relrecall.runs.jobs import Client
 from relrecall.tracing.gate import NON_FACTUAL, require_threshold, warn_of_rounding

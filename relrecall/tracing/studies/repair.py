@@ -15,18 +15,18 @@ from relrecall.errors import RelrecallError, require_count
 from relrecall.experiments.questions import Questions
 from relrecall.experiments.scores import TARGET
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Replace
-from relrecall.models.framing import Chat, Framing, Prompt, given
 from relrecall.models.load import ModelLike, load_runner
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.editing.edits import Replace
+from relrecall.network.runner import Runner
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import FramingOptions, RunningOptions
 from relrecall.options.tracing import RepairOptions
 from relrecall.questions.asking import Asked
+from relrecall.questions.framing import Chat, Framing, Prompt, given
 from relrecall.questions.head_sets import all_heads
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run
 from relrecall.questions.targets import Target, with_target
 from relrecall.results.intervals import clustered_mean
 from relrecall.results.phrases import describe_model

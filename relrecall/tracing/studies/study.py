@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from relrecall.models.engine.batches import Batch, run_paths
-from relrecall.models.engine.scoring import padded, score_paths
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run, Task
-from relrecall.models.runner import Runner
-from relrecall.models.running.passes import Path
+from relrecall.network.runner import Runner
+from relrecall.network.running.passes import Path
 from relrecall.questions.corruption import Noise, noised
+from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.scoring import padded, score_paths
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run, Task
 from relrecall.runs.transfers import upload
 from relrecall.tracing.restoring.dispatch import trace_cases
 from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
@@ -93,7 +93,7 @@ class Study:
 def _total_effects(runner: Runner, cases: Sequence[Case], noise: Noise) -> list[TotalEffect]:
     runner.require("patches", "Tracing")
     paths = [path for case in cases for path in _clean_and_noised(case.question, noise)]
-    chances = score_paths(runner, paths, noise.patches).log_probability.exp().view(len(cases), -1)
+    chances = score_paths(runner, paths, noise.patches).exp().view(len(cases), -1)
     return list(map(TotalEffect, chances[:, 0], chances[:, 1:].mean(1)))
 
 

@@ -1,0 +1,1 @@
+"""The heads that extract a relation's answers."""

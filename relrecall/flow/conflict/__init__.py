@@ -1,0 +1,1 @@
+"""A passage against the model's memory."""

@@ -1,0 +1,1 @@
+"""A logit as the sum of its parts."""

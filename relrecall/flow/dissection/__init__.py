@@ -1,0 +1,1 @@
+"""Every way of following a fact, as one story."""

@@ -1,0 +1,1 @@
+"""Where one head attends, and what it writes."""

@@ -1,0 +1,1 @@
+"""When the last token needs which others."""

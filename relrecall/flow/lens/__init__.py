@@ -1,0 +1,1 @@
+"""The logit lens, at the last token and at every token."""

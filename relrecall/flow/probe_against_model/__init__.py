@@ -1,0 +1,1 @@
+"""The heads that a probe reads, against those that the model uses."""
