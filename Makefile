@@ -6,7 +6,7 @@ HOOKED_TESTS := $(addprefix tests/,$(addsuffix .py, \
 	$(addprefix models/test_,loading verbs edits edit_places adapters adapter_checkpoints changed_weights module_attributes) \
 	$(addprefix probing/test_,prompts features attribution interventions lexical_cues relation_scores) \
 	tracing/test_trace tracing/test_studies flow/test_knockout flow/test_conflict flow/test_circuit models/test_scaling_edits \
-	flow/test_lens_and_direct_effects \
+	flow/test_lens_and_direct_effects experiments/test_ask \
 	knowledge_scores/test_knowledge linear_maps/test_lre questions/test_asking))
 
 .PHONY: setup demo test test-slow test-hooked lint docs notebooks wheel benchmarks gpu-check

@@ -44,6 +44,17 @@ def test_a_guide_prints_what_it_shows(guide, tmp_path, cache):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_the_readmes_example_finds_what_it_says(tmp_path, cache):
+    (step,), names = STEP.finditer((DOCS.parent / "README.md").read_text("utf-8")), {}
+    (tmp_path / "docs").symlink_to(DOCS)
+    with contextlib.chdir(tmp_path), contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(step["code"], names)
+    assert re.search("subject costs most around [^.]*layer 10", printed.getvalue())
+    on_top = names["scores"].means.pivot(index="layer", columns="answer", values="on_top")
+    assert list(on_top["donor's"] > 0.5) == [True] * 9 + [False] * 3
+
+
 def test_each_recipe_is_short_and_in_public_names():
     recipes = [step["code"] for step in STEP.finditer((DOCS / "extending.md").read_text("utf-8"))]
     assert len(recipes) > 5

@@ -22,13 +22,17 @@ import relrecall as rr
 from relrecall.cli.running import QUESTIONS, parse
 
 ROOT = Path(__file__).resolve().parents[2]
-BORROWED = {"README.md": "index.md", "relrecall/views/glossary.md": "glossary.md"}
+BORROWED = {
+    "README.md": "index.md",
+    "CHANGELOG.md": "changelog.md",
+    "relrecall/views/glossary.md": "glossary.md",
+}
 CONTENTS = {
     "Start": ("tutorial", "questions"),
     "Guides": ("extending", "data", "prompts", "models", "edits", "reference", "scaling"),
     "Methods": ("methods", "recall-methods", "tracing-methods", "probing-methods", "comparing-methods"),
     "Measurements": ("recall-results", "tracing-results", "probing-results", "benchmarks"),
-    "Reference": ("api/index", "commands", "glossary", "architecture"),
+    "Reference": ("api/index", "commands", "glossary", "architecture", "changelog"),
 }
 API_PAGES = {  # by the parts of the package that define their names
     "Models and edits": ("models", "network", "self_check"),
