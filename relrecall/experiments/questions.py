@@ -1,9 +1,10 @@
 """Questions that can be read, changed and scored."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, overload
 
 import numpy as np
@@ -19,7 +20,7 @@ from relrecall.experiments.scores import NO_EDIT, RIVAL, TARGET, Key, Scores, as
 from relrecall.experiments.states import DIFFERENTIATING, READING, Sought, States, states_of
 from relrecall.experiments.variants import Edits, Places, Variant, as_edits, scored
 from relrecall.models.analysis import analysis
-from relrecall.network.editing.edits import Edit
+from relrecall.network.editing.edits import AddLowRank, Edit
 from relrecall.network.editing.positions import LAST, Span, Token, as_token, names_several, token_in
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Path
@@ -29,7 +30,7 @@ from relrecall.plurals import counted
 from relrecall.questions.asking import Asked, Targets, for_each
 from relrecall.questions.engine.generation import generate
 from relrecall.questions.engine.marks import marks_of
-from relrecall.questions.engine.variants import score_variants
+from relrecall.questions.engine.variants import Kept, score_variants
 from relrecall.questions.framing import Framing
 from relrecall.questions.preparing import require_effect
 from relrecall.questions.question import Question
@@ -37,6 +38,14 @@ from relrecall.questions.resuming import Run, Task
 from relrecall.questions.targets import with_target
 
 OneToken = int | str | Span
+
+
+@dataclass
+class _Loop:
+    """What kept questions and their slices share. It has no run once its block has ended."""
+
+    run: Run | None
+    passes: Kept = field(default_factory=dict)
 
 
 class Questions:
@@ -64,6 +73,7 @@ class Questions:
         self._first_run, self._asked, self._current_runner = run, asked, current_runner
         self._framing = framing or Framing.of(run.runner)
         self._options: dict[str, Any] = {"fast": fast, "memory_budget": memory_budget}
+        self._loop = _Loop(None)
 
     def __len__(self) -> int:
         return len(self._asked.questions)
@@ -223,20 +233,42 @@ class Questions:
             answer: Another answer than the target: a text for all questions, or a list with one for each.
         """
         runner = self._run().runner
-        variant = Variant.of(runner, self._framing, edits, len(self))
         questions = self._asked.questions if answer is None else self._with_answer(runner, "answer", answer)
-        paths = [each.path() for each in questions]
-        places = Places(runner, paths)
-        places.require_in_all(variant.named)
-        places.require_fit(variant.writes)
-        runner = variant.hooked(runner)
-        tensors = [part for write in variant.writes for part in write.tensors]
-        may_learn = runner.has_hooks or any(part.requires_grad for part in tensors)
-        marks = [[marks_of(runner, variant.writes, row, path)] for row, path in enumerate(paths)]
-        found = score_variants(
-            runner, paths, marks, gradient=may_learn and torch.is_grad_enabled(), **self._options
-        )
-        return found.log_probabilities[:, 1].sum(1)
+        return self._under(runner, edits, [each.path() for each in questions]).sum(1)
+
+    @analysis()
+    def distribution(self, *edits: Edits) -> Float[Tensor, "question vocab"]:
+        """Every token's log-probability after each question's last token, as for a KL divergence.
+
+        It is on the model's device, and differentiable as `log_probability` is.
+
+        Args:
+            edits: Any edits, which act in order.
+        """
+        paths = [path._replace(prompt=path.ids, target=path.target[-1:]) for path in self.prompt_paths()]
+        return self._under(self._run().runner, edits, paths, of_vocabulary=True)[:, 0]
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[Self]:
+        """For a loop: `with questions.kept() as kept:` gives questions that run without edits only once.
+
+        Their `log_probability` and `distribution`, and those of their slices, then run only what the edits change.
+        The keys, values and residuals stay in memory until the block ends. The weights must not change within it.
+        """
+        run, kept = self._run(), copy.copy(self)
+        is_users = self._current_runner is not None
+        weights = is_users and run.runner.hash_weights(with_buffers=True)
+        vars(kept).update(_loop=(loop := _Loop(run)))
+        try:
+            yield kept
+        finally:
+            loop.run = None
+            loop.passes.clear()
+        if is_users and self._run().runner.hash_weights(with_buffers=True) != weights:
+            raise RelrecallError(
+                "The weights changed while the questions were kept, so their scores mixed two models. Change the "
+                "weights outside that block."
+            )
 
     @analysis()
     def generate(self, max_new_tokens: int = 20, *edits: Edits) -> list[str]:
@@ -255,7 +287,7 @@ class Questions:
         # A text or a position may be among the tokens that the model goes on to say.
         places.require_in_all(each for each in variant.named if isinstance(token_in(each), Span))
         places.require_fit(variant.writes)
-        return generate(variant.hooked(runner), paths, max_new_tokens, variant.writes)
+        return generate(variant.on(runner), paths, max_new_tokens, variant.writes)
 
     def prompt_paths(self) -> list[Path]:
         """For the package's own use: the tokens of each prompt, up to the one whose prediction is read."""
@@ -263,7 +295,32 @@ class Questions:
             replace(each, target=each.target[: each.read.start + 1]).path() for each in self._asked.questions
         ]
 
+    def _under(
+        self, runner: Runner, edits: Edits, paths: Sequence[Path], *, of_vocabulary: bool = False
+    ) -> Float[Tensor, "question place ..."]:
+        variant = Variant.of(runner, self._framing, edits, len(self))
+        places = Places(runner, paths)
+        places.require_in_all(variant.named)
+        places.require_fit(variant.writes)
+        runner = variant.on(runner)
+        matrices = [edit for edit in variant.of_runner if isinstance(edit, AddLowRank)]
+        learns_weights = any(edit.reads.requires_grad or edit.writes.requires_grad for edit in matrices)
+        tensors = [part for write in variant.writes for part in write.tensors]
+        may_learn = runner.has_hooks or learns_weights or any(part.requires_grad for part in tensors)
+        found = score_variants(
+            runner,
+            paths,
+            [[marks_of(runner, variant.writes, row, path)] for row, path in enumerate(paths)],
+            gradient=may_learn and torch.is_grad_enabled(),
+            of_vocabulary=of_vocabulary,
+            kept=self._loop.passes if self._loop.run and not variant.of_runner else None,
+            **self._options | ({"fast": False} if learns_weights else {}),  # a first pass keeps no graph
+        )
+        return found.log_probabilities[:, 1]
+
     def _run(self) -> Run:
+        if self._loop.run is not None:
+            return self._loop.run
         if self._current_runner is None:
             return self._first_run
         return self._first_run._replace(runner=self._current_runner())

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from relrecall.errors import RelrecallError
-from relrecall.network.editing.edits import Edit, Hook
+from relrecall.network.editing.edits import AddLowRank, Edit, Hook
 from relrecall.network.editing.positions import Named, Span, token_in
 from relrecall.network.editing.writes import Write, in_turns
 from relrecall.network.runner import Runner
@@ -30,30 +30,30 @@ Answers = Sequence[Question]  # one prompt, with each answer as its target
 
 
 class Variant(NamedTuple):
-    """Some edits, ready to run. The hooks act first."""
+    """Some edits, ready to run. Those that need a runner of their own act first."""
 
-    hooks: tuple[Hook, ...]
+    of_runner: tuple[Hook | AddLowRank, ...]
     writes: tuple[Write, ...]
 
     @classmethod
     def of(cls, runner: Runner, framing: Framing, edits: Edits, n_questions: int) -> "Variant":
-        hooks, writes = [], []
+        of_runner, writes = [], []
         for edit in as_edits(edits):
-            if isinstance(edit, Hook):
+            if isinstance(edit, Hook | AddLowRank):
                 prepared(runner, framing, edit)
-                hooks.append(edit)
+                of_runner.append(edit)
             else:
                 writes += prepared_writes(runner, framing, edit, n_questions)
-        return cls(tuple(hooks), in_turns(writes))
+        return cls(tuple(of_runner), in_turns(writes))
 
     @property
     def named(self) -> list[Named]:
         """All that it names in a prompt."""
-        tokens = [*(hook.token for hook in self.hooks), *(write.token for write in self.writes)]
+        tokens = [*(edit.token for edit in self.of_runner), *(write.token for write in self.writes)]
         return [each for each in (*tokens, *(write.keys for write in self.writes)) if each is not None]
 
-    def hooked(self, runner: Runner) -> Runner:
-        return runner.with_only([*runner.edits, *self.hooks]) if self.hooks else runner
+    def on(self, runner: Runner) -> Runner:
+        return runner.with_only([*runner.edits, *self.of_runner]) if self.of_runner else runner
 
 
 def as_edits(edits: Any) -> list[Edit]:
@@ -157,13 +157,13 @@ def scored(
         [write.with_tensors(own) for write, own in zip(each.writes, of_variant, strict=True)]
         for each, of_variant in zip(variants, tensors, strict=True)
     ]
-    unhooked = [[] if each.hooks else own for each, own in zip(variants, writes, strict=True)]
-    found = _mapped(run, questions, unhooked, options)
+    sharing = [[] if each.of_runner else own for each, own in zip(variants, writes, strict=True)]
+    found = _mapped(run, questions, sharing, options)
     for number, (variant, own) in enumerate(zip(variants, writes, strict=True), 1):
-        if variant.hooks:
-            hooked = _mapped(run._replace(runner=variant.hooked(run.runner)), questions, [own], options)
-            for part, of_hooks in zip(found, hooked, strict=True):
-                part[..., number] = of_hooks[..., 1]
+        if variant.of_runner:
+            apart = _mapped(run._replace(runner=variant.on(run.runner)), questions, [own], options)
+            for part, of_variant in zip(found, apart, strict=True):
+                part[..., number] = of_variant[..., 1]
     return found
 
 

@@ -1,6 +1,8 @@
 """A language model with its public verbs. An edited model is a model too."""
 
 import copy
+import os
+import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
@@ -15,7 +17,9 @@ from relrecall.network.loading.tracking import Tracker
 from relrecall.network.opening import current_runner
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Path
+from relrecall.network.running.precision import in_full_precision
 from relrecall.network.running.tokenizer import Bos, Tokenizer
+from relrecall.network.saving import save_pretrained
 from relrecall.options import NOT_GIVEN, NotGiven, documented
 from relrecall.options.general import FramingOptions
 from relrecall.questions.engine.generation import generate
@@ -116,9 +120,9 @@ class Model:
         """This model with more edits. It shares the weights, and this one stays as it is.
 
         Args:
-            edits: Any of `Replace`, `Ablate`, `Steer`, `ScaleHeads`, `ScaleAttention`, `BlockAttention` and `Hook`.
-                Those at one place act in the order given, after the edits already in force, and before an analysis's
-                own. Their tensors are copied.
+            edits: Any of `Replace`, `Ablate`, `Steer`, `ScaleHeads`, `ScaleAttention`, `BlockAttention`, `AddLowRank`
+                and `Hook`. Those at one place act in the order given, after the edits already in force, and before an
+                analysis's own. Their tensors are copied.
         """
         self._tracker.refresh()
         edited = copy.copy(self)
@@ -126,6 +130,17 @@ class Model:
             runner = Runner(self._tracker, self.name, edited.edits, self._framing)
             edited._edits += (prepared(runner, Framing.of(runner), edit),)
         return edited
+
+    @in_full_precision()
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> pathlib.Path:
+        """Write the model and its tokenizer for plain transformers, with every `AddLowRank` made in the weights.
+
+        They are written in float32, as half precision would round a change. Edits of other kinds are refused.
+
+        Args:
+            folder: A new or empty one.
+        """
+        return save_pretrained(runner_of(self), pathlib.Path(folder).expanduser())
 
     @overload
     def logits(
@@ -193,6 +208,7 @@ class Model:
             text: One text, or many.
             site: "resid_pre", "resid_mid", "resid" (a block's output), "attn" or "mlp", each [d_model];
                 "q", "k", "v" or "z", each [head, d_head]; "gate", "up" or "activation", each [d_mlp];
+                "down", which is "mlp" before any norm that follows it;
                 or "scores" or "pattern", which are [layer, head, query, key]. A hook point's full name,
                 such as "blocks.3.hook_resid_post", gives that one state.
             layer: Give this layer alone, without the layer axis.

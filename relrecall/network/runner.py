@@ -13,8 +13,17 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.errors import Unsupported, warn
-from relrecall.network.editing.edits import Ablate, Edit, Hook, Replace, ScaleHeads, head_factors, tokens_of
-from relrecall.network.editing.patches import patches_of
+from relrecall.network.editing.edits import (
+    Ablate,
+    AddLowRank,
+    Edit,
+    Hook,
+    Replace,
+    ScaleHeads,
+    head_factors,
+    tokens_of,
+)
+from relrecall.network.editing.patches import low_rank_patches, patches_of
 from relrecall.network.editing.positions import Named, positions_of, token_in
 from relrecall.network.editing.user_hooks import hook_patches
 from relrecall.network.editing.writes import Write, writes_of
@@ -302,6 +311,8 @@ class Runner:
             if isinstance(edit, Hook):
                 at = None if edit.token is None else named[edit.token][:, -width:]
                 patches += hook_patches(edit, at, self.network, self.invariants)
+            elif isinstance(edit, AddLowRank):
+                patches += low_rank_patches(edit)
             patches += patches_of(writes, named, width, self.network, self.require_true)
         return patches
 

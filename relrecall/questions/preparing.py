@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relrecall.errors import RelrecallError
+from relrecall.errors import RelrecallError, Unsupported
 from relrecall.network.editing.edits import (
     Ablate,
+    AddLowRank,
     BlockAttention,
     Declared,
     Edit,
@@ -23,6 +24,8 @@ from relrecall.network.editing.edits import (
 from relrecall.network.editing.positions import SINK
 from relrecall.network.editing.writes import Write, writes_of
 from relrecall.network.runner import Runner
+from relrecall.network.running.invariants import TOLERANCE, worst_token_error
+from relrecall.network.running.passes import Pass
 from relrecall.network.running.places import hook_name
 from relrecall.network.sites import (
     require_attention,
@@ -64,6 +67,30 @@ def require_effect(runner: Runner, site: str, layers: Sequence[int]) -> None:
             )
 
 
+def require_output_matrix(runner: Runner, layer: int) -> None:
+    """Refuse a layer unless its "down" is its "activation" times one matrix, as measured on a few tokens."""
+    require_layer(runner, layer)
+    if layer in runner.network.layers.experts:
+        raise Unsupported(
+            f"Layer {layer} of {runner.name} is a mixture of experts, so it has no one output matrix to change. "
+            "Choose a layer or a model with a dense MLP."
+        )
+    places = [(site, runner.network.layers.first_alike[layer]) for site in ("activation", "down")]
+    for site, _ in places:
+        require_site(runner, site, [layer])
+    require_effect(runner, "down", [layer])
+    states = runner.network.run(Pass([runner.invariants.sample], record=places), in_float32=True).states
+    keys, outputs = (
+        states[place][0, 2:].float() - states[place][0, 1] for place in places
+    )  # without the bias
+    matrix = runner.network.bridge.blocks[places[0][1]].mlp.W_out.detach().to(keys)
+    if worst_token_error(keys @ matrix, outputs) > TOLERANCE:
+        raise Unsupported(
+            f"TransformerLens does not show what the MLP's output matrix gives in layer {layer} of {runner.name}, so "
+            "a change to that matrix would not be exact."
+        )
+
+
 def _fitting(runner: Runner, edit: Any) -> Declared:
     """The edit, if the model has all that it names."""
     if isinstance(edit, Replace):
@@ -80,6 +107,14 @@ def _fitting(runner: Runner, edit: Any) -> Declared:
             require_site(runner, "activation", list(dict.fromkeys(layer for layer, _ in edit.neurons)))
     elif isinstance(edit, ScaleHeads | ScaleAttention):
         require_heads(runner, edit.heads)
+    elif isinstance(edit, AddLowRank):
+        require_output_matrix(runner, edit.layer)
+        widths = [runner.invariants.shape((site, edit.layer))[0] for site in ("activation", "down")]
+        if (given := [edit.reads.shape[1], edit.writes.shape[1]]) != widths:
+            raise RelrecallError(
+                f"This AddLowRank's reads and writes are {given[0]} and {given[1]} wide, but the matrix of layer "
+                f"{edit.layer} is {widths[0]} by {widths[1]}. It may be of another model."
+            )
     elif isinstance(edit, BlockAttention):
         runner.hiding_site("Blocking attention")
         if isinstance(edit.layers, tuple):

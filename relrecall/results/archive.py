@@ -20,6 +20,7 @@ import safetensors.torch
 import torch
 
 from relrecall.errors import RelrecallError
+from relrecall.network.editing.arguments import Digest
 from relrecall.results.migrations import from_format_1
 
 FORMAT = 2
@@ -97,11 +98,16 @@ class _Encoder:
         self.arrays: dict[str, torch.Tensor] = {}
         self.tables: dict[str, bytes] = {}
         self._float_lists: dict[tuple[float, ...], str] = {}
+        self._digests: dict[str, str] = {}
 
     def encode(self, value: Any) -> Any:
         match value:
             case np.generic():
                 return self.encode(value.item())
+            case Digest():
+                if value not in self._digests:
+                    self._digests[value] = self._add_array(value.tensor)
+                return {"digest": self._digests[value]}
             case None | bool() | int() | float() | str():
                 return value
             case torch.Tensor():
@@ -169,6 +175,8 @@ class _Decoder:
                 return self._arrays[name]
             case {"array": name}:
                 return self._arrays[name].numpy()
+            case {"digest": name}:
+                return Digest.of(self._arrays[name])
             case {"floats": name}:
                 if name not in self._float_lists:
                     self._float_lists[name] = self._arrays[name].tolist()

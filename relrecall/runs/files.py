@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ def require_writable(folder: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` once the block has ended well."""
+    """Yield a scratch path that becomes `path` once the block has ended well. It may be made a folder."""
     scratch = path.parent / f".{uuid.uuid4().hex}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,6 +47,8 @@ def replacing(path: Path) -> Iterator[Path]:
             yield scratch
             scratch.replace(path)
         finally:
+            if scratch.is_dir():
+                shutil.rmtree(scratch)
             scratch.unlink(missing_ok=True)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -53,6 +56,13 @@ def replacing(path: Path) -> Iterator[Path]:
         else:
             fix = "Choose a place you can write to (RELRECALL_CACHE_DIR moves the cache)"
         raise RelrecallError(f"Cannot write {path}: {error.strerror}. {fix}.") from error
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and next(folder.iterdir(), None) is None):
+        raise RelrecallError(
+            f"{folder} exists, and is not an empty folder. Choose a new one: nothing is written over."
+        )
 
 
 def write_whole(path: Path, content: bytes) -> None:

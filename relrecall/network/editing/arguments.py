@@ -5,12 +5,26 @@ from numbers import Integral, Real
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_count
 
 Pairs = tuple[tuple[int, int], ...]
 Values = Tensor | tuple[Tensor, ...]  # a tuple has one for each question, and they may differ in length
+
+
+class Digest(str):
+    """A large tensor in a result's settings. It prints and compares as its shape and hash, and is saved whole, once."""
+
+    tensor: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Digest":
+        values = values.detach().to("cpu", torch.float32).contiguous()
+        digest = cls(f"{list(values.shape)} {xxhash.xxh3_128_hexdigest(values.numpy())}")
+        digest.tensor = values
+        return digest
 
 
 def head_pairs(heads: Any) -> Pairs:
@@ -50,6 +64,7 @@ def as_values(name: str, given: Any) -> Values:
 
 
 def as_tensor(name: str, given: Any) -> Tensor:
+    given = given.tensor if isinstance(given, Digest) else given
     try:
         values = given if isinstance(given, Tensor) else torch.tensor(_plain(given), dtype=torch.float32)
     except (TypeError, ValueError, RuntimeError) as error:

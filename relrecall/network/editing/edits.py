@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Float
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count, require_text
 from relrecall.network.editing.arguments import (
+    Digest,
     as_factor,
     as_tensor,
     as_values,
@@ -291,6 +292,43 @@ class BlockAttention(_Declared):
         return self._record(to=saved_token(self.to), layers=self.layers, token=saved_token(self.token))
 
 
+@dataclass(frozen=True, eq=False)
+class AddLowRank(_Declared):
+    """Add a matrix of low rank to an MLP's output matrix, as `rewrite` does. The weights themselves stay as they are.
+
+    At every token, the matrix's output gains `key @ reads.T @ writes`, where the key is its input.
+
+    Attributes:
+        layer: The MLP's layer, counted from 0.
+        reads: [rank, d_mlp].
+        writes: [rank, d_model].
+    """
+
+    layer: int
+    reads: Any
+    writes: Any
+    token: ClassVar[None] = None
+
+    def __post_init__(self) -> None:
+        require_count(0, layer=self.layer)
+        reads, writes = (
+            torch.atleast_2d(as_tensor(name, getattr(self, name))).float() for name in ("reads", "writes")
+        )
+        if reads.ndim > 2 or writes.ndim > 2 or len(reads) != len(writes):
+            raise RelrecallError(
+                f"reads must be [rank, d_mlp] and writes [rank, d_model], not {list(reads.shape)} and "
+                f"{list(writes.shape)}."
+            )
+        self._set(layer=int(self.layer), reads=reads, writes=writes)
+
+    def __repr__(self) -> str:
+        return f"AddLowRank(layer={self.layer}, rank {len(self.reads)})"
+
+    def to_settings(self) -> dict[str, Any]:
+        """The edit as a result's settings record it."""
+        return self._record(layer=self.layer, reads=Digest.of(self.reads), writes=Digest.of(self.writes))
+
+
 @dataclass(frozen=True)
 class Hook:
     """Run a function of your own at a TransformerLens hook point.
@@ -327,7 +365,7 @@ class Hook:
         return {"edit": "Hook", "name": self.name, "fn": function} | _at(self.token)
 
 
-Declared = Replace | Ablate | Steer | ScaleHeads | ScaleAttention | BlockAttention
+Declared = Replace | Ablate | Steer | ScaleHeads | ScaleAttention | BlockAttention | AddLowRank
 Edit = Declared | Hook
 _SAVED_EDITS = {kind.__name__: kind for kind in Declared.__args__}
 

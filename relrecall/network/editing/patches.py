@@ -7,6 +7,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from relrecall.network.editing.edits import AddLowRank
 from relrecall.network.editing.positions import SINK, Named
 from relrecall.network.editing.writes import Write
 from relrecall.network.running.network import Network
@@ -91,6 +92,23 @@ def patches_of(
                 (write.site, layer), layer, change, network, is_midpoint=write.site == "resid_mid"
             )
     return patches
+
+
+def low_rank_patches(edit: AddLowRank) -> list[Patch]:
+    """As the matrix itself would: it takes the key after every other change, and any change to its output follows."""
+    amounts: list[Tensor] = []
+
+    def read(key: Tensor) -> None:
+        amounts.append(key.float() @ upload(edit.reads, key.device).T)
+
+    def write(output: Tensor) -> Tensor:
+        added = amounts.pop() @ upload(edit.writes, output.device)
+        return (output + added.reshape(output.shape)).to(output.dtype)
+
+    return [
+        Patch(("activation", edit.layer), read, is_last=True),
+        Patch(("down", edit.layer), write, is_first=True),
+    ]
 
 
 def in_layer(write: Write, layer: int) -> list[Tensor]:

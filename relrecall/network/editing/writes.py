@@ -1,4 +1,4 @@
-"""Every edit but a Hook as one formula: at some tokens, a state becomes `keep * state + gain * value`.
+"""Every edit of a state as one formula: at some tokens, a state becomes `keep * state + gain * value`.
 
 One token's state is seen as [unit, width]. A unit is a head where the site has heads, and otherwise one number. For
 attention scores and weights, the width runs over the tokens that are attended to.
@@ -17,6 +17,7 @@ from relrecall.errors import RelrecallError
 from relrecall.network.editing.arguments import Values
 from relrecall.network.editing.edits import (
     Ablate,
+    AddLowRank,
     BlockAttention,
     Declared,
     Replace,
@@ -79,6 +80,8 @@ class Write:
 
 def writes_of(edit: Declared, invariants: Invariants, n_questions: int | None = None) -> list[Write]:
     """The edit's writes. Without `n_questions`, it must be the same for every prompt."""
+    if isinstance(edit, AddLowRank):  # it changes a matrix, and no state
+        return []
     if isinstance(edit, Replace):
         return [_replacing(edit, invariants, n_questions)]
     if isinstance(edit, Ablate):

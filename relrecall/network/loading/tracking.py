@@ -108,6 +108,17 @@ class Tracker:
         portable, local = self.network.guarded(lambda _: self._hashes())
         return f"{portable}-{local}" if with_buffers else portable
 
+    @property
+    def source(self) -> Any:
+        """The Hugging Face model, if it is still held."""
+        return self._source
+
+    def is_changed_through_lens(self) -> bool:
+        """Whether the bridge has weights that neither its source nor its files have."""
+        if self._stored_hash is not None:
+            return self.hash_weights(with_buffers=False) != self._stored_hash.partition("-")[0]
+        return self._source is None or self.network.guarded(lambda _: self._is_bridge_edited())
+
     def current_tokenizer(self) -> Tokenizer:
         self.tokenizer = self.tokenizer.refreshed(self.network.bridge.cfg.n_ctx, self.network.vocabulary)
         return self.tokenizer

@@ -88,6 +88,9 @@ class Layers:
         for norm in NORMS:
             if not sites[norm].source:
                 sites[norm] = Point(hook(f"{norm}.hook_in"), self._root_mean_square, _unchanged)
+        if sites["activation"].source and not sites["down"].source:  # a HookedTransformer has no such point
+            norm_after = getattr(self._blocks[layer], "ln2_post", None)
+            sites["down"] = sites["mlp"] if norm_after is None else Point(Argument(norm_after, "x", 0))
         if sites["layer_embedding"].source:
             sites["layer_input"] = Point(
                 Argument(self._blocks[layer].original_component, "per_layer_input", 1)

@@ -174,7 +174,7 @@ class Network:
             if isinstance(place, str):
                 hooks.switch_on(self.bridge, place, undo)
             places[self._points[place].source].append(place)
-        for patch in sorted([*edits, *step.patches], key=lambda patch: not patch.is_first):
+        for patch in sorted([*edits, *step.patches], key=lambda patch: patch.is_last - patch.is_first):
             patches[self._points[patch.place].source].append(patch)
         for point, names in places.items():
             hooks.attach(point, functools.partial(visitor.visit, names, patches[point]), undo)

@@ -66,6 +66,7 @@ class Patch(NamedTuple):
     place: Place
     apply: Callable[[Tensor], Tensor | None]
     is_first: bool = False  # it completes the state, so it acts before all others there
+    is_last: bool = False  # it must see the state as the model goes on with it
 
 
 class Past(DynamicCache):

@@ -16,6 +16,7 @@ SITES = {
     "gate": "mlp.hook_pre",
     "up": "mlp.hook_pre_linear",
     "activation": "mlp.hook_post",
+    "down": "mlp.out.hook_out",  # before any norm or factor that follows the MLP
     "ln1_post": "ln1_post.hook_scale",
     "ln2": "ln2.hook_scale",
 }

@@ -2,13 +2,13 @@
 
 The paths run once as they are, and their keys, values and residuals are kept. A variant is a branch of that run, and
 the branches that start at one layer, or at a few, share a pass. Where that would not repay a second pass, or the
-model cannot be packed, each variant is a path of its own.
+model cannot be packed, each variant is a path of its own. A loop keeps the first run from one call to the next.
 """
 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Past, Path, Resume
-from relrecall.network.running.places import Place
+from relrecall.network.running.places import Place, every_layer
 from relrecall.questions.engine.batches import Batch, Mode, run_paths
 from relrecall.questions.engine.branches import Branches
 from relrecall.questions.engine.budget import ROW_TOKENS, Budget, budget_of, group_rows, token_bytes
@@ -34,7 +34,7 @@ KEPT_STATES = 3  # of each token and layer: a key, a value and the residual
 class Predicted(NamedTuple):
     """Of each token of a target. Past its end, the log-probability is 0 and the rank is 1."""
 
-    log_probabilities: Float[Tensor, "... place"]
+    log_probabilities: Float[Tensor, "... place"]  # with `of_vocabulary`, [..., place, vocab]
     ranks: Int[Tensor, "... place"]
     tops: Int[Tensor, "... place"]  # the likeliest token in its place
 
@@ -55,6 +55,15 @@ class _Branch(NamedTuple):
     variants: list[_Variant]
 
 
+class _How(NamedTuple):
+    mode: Mode
+    memory_budget: float | None
+    of_vocabulary: bool
+
+
+Kept = dict[Hashable, tuple["_FirstPass", int]]  # each path's first pass, and its place in that
+
+
 def score_variants(
     runner: Runner,
     paths: Sequence[Path],
@@ -63,8 +72,14 @@ def score_variants(
     fast: bool = True,
     gradient: bool = False,
     memory_budget: float | None = None,
+    of_vocabulary: bool = False,
+    kept: Kept | None = None,
 ) -> Predicted:
-    """[path, 1 + variant, place]: each path as it is, and then under each of its `marks`, of which all have as many."""
+    """[path, 1 + variant, place]: each path as it is, and then under each of its `marks`, of which all have as many.
+
+    With `of_vocabulary`, each place has every token's log-probability. `kept` starts empty, and spares later calls
+    with the same runner the first pass of the same paths.
+    """
     variants = [
         [_Variant(path, number, own, first_layer(own)) for number, own in enumerate(of_path, 1) if own]
         for path, of_path in enumerate(marks)
@@ -72,16 +87,15 @@ def score_variants(
     n_places = max(len(path.target) for path in paths)
     can_branch = [fast and _can_branch(runner, path) for path in paths]
     branching = list(itertools.compress(range(len(paths)), can_branch))
-    if not gradient and not _is_worth_branching(
-        runner, [(paths[each], variants[each]) for each in branching]
-    ):
+    is_one_off = not gradient and kept is None
+    if is_one_off and not _is_worth_branching(runner, [(paths[each], variants[each]) for each in branching]):
         branching = []
     whole = sorted(set(range(len(paths))).difference(branching))
-    mode: Mode = "gradient" if gradient else "fast" if fast else "plain"
+    how = _How("gradient" if gradient else "fast" if fast else "plain", memory_budget, of_vocabulary)
     with torch.set_grad_enabled(gradient):
         found = [
-            *_by_branches(runner, paths, variants, branching, mode, memory_budget),
-            *_by_paths(runner, paths, variants, whole, mode, memory_budget, fast=fast),
+            *_by_branches(runner, paths, variants, branching, how, kept),
+            *_by_paths(runner, paths, variants, whole, how, fast=fast),
         ]
         # A variant that marks nothing is the path as it is.
         cells = [cell for own, _ in found for cell in own]
@@ -115,8 +129,7 @@ def _by_paths(
     paths: Sequence[Path],
     variants: Sequence[Sequence[_Variant]],
     chosen: Sequence[int],
-    mode: Mode,
-    memory_budget: float | None,
+    how: _How,
     *,
     fast: bool,
 ) -> Iterator[_Found]:
@@ -125,11 +138,11 @@ def _by_paths(
     def score(batch: Batch) -> _Found:
         scorer = Scorer.of(batch)
         patches = patches_of_marks(runner, batch.marked(), batch.width, batch.inputs.packing)
-        logits = runner.run(batch.inputs.to_pass(patches, logits_at=scorer.logits_at, mode=mode)).logits
-        return [(each.path, each.number) for each in batch.own(runs)], _read(scorer, logits)
+        logits = runner.run(batch.inputs.to_pass(patches, logits_at=scorer.logits_at, mode=how.mode)).logits
+        return [(each.path, each.number) for each in batch.own(runs)], _read(scorer, logits, how)
 
     marked = [paths[each.path]._replace(marks=each.marks) for each in runs]
-    return run_paths(runner, marked, score, fast=fast, memory_budget=memory_budget)
+    return run_paths(runner, marked, score, fast=fast, memory_budget=how.memory_budget)
 
 
 def _by_branches(
@@ -137,16 +150,36 @@ def _by_branches(
     paths: Sequence[Path],
     variants: Sequence[Sequence[_Variant]],
     chosen: Sequence[int],
-    mode: Mode,
-    memory_budget: float | None,
+    how: _How,
+    kept: Kept | None,
 ) -> Iterator[_Found]:
-    def score(batch: Batch) -> list[_Found]:
-        return _FirstPass(batch, batch.own(chosen), variants, mode).with_branches(memory_budget)
+    def key(path: int) -> Hashable:
+        return paths[path].prompt, paths[path].target, runner.edited(paths[path]), how.of_vocabulary
 
-    longest = max((len(paths[path].ids) for path in chosen), default=0)
+    places_in: dict[_FirstPass, dict[int, int]] = defaultdict(dict)
+    new = []
+    for path in chosen:
+        if kept and key(path) in kept:
+            first, place = kept[key(path)]
+            places_in[first][path] = place
+        else:
+            new.append(path)
+    for first, places in places_in.items():
+        yield from _Branching(first, places, variants, how).found()
+
+    def score(batch: Batch) -> list[_Found]:
+        places = {path: place for place, path in enumerate(batch.own(new))}
+        starts = {each.layer for path in places for each in variants[path] if each.layer}
+        record: list[Place] = [("resid", layer - 1) for layer in sorted(starts)]
+        first = _FirstPass(batch, record if kept is None else every_layer("resid", runner.n_layers), how)
+        if kept is not None:
+            kept.update({key(path): (first, place) for path, place in places.items()})
+        return _Branching(first, places, variants, how).found()
+
+    longest = max((len(paths[path].ids) for path in new), default=0)
     each = token_bytes(runner, keys=max(longest, ROW_TOKENS), states=KEPT_STATES)
     for found in run_paths(
-        runner, [paths[path] for path in chosen], score, bytes_per_token=each, memory_budget=memory_budget
+        runner, [paths[path] for path in new], score, bytes_per_token=each, memory_budget=how.memory_budget
     ):
         yield from found
 
@@ -154,24 +187,31 @@ def _by_branches(
 class _FirstPass:
     """Some paths as they are, and what their branches need of that."""
 
-    def __init__(
-        self, batch: Batch, numbers: Sequence[int], variants: Sequence[Sequence[_Variant]], mode: Mode
-    ) -> None:
-        self._batch, self._runner, self._mode = batch, batch.runner, mode
-        self._places = {path: place for place, path in enumerate(numbers)}  # in the batch
-        self._branches = self._branches_of([each for path in numbers for each in variants[path]])
-        starts = sorted({branch.layer for branch in self._branches if branch.layer})
-        record: list[Place] = [("resid", layer - 1) for layer in starts]
-        scorer, self._past = Scorer.of(batch), Past()
-        logits, self._residuals = batch.run((), record, scorer.logits_at, self._past)
-        self._past.freeze()
-        self._predicted = _read(scorer, logits)
+    def __init__(self, batch: Batch, record: Sequence[Place], how: _How) -> None:
+        self.batch, self.past, scorer = batch, Past(), Scorer.of(batch)
+        logits, self.residuals = batch.run((), record, scorer.logits_at, self.past)
+        self.past.freeze()
+        self.predicted = _read(scorer, logits, how)
 
-    def with_branches(self, memory_budget: float | None) -> list[_Found]:
+
+class _Branching:
+    """The variants of some paths of a first pass. `places` says where each path stands in that."""
+
+    def __init__(
+        self, first: _FirstPass, places: dict[int, int], variants: Sequence[Sequence[_Variant]], how: _How
+    ) -> None:
+        self._first, self._places, self._how = first, places, how
+        self._batch, self._runner = first.batch, first.batch.runner
+        self._branches = self._branches_of([each for path in places for each in variants[path]])
+
+    def found(self) -> list[_Found]:
         # Each row holds a copy of its keys and values in one layer, which is about as large as its scores.
         each = token_bytes(self._runner, keys=2 * self._batch.width + ROW_TOKENS)
-        budget = budget_of(self._runner, each, memory_budget)
-        found = [([(path, 0) for path in self._places], self._predicted)]
+        budget = budget_of(self._runner, each, self._how.memory_budget)
+        unchanged, places = self._first.predicted, list(self._places.values())
+        if places != list(range(len(self._batch.paths))):
+            unchanged = Predicted(*(part[upload(places, self._runner.device)] for part in unchanged))
+        found = [([(path, 0) for path in self._places], unchanged)]
         for branches in self._starting_together(budget):
             rows = self._rows(branches, min(ROW_TOKENS, budget.tokens))
             for some in group_rows([_size(row) for row in rows], budget):
@@ -237,7 +277,7 @@ class _FirstPass:
         resume = None
         if start := min(branch.layer for branch, _ in branches):
             entering: Place = ("resid", start - 1)
-            residual = laid.sources.of(self._residuals[entering])
+            residual = laid.sources.of(self._first.residuals[entering])
             changes = [patch.apply for patch in patches if patch.place == entering]
             resume = Resume(start, functools.reduce(lambda state, apply: apply(state), changes, residual))  # type: ignore[arg-type,return-value]
             patches = [patch for patch in patches if patch.place != entering]
@@ -257,13 +297,18 @@ class _FirstPass:
         scorer = Scorer(
             predictors, padded([batch.paths[place].target for place in places], 0), laid.width, runner.device
         )
-        step = laid.inputs.to_pass(patches, (), scorer.logits_at, laid.past(self._past), resume, self._mode)
-        changed = _read(scorer, runner.run(step).logits)
+        past = laid.past(self._first.past)
+        step = laid.inputs.to_pass(patches, (), scorer.logits_at, past, resume, self._how.mode)
+        changed = _read(scorer, runner.run(step).logits, self._how)
         # A target's token that is predicted before the first mark is as it was.
         is_changed, sources = upload(predictors != NOWHERE, runner.device), upload(places, runner.device)
         predicted = (
-            torch.where(is_changed, new, old[sources, : predictors.shape[1]])
-            for new, old in zip(changed, self._predicted, strict=True)
+            torch.where(
+                is_changed[..., None] if new.ndim > 2 else is_changed,
+                new,
+                old[sources, : predictors.shape[1]],
+            )
+            for new, old in zip(changed, self._first.predicted, strict=True)
         )
         return [(variant.path, variant.number) for variant, _ in read], Predicted(*predicted)
 
@@ -275,13 +320,13 @@ def _size(branches: Iterable[_Branch]) -> int:
     return sum(len(branch.tokens) for branch in branches)
 
 
-def _read(scorer: Scorer, logits: Tensor) -> Predicted:
-    return Predicted(
-        scorer.by_token(logits.log_softmax(-1)), scorer.ranks(logits.detach()), scorer.tops(logits.detach())
-    )
+def _read(scorer: Scorer, logits: Tensor, how: _How) -> Predicted:
+    of_all = logits.log_softmax(-1)
+    wanted = of_all[scorer.rows] if how.of_vocabulary else scorer.by_token(of_all)
+    return Predicted(wanted, scorer.ranks(logits.detach()), scorer.tops(logits.detach()))
 
 
 def _widened(predicted: Predicted, n_places: int) -> Iterator[Tensor]:
     for part, filler in zip(predicted, (0, 1, 0), strict=True):
         missing = n_places - part.shape[1]
-        yield functional.pad(part, (0, missing), value=filler) if missing else part
+        yield functional.pad(part, (0, 0) * (part.ndim - 2) + (0, missing), value=filler) if missing else part
