@@ -12,6 +12,7 @@ from relrecall.errors import RelrecallError
 from relrecall.options import REQUIRED, option
 from relrecall.options.general import LoadingOptions, MentionOptions
 from relrecall.options.recall import ConflictOptions, ContextOptions, PairingOptions
+from relrecall.options.rewriting import PerplexityOptions
 from relrecall.options.tracing import SimilarityOptions
 
 
@@ -32,7 +33,7 @@ class Conflict(DataAnalysis, name="conflict"):
 class ScoreEdit(DataAnalysis, name="score-edit"):
     """Efficacy, paraphrase and neighbourhood scores of an edit to --model."""
 
-    takes = (ContextOptions, MentionOptions)
+    takes = (PerplexityOptions, ContextOptions, MentionOptions)
     prints = "intervals"
     default_model = TRACING_MODEL
 

@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import pandas as pd
 
+from relrecall.comparing.edit_scores import EditScores
 from relrecall.comparing.knowledge import KnowledgeComparison
 from relrecall.comparing.measures import measures_of
 from relrecall.comparing.paired import Paired, paired_fields
@@ -50,8 +51,8 @@ def compare(
 
     Args:
         results: Two or more, as a dict by your own names, or as a list. They may be of `knowledge`, `knockout`,
-            `logit_lens`, `direct_effects`, `trace_facts`, `conflict`, `dissect`, `few_shot`, `trace`, or the
-            `score` of `ask`.
+            `logit_lens`, `direct_effects`, `trace_facts`, `conflict`, `dissect`, `few_shot`, `trace`, the `score`
+            of `ask`, or `score_edit` and `rewrite`, which are of one kind.
     """
     require_choice("by", by, ("fact", "order"))
     listed: Any = list(results.values()) if isinstance(results, Mapping) else results
@@ -66,7 +67,10 @@ def compare(
     labelled = by_label(results)
     if all(isinstance(each, Trace) for each in listed):
         return compare_traces(listed, metric, values, list(labelled) if isinstance(results, Mapping) else ())
-    if len(kinds := dict.fromkeys(type(each).__name__ for each in listed)) > 1:
+    kinds = dict.fromkeys(
+        (EditScores if isinstance(each, EditScores) else type(each)).__name__ for each in listed
+    )
+    if len(kinds) > 1:
         raise RelrecallError(
             f"compare takes results of one kind, and these are of several: {', '.join(kinds)}."
         )

@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 
+from relrecall.comparing.edit_scores import EFFICACY, MEASURES, EditScores
 from relrecall.datasets.examples import Examples
 from relrecall.errors import RelrecallError
 from relrecall.experiments.scores import Scores
@@ -219,6 +220,26 @@ def _of_scores(result: Scores) -> Measures:
         curves=result.changes if is_by_layer else {},
         curve_title="change in log-probability",
         conditions=tuple(conditions),
+    )
+
+
+@measures_of.register
+def _of_edit_scores(result: EditScores) -> Measures:
+    """The shares after the edit. Perplexity is of no one fact, but a wrecked model's warning comes along."""
+    facts = result.prompts[result.prompts["measure"] == EFFICACY].set_index("fact")
+    shares = result.facts.pivot(index="fact", columns="measure", values="after").filter(MEASURES)
+    asked = result.prompts.groupby(["measure", "fact"])["prompt"].agg(frozenset)
+    conditions = [
+        Condition(
+            f"prompts for {name}", [name], [asked[name].get(fact) for fact in facts.index], is_wording=True
+        )
+        for name in shares.columns.drop(EFFICACY)
+    ]
+    return Measures(
+        facts_in(facts.reset_index(drop=True)),
+        shares.reset_index(drop=True).rename_axis(columns=None),
+        tuple(shares),
+        conditions=(_same_rival(facts, list(shares)), *conditions),
     )
 
 
