@@ -87,23 +87,38 @@ def test_ablated_features_and_attributions_equal_zeroed_weights(ablated, feature
         assert_near(getattr(found, name), getattr(expected, name), 1e-3)
 
 
-def test_a_mean_is_over_all_the_given_tokens(model):
+def test_a_mean_leaves_out_and_spares_the_first_token(model):
     hf, texts, z, outputs = make_hf("llama"), ["Oslo is in Norway", "Lima"], [], []
     projection, mlp = hf_blocks(hf)[1].self_attn.o_proj, hf_blocks(hf)[0].mlp
     with (
-        projection.register_forward_pre_hook(lambda module, args: z.append(args[0][0])),
-        mlp.register_forward_hook(lambda module, args, output: outputs.append(output[0])),
+        projection.register_forward_pre_hook(lambda module, args: z.append(args[0][0, 1:])),
+        mlp.register_forward_hook(lambda module, args, output: outputs.append(output[0, 1:])),
     ):
         for text in texts:
             hf_logits(hf, text)
 
     def fill_head(module, args):
-        args[0][..., 16:24] = torch.cat(z).mean(0)[16:24]
+        args[0][:, 1:, 16:24] = torch.cat(z).mean(0)[16:24]
+
+    def fill_mlp(module, args, output):
+        output[:, 1:] = torch.cat(outputs).mean(0)
 
     projection.register_forward_pre_hook(fill_head)
-    mlp.register_forward_hook(lambda module, args, output: torch.cat(outputs).mean(0).expand_as(output))
+    mlp.register_forward_hook(fill_mlp)
     edited = model.with_edits(rr.Ablate(heads=[(1, 2)], mlps=[0], mean_over=texts))
     assert_near(edited.logits(TEXT), hf_logits(hf, TEXT))
+
+
+def test_a_mean_of_gpt2s_third_mlp_leaves_its_answers(gpt2):
+    """With the attention sink in the mean, they fell to a hundredth of their probability."""
+    cities = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid"}
+    facts = [rr.Fact(land, city, "capital", f"{land} has its capital in") for land, city in cities.items()]
+    questions = rr.ask(gpt2, facts)
+    ablated = questions.log_probability(rr.Ablate(mlps=[2], mean_over=facts, token=-1))
+    assert ablated.exp().mean() > 0.8 * questions.log_probability().exp().mean()
+    named = gpt2.with_edits(rr.Ablate(mlps=[2], mean_over=facts, token=0))
+    sink, replaced = (each.activations("France", "mlp", layer=2)[0].norm() for each in (gpt2, named))
+    assert sink > 2000 and replaced < 20
 
 
 def test_edits_at_one_place_act_in_order_and_leave_the_original(model):
@@ -281,11 +296,11 @@ def test_ablate_heads_takes_heads_of_the_users_choice(model):
         (lambda: rr.Ablate(heads=[(0, 4)]), "no head 4"),
         (lambda: rr.Ablate(heads=[1, 2, 3]), "pairs"),
         (lambda: rr.Ablate(mlps=[0], mean_over=[]), "one or more texts"),
-        (lambda: rr.Steer(0, [1.0, 2.0]), "d_model is 32"),
+        (lambda: rr.Steer(0, [1.0, 2.0]), r"must be \[32\]"),
         (lambda: rr.Steer(0, VECTOR / 0), "finite"),
         (lambda: rr.Hook("blocks.0.hook_resid_pots", torch.tanh), "blocks.0.hook_resid_post"),
         (lambda: rr.Hook("blocks.0.hook_resid_post", torch.sum), "must return None or"),
-        (lambda: ("blocks.0.hook_resid_post", torch.tanh), "takes rr.Ablate"),
+        (lambda: ("blocks.0.hook_resid_post", torch.tanh), "is no edit"),
     ],
 )
 def test_a_bad_edit_names_its_fault(model, edit, message):
