@@ -17,6 +17,7 @@ from relrecall.knowledge_scores.knowledge import knowledge_of
 from relrecall.knowledge_scores.result import Knowledge
 from relrecall.models.analysis import analysis
 from relrecall.models.load import ModelLike, load_runner
+from relrecall.network.editing.positions import Span
 from relrecall.network.runner import Runner
 from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
@@ -123,7 +124,7 @@ def dissect(
     for name, (kind, sever) in TRACES.items():
         if_supported(f"{name} trace", functools.partial(require_traceable, runner, kind))
         if f"{name} trace" not in left_out:
-            token = "subject" if sever else None
+            token = Span("subject") if sever else None
             restorations[name] = Restoration.of(runner.n_layers, kind, sever=sever, token=token)
     traces = traces_of(run, asked, restorations, samples=samples, seed=seed, threshold=threshold)
     return Dissection(
