@@ -255,19 +255,8 @@ class Scores(Result):
             )
         elif len(self.names) == 2:
             rows, columns = (list(dict.fromkeys(means[name])) for name in self.names)
-            maps = [
-                Map(
-                    own.pivot(index=self.names[0], columns=self.names[1], values=column)
-                    .loc[rows, columns]
-                    .to_numpy(),
-                    str(answer),
-                    list(map(str, rows)),
-                    list(map(str, columns)),
-                )
-                for answer, own in by_answer
-            ]
             yield HeatMaps(
-                maps,
+                maps_of(means, self.names[0], self.names[1], column, by="answer"),
                 y_title=self.names[0],
                 x_title=self.names[1],
                 unit=unit,
@@ -299,6 +288,20 @@ class Scores(Result):
                 y_title=unit,
                 **words,
             )
+
+
+def maps_of(means: pd.DataFrame, row: str, column: str, value: str, *, by: str) -> list[Map]:
+    """A table's values as maps, one for each value of `by`. Rows and columns keep the table's order."""
+    rows, columns = (list(dict.fromkeys(means[name])) for name in (row, column))
+    return [
+        Map(
+            own.pivot(index=row, columns=column, values=value).loc[rows, columns].to_numpy(),
+            str(title),
+            list(map(str, rows)),
+            list(map(str, columns)),
+        )
+        for title, own in means.groupby(by, sort=False)
+    ]
 
 
 def as_key(given: Any, *, is_part: bool = False) -> Any:

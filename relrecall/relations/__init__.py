@@ -1,0 +1,1 @@
+"""Where a model holds a relation, apart from any one subject."""

@@ -1,0 +1,1 @@
+"""The neurons that serve one relation (after Liu et al. 2025)."""
