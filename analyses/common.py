@@ -12,6 +12,7 @@ from scipy import stats
 import relrecall as rr
 
 PUBLISHED = Path(__file__).parent.parent / "data" / "published"
+COUNTRIES = str(Path(__file__).parent.parent / "data" / "facts" / "countries.csv")
 BOOTSTRAPS = 1000
 
 
@@ -27,6 +28,9 @@ def _parser(purpose: str | None, model: str, per_relation: int | None) -> argpar
         "--per-relation", type=int, default=per_relation, help="rows of each relation; None is all"
     )
     parser.add_argument("--out", type=Path, default=Path("out/analyses"), help="reports go under this folder")
+    parser.add_argument(
+        "--tables", type=Path, help="keep the full tables under this folder, as analyses/results"
+    )
     return parser
 
 
@@ -156,3 +160,12 @@ def show(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) 
     (folder(flags, name) / f"{title.partition(':')[0].lower().replace(' ', '_')}.txt").write_text(
         text, "utf-8"
     )
+
+
+def keep(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) -> None:
+    """`show` a table, and write it under any `--tables` as a CSV file."""
+    show(flags, name, title, table)
+    if flags.tables:
+        stem = f"{Path(flags.model).name}_{title.partition(':')[0].lower().replace(' ', '_')}"
+        (flags.tables / name).mkdir(parents=True, exist_ok=True)
+        table.to_csv(flags.tables / name / f"{stem}.csv", index=False, float_format="%.4g")

@@ -53,4 +53,6 @@ class Neurons(DataAnalysis, name="neurons"):
         return {"Neurons": rr.neurons(self.load_model(), self.load_facts(), **options)}
 
     def printed_table(self, result: "rr.Neurons") -> object:
-        return result.curves[["relation", "ranking", "neurons", "own", "own_low", "own_high", "others", "random"]]
+        return result.curves[
+            ["relation", "ranking", "neurons", "own", "own_low", "own_high", "others", "random"]
+        ]

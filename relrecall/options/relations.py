@@ -17,7 +17,9 @@ class KnownOptions:
         "Use only the prompts for which greedy decoding gives the object, and cannot have copied it.",
         flag="all-facts",
     )
-    seed: int = option(0, "The seed of all that is drawn: the halves of the subjects, and any pairs or controls.")
+    seed: int = option(
+        0, "The seed of all that is drawn: the halves of the subjects, and any pairs or controls."
+    )
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,10 @@ class TransplantOptions:
     """The transplant"""
 
     donors: int = option(2, "How many donors of each other relation a recipient gets.")
-    control: str = option(
-        "[X]",
-        "The control's text, which the donor's last token then ends. It should pose no relation. Any [X] is the "
-        "donor's subject.",
+    controls: Sequence[str] | None = option(
+        None,
+        "Texts that pose no relation, each with [X] for the donor's subject. A donor's control is the first that ends "
+        "in its last token, or else its subject and that token alone. By default, some with common English endings.",
         metavar="TEXT",
     )
     heads: Any = option(
@@ -45,7 +47,8 @@ class TransplantOptions:
         "default 16 if heads are given, and otherwise none.",
     )
     counts: Sequence[int] | None = option(
-        None, "How many of the first heads to move at each step. By default it doubles up to 32, or to all of your own."
+        None,
+        "How many of the first heads to move at each step. By default it doubles up to 32, or to all of your own.",
     )
     random_sets: int = option(
         2,

@@ -1,7 +1,6 @@
 """The prompts in which a model knows some facts, and the halves of their subjects."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -10,11 +9,11 @@ import xxhash
 from relrecall.datasets.facts import Facts
 from relrecall.experiments.questions import Questions
 from relrecall.knowledge_scores.asking import known_without_copying
-from relrecall.models.framing import Framing
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
 from relrecall.questions.asking import Asked
+from relrecall.questions.framing import Framing
+from relrecall.questions.question import Question
 from relrecall.questions.replies import Answers, replies_to
+from relrecall.questions.resuming import Run
 from relrecall.questions.targets import with_target
 
 CHOOSING, TESTING, UNUSED = "choosing", "testing", "unused"
@@ -41,9 +40,11 @@ class Prompts(NamedTuple):
         """Without `only_known`, a prompt counts as known unless it gets a reply that names no answer."""
         runner = run.runner
         posed = [(fact, *each) for fact in facts for each in enumerate(framing.of_fact(runner, facts, fact))]
-        replies = replies_to(run, [each for *_, each in posed], [Answers.of(facts, fact) for fact, *_ in posed])
+        replies = replies_to(
+            run, [each for *_, each in posed], [Answers.of(facts, fact) for fact, *_ in posed]
+        )
         questions = [
-            with_target(runner, replace(reply.question, awaits_reply=False), fact.object)
+            with_target(runner, reply.question, fact.object)
             for (fact, *_), reply in zip(posed, replies, strict=True)
         ]
         runner.warn_of_idle_edits([question.path() for question in questions])

@@ -6,11 +6,11 @@ from typing import cast
 from relrecall.datasets.facts import Fact, Facts, objects_by_relation
 from relrecall.errors import warn
 from relrecall.models.model import Model
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
 from relrecall.probing.activations.extraction import extract
 from relrecall.probing.explaining.probe import Probe, true_head_scores
 from relrecall.questions.head_sets import Heads, ranked
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run
 
 
 def heads_read_by(probe: Probe, model: Model, run: Run, questions: Sequence[Question]) -> dict[str, Heads]:

@@ -13,19 +13,19 @@ from relrecall.datasets.facts import with_one_object
 from relrecall.errors import RelrecallError, require_count, warn
 from relrecall.experiments.scores import TARGET
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Ablate
-from relrecall.models.editing.positions import SINK
-from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.editing.edits import Ablate
+from relrecall.network.editing.positions import SINK
+from relrecall.network.runner import Runner
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import ContextOptions
 from relrecall.options.relations import KnownOptions, NeuronOptions
 from relrecall.probing.fitting.ranking import average_precision, effect_size, sort_key
+from relrecall.questions.framing import Chat, Framing, Occurrence
+from relrecall.questions.resuming import Run
 from relrecall.relations.known import CHOOSING, FEWEST_SUBJECTS, MORE_KNOWN, TESTING, UNUSED, Prompts, halves
 from relrecall.relations.neurons.result import ATTRIBUTION, RANDOM, SELECTIVITY, TOP, Neurons
 from relrecall.relations.neurons.writing import tokens_written
@@ -98,9 +98,16 @@ def _ranked(prompts: Prompts, choosing: pd.DataFrame, count: int) -> pd.DataFram
         attribution = (at_last * questions.gradient("activation")).mean(0)
         for ranking, order, score, activation in (
             (ATTRIBUTION, attribution, attribution, at_last.mean(0)),
-            (SELECTIVITY, sort_key(precision[label], effect[label]), precision[label], means.split(sizes)[label].mean(0)),
+            (
+                SELECTIVITY,
+                sort_key(precision[label], effect[label]),
+                precision[label],
+                means.split(sizes)[label].mean(0),
+            ),
         ):
-            top = torch.unravel_index(order.flatten().argsort(descending=True, stable=True)[:count], order.shape)
+            top = torch.unravel_index(
+                order.flatten().argsort(descending=True, stable=True)[:count], order.shape
+            )
             columns = {"layer": top[0], "neuron": top[1], "score": score[top], "activation": activation[top]}
             names = {"relation": relation, "ranking": ranking, "rank": range(1, count + 1)}
             tables.append(pd.DataFrame(names | {name: part.tolist() for name, part in columns.items()}))
@@ -109,7 +116,10 @@ def _ranked(prompts: Prompts, choosing: pd.DataFrame, count: int) -> pd.DataFram
 
 def _mean_activations(prompts: Prompts, rows: Sequence[int]) -> ByNeuron:
     """Over each prompt's tokens, but for the attention sink and any chat template."""
-    unkept, means = prompts._replace(run=prompts.run._replace(cache=False)), []  # they are large, and quick to read
+    unkept, means = (
+        prompts._replace(run=prompts.run._replace(cache=False)),
+        [],
+    )  # they are large, and quick to read
     longest = max(len(prompts.questions[row].ids) for row in rows)
     for some in batches(list(rows), max(1, TOKENS_AT_ONCE // longest)):
         for row, states in zip(some, unkept.ask(some).read("activation", token=None), strict=True):
@@ -148,7 +158,9 @@ def _tested(
             own[["relation", "subject"]]
             .reset_index(names="fact")
             .merge(keys, how="cross")
-            .assign(fall=-scores.changes[TARGET].flatten().double().numpy(), on_top=scores.is_top().ravel() == 1)
+            .assign(
+                fall=-scores.changes[TARGET].flatten().double().numpy(), on_top=scores.is_top().ravel() == 1
+            )
         )
     return pd.concat(tables, ignore_index=True)
 
@@ -170,8 +182,15 @@ def _split(table: pd.DataFrame, seed: int) -> pd.Series:
     known = known.assign(half=halves(known, seed))
     split = pd.Series(UNUSED, table.index)
     for _, own in known.groupby("relation"):
-        best_first = own["paraphrase"].sort_values().value_counts(sort=False).sort_values(ascending=False, kind="stable")
-        of_template = {number: (TESTING, CHOOSING)[place % 2] for place, number in enumerate(best_first.index)}
+        best_first = (
+            own["paraphrase"]
+            .sort_values()
+            .value_counts(sort=False)
+            .sort_values(ascending=False, kind="stable")
+        )
+        of_template = {
+            number: (TESTING, CHOOSING)[place % 2] for place, number in enumerate(best_first.index)
+        }
         for kept in (own[own["half"] == own["paraphrase"].map(of_template)], own):
             n_subjects = kept.groupby("half")["subject"].nunique()
             if len(n_subjects) == 2 and n_subjects.min() >= FEWEST_SUBJECTS // 2:
@@ -195,7 +214,9 @@ def _split(table: pd.DataFrame, seed: int) -> pd.Series:
 def _width(runner: Runner) -> int:
     """How many neurons each layer has."""
     if runner.network.layers.experts:
-        raise RelrecallError(f"{runner.name} is a mixture of experts, so its layers have no one set of neurons to rank.")
+        raise RelrecallError(
+            f"{runner.name} is a mixture of experts, so its layers have no one set of neurons to rank."
+        )
     widths = {runner.invariants.shape(("activation", layer))[0] for layer in range(runner.n_layers)}
     if len(widths) > 1:
         raise RelrecallError(

@@ -37,7 +37,9 @@ class Neurons(Result):
     neurons: pd.DataFrame
     trials: pd.DataFrame
 
-    def top_neurons(self, relation: str, count: int | None = None, ranking: str = ATTRIBUTION) -> pd.DataFrame:
+    def top_neurons(
+        self, relation: str, count: int | None = None, ranking: str = ATTRIBUTION
+    ) -> pd.DataFrame:
         """One relation's rows of `neurons`, as `Ablate(neurons=)` takes them.
 
         Args:
@@ -79,7 +81,9 @@ class Neurons(Result):
         """The relations whose neurons were tested in a template that also chose them."""
         choosing, testing = (self.facts[self.facts["half"] == half] for half in (CHOOSING, TESTING))
         keys = ["relation", "paraphrase"]
-        return list(choosing[keys].drop_duplicates().merge(testing[keys].drop_duplicates())["relation"].unique())
+        return list(
+            choosing[keys].drop_duplicates().merge(testing[keys].drop_duplicates())["relation"].unique()
+        )
 
     def summary(self) -> dict[str, Any]:
         return {"overall": self.overall, "curves": self.curves, "matrix": self.matrix}
@@ -148,11 +152,15 @@ class Neurons(Result):
         falls = trials.assign(kind=kind.mask(trials["set"] == RANDOM, RANDOM)).pivot_table(
             "fall", ["relation", "ranking", "neurons", "subject", "fact"], "kind", sort=False
         )[list(LINES)]
-        falls = falls.assign(over_others=falls["own"] - falls["others"], over_random=falls["own"] - falls[RANDOM])
+        falls = falls.assign(
+            over_others=falls["own"] - falls["others"], over_random=falls["own"] - falls[RANDOM]
+        )
         rows = []
         for key, own in falls.groupby(keys):
             mean = clustered_mean(own, [own.index.get_level_values("subject")])
-            rows.append((*key, *(part[place] for place in range(own.shape[1]) for part in mean[:3]), len(own)))
+            rows.append(
+                (*key, *(part[place] for place in range(own.shape[1]) for part in mean[:3]), len(own))
+            )
         columns = [name + end for name in falls for end in ("", "_low", "_high")]
         return pd.DataFrame(rows, columns=[*keys, *columns, "prompts"])
 

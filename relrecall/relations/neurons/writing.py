@@ -3,9 +3,9 @@
 import pandas as pd
 import torch
 
-from relrecall.models.editing.edits import Replace
 from relrecall.models.model import Model, runner_of
-from relrecall.models.running.weights import Unembedding
+from relrecall.network.editing.edits import Replace
+from relrecall.network.running.weights import Unembedding
 
 NEURONS, TOKENS = 5, 5  # of each ranking of a relation; and of each neuron
 
@@ -28,7 +28,9 @@ def tokens_written(model: Model, neurons: pd.DataFrame) -> pd.Series:
         text = " ".join("a" * len(edits))
         added = model.with_edits(*edits).activations(text, "mlp", chat=False)[list(own["layer"])]
         outputs = torch.stack([mlp[2 * place] - mlp[2 * place + 1] for place, mlp in enumerate(added)])
-        logits = final.project(final.norm[0](outputs.to(final.device))).cpu()  # the norm's scale changes no rank
+        logits = final.project(
+            final.norm[0](outputs.to(final.device))
+        ).cpu()  # the norm's scale changes no rank
         written[own.index] = [
             ", ".join(repr(runner.tokenizer.decode([token])) for token in row.topk(TOKENS).indices.tolist())
             if row.any()

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError
 from relrecall.experiments.scores import TARGET, Scores
-from relrecall.models.editing.edits import Replace
-from relrecall.models.editing.positions import Span
 from relrecall.models.model import Model
+from relrecall.network.editing.edits import Replace
 from relrecall.probing.explaining.probe import Probe
 from relrecall.probing.explaining.read_heads import heads_read_by
 from relrecall.questions.head_sets import (
@@ -26,9 +25,9 @@ from relrecall.questions.head_sets import (
     with_random_sets,
 )
 from relrecall.relations.known import CHOOSING, MORE_KNOWN, TESTING, Prompts
+from relrecall.relations.transplant.pairs import END
 from relrecall.relations.transplant.result import MOVED
 
-END = Span("the token whose state is moved")
 USUAL_SEARCH, USUAL_MOST_HEADS = 16, 32
 Orders = dict[str, Heads]  # by the donor's relation
 
@@ -86,15 +85,21 @@ class HeadTest:
         return fields, settings | ({"probe": heads.settings} if isinstance(heads, Probe) else {})
 
     def _searched(self, most: int) -> Orders:
-        """By how far each head alone raises the log-probability of the moved relation's answer."""
+        """By how far each head alone raises `log(p(A(b)) / (1 - p(B(b))))`.
+
+        Without that denominator, a head would gain merely by destroying the recipient's own answer.
+        """
         cases = self._cases[self._cases["half"] == CHOOSING]
         cases = cases.sample(frac=1, random_state=self._seed % 2**32).groupby("donor").head(most)
         means, heads = self._means(cases), all_heads(self._runner)
         variants = {
-            (layer, head): Replace("z", layer, means[:, layer, head], head=head, token=END) for layer, head in heads
+            (layer, head): Replace("z", layer, means[:, layer, head], head=head, token=END)
+            for layer, head in heads
         }
+        found = self._scores(cases, variants).log_probabilities
+        rest = -found[TARGET].expm1().clamp(max=-torch.finfo(torch.float32).eps)
         gains = torch.zeros(len(cases), self._runner.n_layers, self._runner.n_heads)
-        gains[:, *torch.tensor(heads).T] = self._scores(cases, variants).changes[MOVED]
+        gains[:, *torch.tensor(heads).T] = found[MOVED] - rest.log()
         return {
             relation: ranked(self._runner, gains[cases["donor"].eq(relation).tolist()].mean(0))
             for relation in self._relations
@@ -105,10 +110,15 @@ class HeadTest:
         means, generator, variants = self._means(cases), np.random.default_rng(self._seed), {}
         for origin, own in orders.items():
             sets = torch.stack(
-                [with_random_sets(self._runner, own[name], counts, random_sets, generator) for name in cases["donor"]]
+                [
+                    with_random_sets(self._runner, own[name], counts, random_sets, generator)
+                    for name in cases["donor"]
+                ]
             )  # [case, count, draw, layer, head], in which draw 0 is the chosen heads
             for step, draw in np.ndindex(*sets.shape[1:3]):
-                variants[origin, counts[step], draw] = Replace("z", None, means, share=sets[:, step, draw], token=END)
+                variants[origin, counts[step], draw] = Replace(
+                    "z", None, means, share=sets[:, step, draw], token=END
+                )
         scores = self._scores(cases, variants)
         keys = pd.DataFrame(list(variants), columns=["chosen_by", "heads", "draw"])
         return (

@@ -8,27 +8,26 @@ import pandas as pd
 
 from relrecall.datasets.fact_sources import FactsLike
 from relrecall.datasets.facts import with_one_object
-from relrecall.datasets.templates import fill
-from relrecall.errors import RelrecallError, require_count, require_text
+from relrecall.errors import RelrecallError, require_count
 from relrecall.experiments.scores import TARGET
 from relrecall.models.analysis import analysis
-from relrecall.models.editing.edits import Replace
-from relrecall.models.framing import Chat, Framing, Occurrence
 from relrecall.models.load import ModelLike, load_model
 from relrecall.models.model import runner_of
-from relrecall.models.question import Question
-from relrecall.models.resuming import Run
-from relrecall.models.runner import Runner
-from relrecall.models.running.tokenizer import Bos
+from relrecall.network.editing.edits import Replace
+from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import ContextOptions
 from relrecall.options.relations import KnownOptions, TransplantOptions
 from relrecall.probing.explaining.probe import Probe
+from relrecall.questions.framing import Chat, Framing, Occurrence
 from relrecall.questions.head_sets import GivenHeads
+from relrecall.questions.question import Question
+from relrecall.questions.resuming import Run
 from relrecall.relations.known import UNUSED, Prompts, halves
-from relrecall.relations.transplant.heads import END, USUAL_SEARCH, HeadTest
-from relrecall.relations.transplant.pairs import in_best_templates, paired, with_shared_subjects
+from relrecall.relations.transplant.controls import control_of, control_texts
+from relrecall.relations.transplant.heads import USUAL_SEARCH, HeadTest
+from relrecall.relations.transplant.pairs import END, in_best_templates, paired, with_shared_subjects
 from relrecall.relations.transplant.result import CONTROL, DONOR, OTHER, OUTCOMES, Transplant
 from relrecall.runs.jobs import Client
 
@@ -39,7 +38,7 @@ def transplant(
     facts: FactsLike,
     *,
     donors: int = TransplantOptions.donors,
-    control: str = TransplantOptions.control,
+    controls: Sequence[str] | None = TransplantOptions.controls,
     heads: GivenHeads | Probe | None = TransplantOptions.heads,
     search: int | None = TransplantOptions.search,
     counts: Sequence[int] | None = TransplantOptions.counts,
@@ -64,9 +63,7 @@ def transplant(
     search = (0 if heads is None else USUAL_SEARCH) if search is None else search
     require_count(0, seed=seed, search=search)
     require_count(donors=donors, random_sets=random_sets)
-    require_text(control=control)
-    if control.count("[X]") > 1 or "[Y]" in control or not control.strip():
-        raise RelrecallError(f"control is a text with at most one [X] and no [Y], not {control!r:.60}.")
+    texts = control_texts(controls)
     by_heads = heads is not None or search > 0
     if counts is not None and not by_heads:
         raise RelrecallError("counts are of heads. Give heads= or search= too.")
@@ -82,17 +79,18 @@ def transplant(
     table["half"] = halves(table[table["known"]], seed).reindex(table.index, fill_value=UNUSED)
     prompts = _with_ends(prompts, table.index[table["known"]])
 
-    settings, of_heads = prompts.settings | {"donors": donors, "control": control, "seed": seed}, {}
+    settings, of_heads = prompts.settings | {"donors": donors, "controls": texts, "seed": seed}, {}
     if by_heads:
         test = HeadTest(prompts, table, pairs, seed)
         of_heads, head_settings = test.run(model, heads, search, counts, random_sets)
         settings |= head_settings
-    controls = [_control(runner, framing, control, prompts.questions[row]) for row in pairs["donor_row"]]
+    neutral = [control_of(runner, framing, texts, prompts.questions[row]) for row in pairs["donor_row"]]
+    of_controls = ["".join(each.pieces(runner.tokenizer)[len(each.prefix) :]) for each in neutral]
     return Transplant(
         settings=settings,
         facts=table.reset_index(drop=True),
-        pairs=pairs.drop(columns=["donor_row", "recipient_row"]),
-        trials=_by_layer(prompts, pairs, controls),
+        pairs=pairs.drop(columns=["donor_row", "recipient_row"]).assign(control=of_controls),
+        trials=_by_layer(prompts, pairs, neutral),
         **of_heads,
     )
 
@@ -126,14 +124,11 @@ def _with_ends(prompts: Prompts, used: Sequence[int]) -> Prompts:
     """
     blanks = min(prompts.questions[row].read.start for row in used)
     questions = [
-        replace(each, named={**each.named, END.name: (len(each.ids) - 1 + blanks,)}) for each in prompts.questions
+        replace(
+            each,
+            named={**each.named, END.name: (len(each.ids) - 1 + blanks,)},
+            read=range(blanks, blanks + 1),
+        )
+        for each in prompts.questions
     ]
     return prompts._replace(questions=questions)
-
-
-def _control(runner: Runner, framing: Framing, text: str, donor: Question) -> Question:
-    """The control's plain text, and then the donor's last token, which joins it as the start of an answer does."""
-    plain = Framing(framing.bos)
-    question = plain.located(runner, *fill(text, donor.subject)) if "[X]" in text else plain.question(runner, text)
-    token = donor.path().ids[donor.named[END.name][0]]
-    return replace(question, target=(token, token), read=range(1, 2), named={END.name: (len(question.ids),)})

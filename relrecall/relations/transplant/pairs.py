@@ -7,10 +7,12 @@ import pandas as pd
 
 from relrecall.datasets.facts import Facts, leaving_out
 from relrecall.errors import RelrecallError, warn
+from relrecall.network.editing.positions import Span
 from relrecall.questions.naming import in_context, in_subject
 from relrecall.relations.known import FEWEST_SUBJECTS, MORE_KNOWN, Prompts, shuffled
 from relrecall.results.phrases import listed
 
+END = Span("the token whose state is moved")
 NAMED_COUNTS = 5
 
 
@@ -28,7 +30,11 @@ def in_best_templates(table: pd.DataFrame) -> pd.DataFrame:
     """A row for each relation and subject, in the template in which most of that relation's facts are known."""
     n_known = table.groupby(["paraphrase", "relation"])["known"].sum().unstack()
     chosen = table[table["paraphrase"] == table["relation"].map(n_known.idxmax())]
-    return chosen.sort_values("known", kind="stable", ascending=False).drop_duplicates(["relation", "subject"]).sort_index()
+    return (
+        chosen.sort_values("known", kind="stable", ascending=False)
+        .drop_duplicates(["relation", "subject"])
+        .sort_index()
+    )
 
 
 def paired(prompts: Prompts, facts: pd.DataFrame, donors: int, seed: int) -> pd.DataFrame:
@@ -47,7 +53,13 @@ def paired(prompts: Prompts, facts: pd.DataFrame, donors: int, seed: int) -> pd.
         for place, b in enumerate(ring):
             recipient = known[B][b]
             candidates = (
-                (a, [known[relation][subject].object for relation, subject in ((B, b), (A, b), (A, a), (B, a))])
+                (
+                    a,
+                    [
+                        known[relation][subject].object
+                        for relation, subject in ((B, b), (A, b), (A, a), (B, a))
+                    ],
+                )
                 for a in ring[place + 1 :] + ring[:place]
             )
             fitting = (each for each in candidates if _tell_apart(prompts, recipient.Index, each[1]))
@@ -76,7 +88,9 @@ def _tell_apart(prompts: Prompts, recipient: int, answers: list[str]) -> bool:
 
 
 def _too_few(facts: pd.DataFrame, shared: dict[tuple[str, str], int]) -> str:
-    most = Counter({pair: count for pair, count in shared.items() if pair[0] < pair[1]}).most_common(NAMED_COUNTS)
+    most = Counter({pair: count for pair, count in shared.items() if pair[0] < pair[1]}).most_common(
+        NAMED_COUNTS
+    )
     in_both = listed([f"{count} in both {A!r} and {B!r}" for (A, B), count in most])
     if most and most[0][1] >= FEWEST_SUBJECTS:
         return (
@@ -85,7 +99,10 @@ def _too_few(facts: pd.DataFrame, shared: dict[tuple[str, str], int]) -> str:
         )
     named = facts[facts["relation"].isin([name for pair, _ in most for name in pair])]
     in_each = listed(
-        [f"{own.sum()} of {len(own)} in {name!r}" for name, own in named.groupby("relation", sort=False)["known"]]
+        [
+            f"{own.sum()} of {len(own)} in {name!r}"
+            for name, own in named.groupby("relation", sort=False)["known"]
+        ]
     )
     return (
         f"A transplant needs {FEWEST_SUBJECTS} subjects that the model knows in two relations. It knows {in_both}; "

@@ -17,7 +17,12 @@ from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Note, Table
 
 OWN, MOVED, ANSWER = OUTCOMES = ("own", "relation_moved", "answer_moved")
 OTHER, DONOR, CONTROL = "other", "donor", "control"
-LINES = {OWN: "own answer", MOVED: "relation moved", ANSWER: "answer moved", CONTROL: "control: relation moved"}
+LINES = {
+    OWN: "own answer",
+    MOVED: "relation moved",
+    ANSWER: "answer moved",
+    CONTROL: "control: relation moved",
+}
 ORIGINS = {"probe": "the probe's", "given": "the given", "search": "the searched"}
 OTHER_TOKENS = 3
 
@@ -31,7 +36,8 @@ class Transplant(Result):
 
     Attributes:
         facts: Each fact in the template that was used, whether it is `known` there, and its subject's `half`.
-        pairs: The `donor`'s and the `recipient`'s relations, their subjects, and each outcome's answer.
+        pairs: The `donor`'s and the `recipient`'s relations, their subjects, each outcome's answer, and the
+            `control`'s text.
         trials: By `pair`, `state` ("donor" or "control") and `layer`: the `outcome`, and the `top_token`.
         heads: The heads that were moved for each `relation`, and what they were `chosen_by`.
         head_trials: For each recipient of the testing half and each set of `heads`: the outcomes, and the `gain` in
@@ -78,16 +84,30 @@ class Transplant(Result):
         return None if self.head_trials is None else _by(self.head_trials, ["chosen_by", "heads"], _of_heads)
 
     def summary(self) -> dict[str, Any]:
-        return {name: table for name, table in self.tables().items() if name in ("layers", "curves", "head_curves")}
+        return {
+            name: table
+            for name, table in self.tables().items()
+            if name in ("layers", "curves", "head_curves")
+        }
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        names = ("curves", "layers", "others", "head_curves", "heads", "head_trials", "pairs", "trials", "facts")
+        names = (
+            "curves",
+            "layers",
+            "others",
+            "head_curves",
+            "heads",
+            "head_trials",
+            "pairs",
+            "trials",
+            "facts",
+        )
         return {name: table for name in names if (table := getattr(self, name)) is not None}
 
     def page(self) -> Page:
         yield Lead(
             f"{describe_model(self.settings)} was given {self._size}{framing_in_brackets(self.settings)}. In each, a "
-            "donor's residual at the last token was put into a recipient of another relation and another subject, one "
+            "donor prompt gave its residual at the last token to a recipient of another relation and subject, one "
             f"layer at a time. {self._finding}"
         )
         pair, layers = self.pairs.iloc[0], self.layers
@@ -95,7 +115,7 @@ class Transplant(Result):
             f"For example, the donor asks for {pair['donor']!r} of {pair['donor_subject']}, and the recipient for "
             f"{pair['recipient']!r} of {pair['recipient_subject']}. Its own answer is {pair[OWN]!r}. If it says "
             f"{pair[MOVED]!r}, the relation has moved; if {pair[ANSWER]!r}, the answer has. The control's residual is "
-            f"from the donor's last token after {self.settings['control'].replace('[X]', pair['donor_subject'])!r}."
+            f"from {pair[CONTROL]!r}, which ends as the donor does."
         )
         yield Curves(
             _lines(layers, LINES),
@@ -108,7 +128,9 @@ class Transplant(Result):
             "intervals that allow for both subjects of a pair.",
         )
         curves = self.curves.assign(way=lambda table: table["donor"] + " into " + table["recipient"])
-        by_outcome = curves.melt(["way", "layer"], [MOVED, ANSWER], "outcome", "share").replace({"outcome": LINES})
+        by_outcome = curves.melt(["way", "layer"], [MOVED, ANSWER], "outcome", "share").replace(
+            {"outcome": LINES}
+        )
         yield HeatMaps(
             maps_of(by_outcome, "way", "layer", "share", by="outcome"),
             title="What moves, for each two relations",
@@ -130,7 +152,9 @@ class Transplant(Result):
     def _size(self) -> str:
         subjects = {*self.pairs["donor_subject"], *self.pairs["recipient_subject"]}
         relations = {*self.pairs["donor"], *self.pairs["recipient"]}
-        return f"{counted(len(self.pairs), 'pair')} of prompts, of {len(subjects):,} subjects in {len(relations)} relations"
+        return (
+            f"{counted(len(self.pairs), 'pair')}, of {len(subjects):,} subjects in {len(relations)} relations"
+        )
 
     def _is(self, outcome: str, state: str = DONOR) -> np.ndarray:
         """[pair, layer]."""
@@ -138,7 +162,9 @@ class Transplant(Result):
         return (own["outcome"] == outcome).to_numpy(dtype=float).reshape(len(self.pairs), -1)
 
     def _shares(self, pairs: pd.DataFrame) -> pd.DataFrame:
-        values = {outcome: self._is(outcome) for outcome in (*OUTCOMES, OTHER)} | {CONTROL: self._is(MOVED, CONTROL)}
+        values = {outcome: self._is(outcome) for outcome in (*OUTCOMES, OTHER)} | {
+            CONTROL: self._is(MOVED, CONTROL)
+        }
         values["lead"] = values[MOVED] - values[CONTROL]
         means = {
             name: clustered_mean(*by_both_subjects(own[pairs.index], pairs), is_share=name != "lead")
@@ -155,7 +181,9 @@ class Transplant(Result):
                 sentences.append(f"{what} moves in no layer.")
                 continue
             row = layers.iloc[peak.place[0]]
-            sentences.append(f"{what} moves most often {in_layers(peak, _written(row, outcome) + ' of pairs')}.")
+            sentences.append(
+                f"{what} moves most often {in_layers(peak, _written(row, outcome) + ' of pairs')}."
+            )
             if outcome == MOVED:
                 doubt = "" if row["lead_low"] > 0 else ", and the donor is not clearly ahead of it"
                 sentences.append(f"The control moves it in {_written(row, CONTROL)} there{doubt}.")
@@ -168,7 +196,7 @@ class Transplant(Result):
         return [
             f"With {ORIGINS[row['chosen_by']]} {counted(row['heads'], 'head')}, the relation moves in "
             f"{_written(row, MOVED)} of recipients, against {_written(row, 'random')} with random ones: "
-            f"{'more often' if row['lead_low'] > 0 else 'less often' if row['lead_high'] < 0 else 'no clear difference'}."
+            f"{'no' if row['lead_low'] <= 0 <= row['lead_high'] else 'a'} clear difference."
             for _, row in curves[curves["heads"] == curves["heads"].max()].iterrows()
         ]
 
@@ -177,9 +205,9 @@ class Transplant(Result):
             return
         yield Heading("Moving only some heads")
         yield Note(
-            f"In {counted(curves['recipients'].max(), 'recipient')}, some heads' outputs at the last token were replaced "
-            "by their mean over the donor's relation. That mean, and any search, used only the other half of the "
-            f"subjects. Random sets have as many heads in each layer. {' '.join(self._head_findings)}"
+            f"In {counted(curves['recipients'].max(), 'recipient')}, some heads' outputs at the last token were "
+            "replaced by their mean over the donor's relation. That mean, and any search, used only the other half of "
+            f"the subjects. Random sets have as many heads in each layer. {' '.join(self._head_findings)}"
         )
         lines = [
             _lines(own, {MOVED: f"{ORIGINS[origin]} heads", "random": f"random, like {ORIGINS[origin]}"})
@@ -217,14 +245,20 @@ def _of_heads(trials: pd.DataFrame) -> pd.DataFrame:
     )
     subjects = list(chosen.index.get_level_values("recipient_subject"))
     shares = {OWN: chosen[OWN], MOVED: chosen[MOVED], "random": random[MOVED]}
-    gains = {"gain": chosen["gain"], "random_gain": random["gain"], "gain_lead": chosen["gain"] - random["gain"]}
+    gains = {
+        "gain": chosen["gain"],
+        "random_gain": random["gain"],
+        "gain_lead": chosen["gain"] - random["gain"],
+    }
     means = {name: clustered_mean(own, [subjects], is_share=True) for name, own in shares.items()}
     means["lead"] = paired_mean(chosen[MOVED] - random[MOVED], subjects, is_share=True)
     means |= {name: clustered_mean(own, [subjects]) for name, own in gains.items()}
     return _columns(means).assign(recipients=len(chosen))
 
 
-def _by(table: pd.DataFrame, keys: list[str], summed_up: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
+def _by(
+    table: pd.DataFrame, keys: list[str], summed_up: Callable[[pd.DataFrame], pd.DataFrame]
+) -> pd.DataFrame:
     parts = {key: summed_up(own) for key, own in table.groupby(keys, sort=False)}
     return pd.concat(parts, names=keys).reset_index(keys).reset_index(drop=True)
 
@@ -232,7 +266,7 @@ def _by(table: pd.DataFrame, keys: list[str], summed_up: Callable[[pd.DataFrame]
 def _columns(means: dict[str, Mean]) -> pd.DataFrame:
     return pd.DataFrame(
         {
-            name + end: np.atleast_1d(part)
+            name + end: np.atleast_1d(part).round(12)  # or a share of all is not quite 1
             for name, mean in means.items()
             for end, part in zip(("", "_low", "_high"), mean, strict=False)
         }
