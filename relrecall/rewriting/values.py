@@ -24,6 +24,7 @@ SUBJECT = Span("subject")
 # Meng et al.'s settings for gpt2-medium.
 EVALUATIONS, RATE, GOOD_ENOUGH = 20, 0.5, 0.05
 KL_WEIGHT, DECAY, MOST_CHANGE = 0.0625, 0.5, 3
+GPT2 = "GPT2LMHeadModel"
 GPT2_OUTPUT = 0.7  # about the root mean square of the outputs for which those were chosen
 
 
@@ -109,7 +110,8 @@ def _optimise(runner: Runner, requests: Sequence[Request], layer: int, fast: boo
 
 def _unit(runner: Runner, outputs: Float[Tensor, "fact d_model"]) -> Float[Tensor, "fact 1"]:
     """The rate and the decay are in GPT-2's units. Other models' outputs may be ten times smaller or larger."""
-    if runner.network.bridge.cfg.original_architecture == "GPT2LMHeadModel":
+    network = runner.network
+    if (network.config.architectures if network.wraps_module else [network.config.original_architecture]) == [GPT2]:
         return torch.ones_like(outputs[:, :1])
     return outputs.square().mean(1, keepdim=True).sqrt() / GPT2_OUTPUT
 
