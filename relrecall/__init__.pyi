@@ -45,6 +45,7 @@ from .linear_maps.scores import LREScores as LREScores
 from .models.load import load_model as load_model
 from .models.model import Model as Model
 from .network.editing.edits import Ablate as Ablate
+from .network.editing.edits import AddLowRank as AddLowRank
 from .network.editing.edits import BlockAttention as BlockAttention
 from .network.editing.edits import Hook as Hook
 from .network.editing.edits import Replace as Replace
@@ -75,8 +76,16 @@ from .probing.explaining.probe import fit_probe as fit_probe
 from .probing.explaining.scan import Scan as Scan
 from .probing.fitting.estimators import FeatureSelector as FeatureSelector
 from .probing.fitting.estimators import ProbeClassifier as ProbeClassifier
+from .relations.neurons.method import neurons as neurons
+from .relations.neurons.result import Neurons as Neurons
+from .relations.transplant.method import transplant as transplant
+from .relations.transplant.result import Transplant as Transplant
 from .results.intervals import interval as interval
 from .results.result import Result as Result
+from .rewriting.layers import rewrite_layers as rewrite_layers
+from .rewriting.layers_result import RewritingByLayer as RewritingByLayer
+from .rewriting.result import Rewriting as Rewriting
+from .rewriting.rewrite import rewrite as rewrite
 from .runs.cache import cache_info as cache_info
 from .runs.cache import clear_cache as clear_cache
 from .saved import load as load

@@ -1,6 +1,7 @@
 """One small result of every kind, full of text that a page or a spreadsheet must not act on."""
 
 from planted import copying_model, favoured_facts
+from planted_relations import relation_facts
 
 import relrecall as rr
 
@@ -30,6 +31,13 @@ def every_result(model):
     dissection = rr.dissect(model, **asked, samples=1, threshold=-1)
     lre, linear = rr.fit_lre(model, facts[:2], layer=1), copying_model()
     rivalled = [rr.Fact(SUBJECT, LABEL, "", asked["prompt"], rival="Bo", neighbours=[f"{HOSTILE} is"])]
+    shared = rr.load_facts(
+        relation_facts().to_frame()[:16].replace({"relation": {"capital": LABEL}}),
+        templates={LABEL: ["a [X] is"], "language": ["<b> [X] was"]},
+    )
+    held_out = ["It rained all day.", "Prices rose again in May."]
+    prose = dict(texts=rr.load_examples("sample")[:40], held_out=held_out, prefixes=["It rained"])
+    rewritten = [*rivalled, rr.Fact("Oslo", "Norway", "", "Oslo is in", rival="Peru")]
     results = [
         probe,
         probe.explain(SENTENCE, subject=SUBJECT, object="Bo"),
@@ -74,6 +82,10 @@ def every_result(model):
         rr.ask(model, **asked).score(
             {(LABEL, n): rr.Ablate(mlps=[n]) for n in (0, 1)}, answers={LABEL: "Bo"}
         ),
-        rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), rivalled),
+        rr.score_edit(model, model.with_edits(rr.Ablate(mlps=[0])), rivalled, held_out=held_out),
+        rr.rewrite(model, rewritten, layer=0, **prose),
+        rr.rewrite_layers(model, rewritten, layers=[0, 1], **prose),
+        rr.transplant(model, shared, donors=1, heads=[(1, 1), (0, 2)], search=1, only_known=False),
+        rr.neurons(model, shared, counts=[2, 4], only_known=False),
     ]
     return {type(result).__name__: result for result in results}

@@ -30,7 +30,15 @@ BORROWED = {
 CONTENTS = {
     "Start": ("tutorial", "questions"),
     "Guides": ("extending", "data", "prompts", "models", "edits", "reference", "scaling"),
-    "Methods": ("methods", "recall-methods", "tracing-methods", "probing-methods", "comparing-methods"),
+    "Methods": (
+        "methods",
+        "recall-methods",
+        "tracing-methods",
+        "probing-methods",
+        "comparing-methods",
+        "rewriting",
+        "relations",
+    ),
     "Measurements": ("recall-results", "tracing-results", "probing-results", "benchmarks"),
     "Reference": ("api/index", "commands", "glossary", "architecture", "changelog"),
 }
@@ -43,6 +51,8 @@ API_PAGES = {  # by the parts of the package that define their names
     "Traces": ("tracing",),
     "Probes": ("probing",),
     "Linear maps": ("linear_maps",),
+    "Where a relation is held": ("relations",),
+    "Rewriting": ("rewriting",),
     "Comparisons": ("comparing",),
     "Results and files": ("results", "saved", "runs", "errors"),
     "Blocks of a page": ("views",),

@@ -11,7 +11,18 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import relrecall
-from relrecall.cli import comparing, fitted, flow, general, knowledge, linear_maps, probing, tracing  # noqa: F401 (their commands register themselves)
+from relrecall.cli import (  # noqa: F401 (their commands register themselves)
+    comparing,
+    fitted,
+    flow,
+    general,
+    knowledge,
+    linear_maps,
+    probing,
+    relations,
+    rewriting,
+    tracing,
+)
 from relrecall.cli.command import COMMANDS, Command
 from relrecall.cli.flags import FIRST_HEADING, FlagParser, flag_of
 from relrecall.cli.printing import tell
@@ -24,6 +35,8 @@ QUESTIONS = {
     "How does a fact reach the answer?": ("dissect", "knockout", "lens", "lens-map", "direct-effects"),
     "Which heads are enough, and what does one do?": ("circuit", "head"),
     "What does a passage, an edit or another model change?": ("conflict", "score-edit", "compare"),
+    "Can a fact be rewritten, and where?": ("rewrite", "rewrite-layers"),
+    "Where is the relation itself held?": ("transplant", "neurons"),
     "Where is the subject's effect carried?": ("trace", "trace-facts", "consistency", "repair"),
     "Is a relation one linear map?": ("evaluate-lre", "fit-lre", "attribute-lens"),
     "Can a probe read the relation?": ("probe", "grid", "relations", "lexical"),

@@ -24,6 +24,7 @@ EXAMPLES, JUDGEMENTS, KNOWN, CONFLICTS = (
     str(ROOT / "data" / name)
     for name in ("examples/examples.csv", "facts/judgements.csv", "facts/known.json", "facts/conflicts.csv")
 )
+COUNTRIES = str(ROOT / "data/facts/countries.csv")
 FEW, FEW_FLAGS = dict(episodes=2, n_features=5), ["--episodes", "2", "--n-features", "5"]
 RELATION = rr.load_facts("sample")[0].relation
 ONE_RELATION = ["--relations", RELATION, "--per-relation=2", "--layer=1"]
@@ -188,6 +189,32 @@ CASES = {
     ),
     "fit-lre": ([*ONE_RELATION, "--subjects", "Oslo"], small_map, []),
     "attribute-lens": ([*ONE_RELATION, "--text=Oslo is"], lambda model: small_map(model).lens("Oslo is"), []),
+    "transplant": (
+        [
+            "--data",
+            COUNTRIES,
+            "--relations",
+            "capital",
+            "language",
+            "--per-relation=24",
+            "--all-facts",
+            "--donors=1",
+        ],
+        lambda model: rr.transplant(
+            model,
+            rr.load_facts(COUNTRIES, relations=["capital", "language"], per_relation=24),
+            only_known=False,
+            donors=1,
+        ),
+        [],
+    ),
+    "neurons": (
+        ["--per-relation=4", "--all-facts", "--counts", "2", "4"],
+        lambda model: rr.neurons(
+            model, rr.load_facts("sample", per_relation=4), only_known=False, counts=[2, 4]
+        ),
+        [],
+    ),
     "check": ([], rr.check, []),
     "lens-map": (
         ["--prompt=Oslo is in", "--targets", "a", "of"],
@@ -204,7 +231,11 @@ CASES = {
 
 @pytest.mark.filterwarnings("ignore:The probe was not fitted on")
 @pytest.mark.parametrize(
-    "command", sorted(set(COMMANDS) - {"cache", "export", "evaluate-lre", "compare", "score-edit"})
+    "command",
+    sorted(
+        set(COMMANDS)
+        - {"cache", "export", "evaluate-lre", "compare", "score-edit", "rewrite", "rewrite-layers"}
+    ),
 )
 def test_each_command_prints_and_saves_what_the_library_gives(command, folder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -239,8 +270,10 @@ def test_evaluate_lre_prints_the_scores_of_a_model_that_has_a_linear_map(copying
 
 def test_score_edit_takes_a_second_model(folder, tmp_path, capsys):
     after = save_tiny(tmp_path, seed=1)
-    assert main(["score-edit", "--model", folder, "--after", after, "--data", CONFLICTS, "--json"]) == 0
-    expected = rr.score_edit(folder, after, CONFLICTS)
+    (tmp_path / "prose.txt").write_text("It rained all day.\nPrices rose again in May.\n")
+    flags = ["--after", after, "--data", CONFLICTS, "--held-out", str(tmp_path / "prose.txt"), "--json"]
+    assert main(["score-edit", "--model", folder, *flags]) == 0
+    expected = rr.score_edit(folder, after, CONFLICTS, held_out=tmp_path / "prose.txt")
     assert json.loads(capsys.readouterr().out)["intervals"] == jsonable(expected.intervals)
 
 

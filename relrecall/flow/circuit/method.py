@@ -1,8 +1,7 @@
 """A relation's circuit: the heads that extract its answers, chosen on some facts and tested on others."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,21 +11,20 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from relrecall.datasets.fact_sources import FactsLike
-from relrecall.datasets.facts import Facts
 from relrecall.errors import RelrecallError, require_choice, require_count, warn
 from relrecall.flow.circuit.mean_ablation import MeanAblation, Means
 from relrecall.flow.circuit.result import CHOOSING, FEWEST_SUBJECTS, TESTING, UNUSED, Circuit, obstacles
 from relrecall.knowledge_scores.asking import known_without_copying
 from relrecall.models.analysis import analysis
 from relrecall.models.load import ModelLike, load_model
-from relrecall.models.model import Model, runner_of
+from relrecall.models.model import runner_of
 from relrecall.network.running.tokenizer import Bos
 from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import CircuitOptions, ContextOptions
-from relrecall.probing.activations.extraction import extract
-from relrecall.probing.explaining.probe import Probe, true_head_scores
-from relrecall.questions.asking import Asked, ask_facts
+from relrecall.probing.explaining.probe import Probe
+from relrecall.probing.explaining.read_heads import heads_read_by
+from relrecall.questions.asking import ask_facts
 from relrecall.questions.framing import Chat, Framing, Occurrence
 from relrecall.questions.head_sets import (
     GivenHeads,
@@ -89,7 +87,9 @@ def circuit(
 
     given: dict[str, Heads] = {}
     if isinstance(heads, Probe):
-        given = _read_by(heads, model, run, asked, choosing)
+        given = heads_read_by(
+            heads, model, run, [asked.questions[row] for own in choosing.values() for row in own]
+        )
     elif heads is not None:
         given = given_heads(runner, heads, list(choosing))
     available = min(map(len, given.values() or [all_heads(runner)]))
@@ -162,22 +162,6 @@ def _halves(table: pd.DataFrame, seed: int) -> pd.Series:
 def _rows(table: pd.DataFrame, half: str) -> Rows:
     by_relation = table.groupby("relation", sort=False)["half"]
     return {str(relation): list(own.index[own == half]) for relation, own in by_relation if half in set(own)}
-
-
-def _read_by(probe: Probe, model: Model, run: Run, asked: Asked, choosing: Rows) -> dict[str, Heads]:
-    """Each relation's heads, by their mean HeadScore on its choosing half, in the probe's own wording."""
-    rows = [row for own in choosing.values() for row in own]
-    facts = cast(Facts, asked.facts).take(rows)
-    facts = replace(facts, templates={relation: own[:1] for relation, own in facts.templates.items()})
-    wording, features = probe.wording, [probe.feature]
-    recall = extract(model, facts, features=features, cache=run.cache, client=run.client, **vars(wording))
-    scores = true_head_scores(probe, recall)
-    if [prompt.token_ids for prompt in recall.prompts] != [asked.questions[row].ids for row in rows]:
-        warn(
-            f"The probe's heads are ranked in {wording}, but tested on other prompts. To have the same, fit it on "
-            "extract(..., layout='plain'), with the same bos and no chat."
-        )
-    return {relation: ranked(run.runner, scores[recall.labels == relation].mean(0)) for relation in choosing}
 
 
 class _Test(NamedTuple):
