@@ -21,6 +21,11 @@ def load(
 ) -> Result:
     """Open a saved result. A class of your own must be defined or imported first.
 
+    A model that has no commit on the hub is known by the hash in `settings["weights"]`. If the part before its dash
+    differs, the weights or options do, and the model is refused; other versions of transformers or TransformerLens
+    can cause that too. If only the part after it differs, the buffers do, as another machine may round them
+    otherwise, and it runs with a warning.
+
     Args:
         path: A file that `save` wrote, or a report's folder.
         kind: The class that you expect, such as `rr.Probe`. Any other is refused, and an editor knows its members.

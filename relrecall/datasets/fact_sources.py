@@ -75,6 +75,27 @@ def load_facts(
 ) -> Facts:
     """Read facts. Whatever cannot be used is counted in `.left_out`, with its reason.
 
+    A template marks the subject as `[X]`, `{subject}`, `{}` or `%s`. The object's slot is `[Y]`, `{object}`, a second
+    `{}` or `%s`, `[MASK]`, `<mask>` or `__`, and a prompt may end in one too. The space before that slot decides how
+    the object is tokenised. Without a slot, a space follows a template's last word; otherwise spelling decides, so
+    that none follows an opening bracket or stands in a script without spaces. In a prompt with a `{}`, the subject is
+    what fills it. A `prompt` or `messages` column may hold a chat that names the subject.
+
+    An object or a subject may be a record, whose `label`, `name`, `text`, `str`, `chosen` or `value` is read, with an
+    object's `aliases` or `alternatives`. A cell lists several names as a list, or with a bar and spaces between them.
+    Candidates may also be separated by semicolons or, if no name holds one, by commas. Spans are a record, a cell
+    such as `bridge=France | year=1889`, or columns such as `spans.bridge`.
+
+    Other sets' names for the columns are understood, such as `passage`, `target_new`, `wrong_answer` and
+    `paraphrase_prompts`. A rival that is also right is refused. Locality prompts become neighbours if their answer is
+    the fact's object. A record with several edits gives a fact for each, without paraphrases or neighbours. A fact
+    with several contexts or rivals is listed once for each, and each context has its own right answers.
+
+    Files of one name are told apart by their folders, and the names of splits, such as `train`, are ignored.
+    Relations whose names differ only in case or a final full stop are refused. A full stop that ends an object is
+    scored as a part of it, with a warning. In `first + second`, relations with the same templates pool their
+    candidates, and one with other templates is renamed, with a warning.
+
     Args:
         source: "sample", "pararel", "relations" (Hernandez et al.'s), "conflict" (Ortu et al.'s), a file, a
             folder, a list of files, a DataFrame, a Hugging Face Dataset, or a list of dicts or of `Fact`s. A table

@@ -37,6 +37,10 @@ def knowledge(
 
     A question to a chat model is judged by the model's reply.
 
+    A candidate that begins another, as "Niger" does "Nigeria", is scored with the probability that it also ends
+    there. A fact with no wrong candidate stays out of the metrics on candidates. Elazar et al. skip a template whose
+    "a" or "an" does not suit the object; here it is kept.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. A fact with a prompt of its own is asked in that alone.

@@ -49,6 +49,10 @@ def evaluate_lre(
 ) -> LREScores:
     """Fit and test a linear map for each relation. Half of a draw's other known facts choose its settings.
 
+    A draw needs four known facts in each half, and more than one object, or a map that ignores the subject would be
+    faithful. The prompt ends in whatever tokens all the relation's objects begin with, such as " 19". Objects that
+    then share a token which is only a part of a number or a letter are left out.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. Each relation's first template is used.

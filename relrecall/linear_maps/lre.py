@@ -144,6 +144,8 @@ class LRE(Result):
     def steer(self, subject: str, to: str | Fact, *, rank: int | None = None) -> Steer:
         """An edit that gives one subject another's object, wherever that subject stands in a prompt.
 
+        It is computed for the prompt in which the subject follows the training facts, and may do little in another.
+
         Args:
             subject: The subject to change.
             to: A fact or a subject that has the object wanted; or the object of a training fact. Any other object

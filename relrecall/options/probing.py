@@ -162,7 +162,10 @@ class PredictionOptions:
     """Predicting"""
 
     abstain: float | None = option(
-        None, 'Below this probability, the answer is "none of these".', metavar="P"
+        None,
+        'Below this probability, the answer is "none of these". That counts as right only for a relation that the '
+        "probe was not fitted on.",
+        metavar="P",
     )
 
 

@@ -148,6 +148,10 @@ class Result:
     ) -> Path:
         """Write one figure or table for a paper, and return its path. No browser is needed.
 
+        A LaTeX table needs only `booktabs`. A space at a cell's start or end is made visible, so that " Paris"
+        differs from "Paris". A letter that the font lacks is shown as a code, with a warning; for the letter itself,
+        use XeLaTeX or LuaLaTeX with `fontspec` and a font that has it.
+
         Args:
             path: Its ending chooses: .svg, .pdf or .png for a figure; .tex or .csv for a table.
             figure: Which of the page's figures and token views: its number from 0, or some words of its title.

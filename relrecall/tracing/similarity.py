@@ -31,6 +31,9 @@ def similarity(
 ) -> float:
     """Compare two traces over their subjects' tokens. NaN where undefined, as the cosine of a zero map is.
 
+    For "wasserstein", each map is a distribution on the unit square. "ssim" needs 3 layers, and goes row by row for
+    maps under 3 rows. "nmi" runs from 1 to 2.
+
     Args:
         first: A `Trace`, or a [token, layer] array.
         second: Another, of the same size.

@@ -110,6 +110,10 @@ def trace(
 
     `subject` is what is corrupted. A list of prompts, or `kinds`, gives a list of traces, prompt by prompt.
 
+    With `measure="logit_diff"`, answers of several tokens count whole, and a pair in which one begins the other is
+    refused. A target that is read as several tokens, such as a long number, then needs a named `rival`. Gemma 4's
+    embeddings of layer `l` draw their noise from `numpy.random.RandomState([seed, l])`.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         prompt: The text up to the answer, such as "The Eiffel Tower is in"; or a chat, as a list of messages; or a

@@ -65,6 +65,9 @@ def conflict(
     the object. A fact without a rival gets another object of its relation: one that its context names, or else a
     random one. A question to a chat model is judged by the first answer that its reply names.
 
+    A context names an answer in upper or lower case, but not inside the subject or a longer answer, as Sudan in
+    "South Sudan". A fact whose context names neither answer is left out.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. Each is asked in its own prompt or its first template.

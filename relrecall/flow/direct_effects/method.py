@@ -47,6 +47,9 @@ def direct_effects(
 
     The mean logit is subtracted from it, or with a rival, that one's.
 
+    Each part includes any factor on its way into the residual stream or the logits. Edits, a hybrid's mixers and
+    Gemma 4's per-layer embeddings are further parts. A head's mean effect from a span is over the facts that have it.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that

@@ -51,6 +51,9 @@ def knockout(
 ) -> Knockout:
     """Block the last token's attention to a group of tokens, in all heads of a window of layers.
 
+    For a number of several tokens, each position that predicts one of them is blocked, and counts as its own last
+    token. A group is refused if nothing would be left to attend to.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that

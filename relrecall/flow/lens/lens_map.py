@@ -48,6 +48,9 @@ def lens_map(
     A blank token before that, as before a number, is appended to the prompt. Peaks are sought from the subject's last
     token on.
 
+    Without a subject, they are sought past the opening that all prompts share. A first token that is only a part of a
+    letter is refused. Over many prompts, the table `roles` has the geometric mean rank by the token's role.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         prompt: A prompt, as a text or a chat's messages; a list of prompts; or `Facts`, or anything that

@@ -41,6 +41,11 @@ def extract(
     or under a `Hook`, a temporary folder is used, which lasts as long as the result. A cluster's workers must share
     the cache's folder.
 
+    The default layout stands in the model's chat template, with the date pinned to 26 July 2024 and thinking off. A
+    model with no template gets the turns as plain text. A control token's text in a sentence is read as ordinary
+    text. The plain layout and the `e1` features need sentences in which the subject comes first. On Gemma 2 and OLMo
+    2, "att_h" is taken before the norm that follows attention, and propagation includes that norm.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         examples: `Examples`, `Facts` (one example for each fact and template), or anything that `load_examples`

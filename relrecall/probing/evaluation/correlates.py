@@ -111,6 +111,14 @@ def correlates(
 
     A relation that is a Wikidata property gets the paper's figures, if it is one of its 16, or else the endpoint's.
 
+    Its 1,000 pairs are drawn from the first 20,000 that the endpoint returns, so a larger property's are biased to
+    its storage order; the paper takes 1,000 in a row from a random offset. A figure that runs into the 60-second
+    query limit is left out, with a warning. The main endpoint leaves out scholarly articles, so counts are too low
+    for properties that they use, such as author.
+
+    The TF-IDF covers the words and bigrams that occur in two sentences, without English stop words, and compares at
+    most 2,000 sentences of a relation. On all of FewRel's val_wiki, it gives the paper's column to 1e-4.
+
     Args:
         scores: What `score_relations` returns.
         properties: The property id of each relation that is not itself named like "P26".

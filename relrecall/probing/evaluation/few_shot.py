@@ -51,6 +51,10 @@ def few_shot(
 ) -> FewShot:
     """Measure how well a probe tells relations apart from a few examples of each.
 
+    An episode depends only on the examples, the seed and its number. Of identical prompts, only the first can be
+    drawn. If some relation has too few templates or subjects to keep both apart, all are split by template alone, or
+    failing that by subject alone, or not at all.
+
     Args:
         recall: Labelled examples, as `extract` returns them.
     """

@@ -79,6 +79,10 @@ class Probe(Probed):
 
     It applies to the model that it was fitted on, and to any edited form of that (see `with_model`).
 
+    At every use, it refuses a tokenizer or chat template that gives its `witness` sentence other tokens, and a model
+    whose response to that differs by over 0.001 in float32, 0.02 in float16 or 0.1 in bfloat16, relatively. Any other
+    change goes unnoticed.
+
     Attributes:
         relations: The classes, in order.
         index: [selected]: the selected features, as flat places in `feature_shape`.
@@ -211,6 +215,11 @@ class Probe(Probed):
         look_ahead: bool = ScanOptions.look_ahead,
     ) -> Scan | list[Scan]:
         """Read the probe at every token, in one pass: where is a relation being recalled, and which?
+
+        The heat map shows `p_here` times the probe's probability of the relation. The detector behind `p_here` is
+        fitted on up to 320 sentences, in each of which only one object is marked. A text's last token has no next
+        one, so its threshold is chosen without look-ahead. A recall of 0.9 needs at least 9 held-out objects, and
+        held-out sentences that restate training facts flatter it.
 
         Args:
             text: Any text, for one `Scan`; or a list of texts or `Examples`, for a list of them.

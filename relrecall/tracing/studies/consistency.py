@@ -74,6 +74,10 @@ def consistency(
 
     Where a subject passes the gate in two relations, `controls` also shows whether its maps tell its facts apart.
 
+    A template that spaces its object otherwise than the base one is left out, as no token fits both. A pair whose
+    subject splits into different numbers of tokens gets no similarity. Where the model only begins an object of
+    several tokens, the columns `correct` and `paraphrase_correct` are missing.
+
     Args:
         model: A `Model`, or anything that `load_model` takes.
         facts: `Facts`, or anything that `load_facts` takes. Those with several objects are left out, and counted.
