@@ -75,7 +75,9 @@ class Scores(Result):
         by_answer = [dict(zip(answers, part[..., 1:].unbind(1), strict=True)) for part in found]
         return cls(
             unedited=unedited,
-            **dict(zip(("log_probabilities", "ranks", "top_tokens"), by_answer, strict=True)),
+            log_probabilities=by_answer[0],
+            ranks=by_answer[1],
+            top_tokens=by_answer[2],
             **fields,
         )
 
