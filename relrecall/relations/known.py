@@ -18,7 +18,10 @@ from relrecall.questions.targets import with_target
 
 CHOOSING, TESTING, UNUSED = "choosing", "testing", "unused"
 FEWEST_SUBJECTS = 4
-MORE_KNOWN = "Add facts or templates, try a larger model, or pass only_known=False (--all-facts)."
+MORE_KNOWN = (
+    "Add facts or templates, or open the assistant's turn of a chat. With only_known=False (--all-facts), facts "
+    "that the model gets wrong are used too."
+)
 
 
 class Prompts(NamedTuple):

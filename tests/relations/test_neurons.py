@@ -69,6 +69,12 @@ def test_the_halves_share_no_subject_and_no_template_where_there_are_several(fou
     assert one_known.seen_templates == list(NEURONS)
 
 
+def test_an_edit_at_the_subject_is_in_force_and_is_not_called_idle(planted):
+    blind = planted.with_edits(rr.Replace("resid", 0, torch.zeros(128), token="subject"))
+    result = rr.neurons(blind, relation_facts(), counts=[1], only_known=False)
+    assert not result.warnings and result.overall["own"].abs().max() < 1
+
+
 def test_random_sets_have_as_many_in_each_layer():
     drawn = _random_like(np.array([(2, 0), (0, 1), (2, 5), (2, 3)]), 4, np.random.default_rng(0))
     assert [layer for layer, _ in drawn] == [0, 2, 2, 2] and len(set(drawn)) == 4

@@ -49,6 +49,7 @@ def test_each_outcome_comes_in_the_layer_that_was_planted(found):
     assert found.layers[OUTCOMES].to_numpy().tolist() == np.eye(3).tolist()
     assert found.layers["control"].tolist() == [0, 0, 0] and found.layers["lead"].tolist() == [0, 1, 0]
     assert 0.5 < found.layers["relation_moved_low"][1] < 0.8  # eight subjects, however many pairs
+    assert (found.layers["lead_high"] - found.layers["lead_low"] > 0.3).all()
     ways = found.curves.query("layer == 1").set_index(["donor", "recipient"])["relation_moved"]
     assert ways.to_dict() == dict.fromkeys(itertools.permutations(NEURONS, 2), 1)
     assert found.others.query("state == 'control'")["tokens"].tolist() == ["", "'</s>' (96)", "'</s>' (96)"]

@@ -13,8 +13,7 @@ from relrecall.datasets.facts import with_one_object
 from relrecall.errors import RelrecallError, require_count, warn
 from relrecall.experiments.scores import TARGET
 from relrecall.models.analysis import analysis
-from relrecall.models.load import ModelLike, load_model
-from relrecall.models.model import runner_of
+from relrecall.models.load import ModelLike, load_runner
 from relrecall.network.editing.edits import Ablate
 from relrecall.network.editing.positions import SINK
 from relrecall.network.runner import Runner
@@ -64,8 +63,7 @@ def neurons(
     """
     require_count(0, seed=seed)
     require_count(random_sets=random_sets)
-    model = load_model(model)
-    runner = runner_of(model)
+    runner = load_runner(model)
     runner.require("patches", "Finding neurons")
     runner.warn_of_rounding("falls")
     steps = _steps(counts, runner.n_layers * (width := _width(runner)))
@@ -77,7 +75,7 @@ def neurons(
     return Neurons(
         settings=prompts.settings | {"counts": steps, "random_sets": random_sets, "seed": seed},
         facts=table,
-        neurons=top.assign(writes=tokens_written(model, top)),
+        neurons=top.assign(writes=tokens_written(runner, top)),
         trials=_tested(prompts, table[table["half"] == TESTING], top, steps, random_sets, width, seed),
     )
 

@@ -165,11 +165,11 @@ class Transplant(Result):
         values = {outcome: self._is(outcome) for outcome in (*OUTCOMES, OTHER)} | {
             CONTROL: self._is(MOVED, CONTROL)
         }
-        values["lead"] = values[MOVED] - values[CONTROL]
         means = {
-            name: clustered_mean(*by_both_subjects(own[pairs.index], pairs), is_share=name != "lead")
+            name: clustered_mean(*by_both_subjects(own[pairs.index], pairs), is_share=True)
             for name, own in values.items()
         }
+        means["lead"] = _difference(means[MOVED], means[CONTROL])
         return _columns(means).assign(pairs=len(pairs)).rename_axis("layer").reset_index()
 
     @property
@@ -235,6 +235,14 @@ def by_both_subjects(values: np.ndarray, pairs: pd.DataFrame) -> tuple[np.ndarra
     Each pair stands once for each of its subjects. That halves a subject's total, so the variance is taken four times.
     """
     return np.concatenate([values, values]), [[*pairs["donor_subject"], *pairs["recipient_subject"]]] * 4
+
+
+def _difference(first: Mean, second: Mean) -> Mean:
+    """Of two shares, with Newcombe's interval, which has width even where no pair differs."""
+    value = first.value - second.value
+    below = np.hypot(first.value - first.low, second.high - second.value)
+    above = np.hypot(first.high - first.value, second.value - second.low)
+    return Mean(value, value - below, value + above, first.observations)
 
 
 def _of_heads(trials: pd.DataFrame) -> pd.DataFrame:
