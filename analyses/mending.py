@@ -10,11 +10,16 @@ from common import folder, keep, model_of, tracing_flags
 
 import relrecall as rr
 
-RELATIONS = ["P27", "P495", "P740", "P1376"]  # of the consistency paper's seven
-ASKED = 250  # facts of each, unless --per-relation says otherwise
+RELATIONS = [
+    "P27",
+    "P1376",
+    "P103",
+    "P178",
+]  # two of the consistency paper's, and two that small models know better
+ASKED = 200  # facts of each, unless --per-relation says otherwise
 OTHER = "another subject"
 
-flags = tracing_flags(__doc__, paraphrases=3, seed=0)
+flags = tracing_flags(__doc__, known=40, paraphrases=3, seed=0)
 relations = RELATIONS if flags.data == "pararel" else None
 facts = rr.load_facts(flags.data, relations=relations, per_relation=flags.per_relation or ASKED)
 model, generator = model_of(flags), np.random.default_rng(flags.seed)
@@ -36,6 +41,7 @@ known["base"] = [facts.templates[relation][0] for relation in known["relation"]]
 known = known[[row.object.lower() not in row.subject.lower() for row in known.itertuples()]]
 if flags.threshold >= 0:
     known = known[ask(known["base"], known["subject"], known["object"]).score().with_no_edit("rank") == 1]
+known = known.sample(frac=1, random_state=flags.seed).groupby("relation").head(flags.known)
 known = known[known.groupby("relation")["object"].transform("nunique") > 1]
 paraphrases = [
     generator.permutation(facts.templates[name][1:])[: flags.paraphrases] for name in known["relation"]
@@ -80,7 +86,16 @@ names_another = [  # it says the start of one of the relation's objects, and not
     len(pair.says) > 2 and any(name.startswith(pair.says) for name in facts.objects[pair.relation])
     for pair in pairs.itertuples()
 ]
-groups = {"all": pairs, "names another answer": pairs[names_another], **dict(iter(pairs.groupby("relation")))}
+is_akin = np.array(
+    [name in facts.objects[other] for name, other in zip(pairs["object"], unlike["relation"], strict=True)]
+)
+groups = {
+    "all": pairs,
+    "names another answer": pairs[names_another],
+    "the other relation has such answers": pairs[is_akin],
+    "the other relation has none": pairs[~is_akin],
+    **dict(iter(pairs.groupby("relation"))),
+}
 rows = [
     (
         *(group, len(own), own["subject"].nunique(), source),

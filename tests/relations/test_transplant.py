@@ -57,11 +57,11 @@ def test_each_outcome_comes_in_the_layer_that_was_planted(found):
 
 
 def test_every_subject_gives_as_often_as_it_takes_whatever_the_order(found, planted):
-    pairs = found.pairs
+    pairs = found.pairs.drop(columns="control")
     assert (
         set(pairs["donor_subject"].value_counts()) == set(pairs["recipient_subject"].value_counts()) == {12}
     )
-    backwards = rr.transplant(planted, relation_facts()[::-1]).pairs
+    backwards = rr.transplant(planted, relation_facts()[::-1]).pairs.drop(columns="control")
     assert set(backwards.itertuples(index=False)) == set(pairs.itertuples(index=False))
 
 
