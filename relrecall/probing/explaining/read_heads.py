@@ -16,13 +16,13 @@ from relrecall.questions.resuming import Run
 def heads_read_by(probe: Probe, model: Model, run: Run, questions: Sequence[Question]) -> dict[str, Heads]:
     """Each relation's heads, by their mean HeadScore on some facts' questions, in the probe's own wording."""
     asked = tuple(cast(Fact, question.fact) for question in questions)
-    templates = {
+    templates: dict[str, tuple[str, ...]] = {
         fact.relation: (question.template,)
         for fact, question in zip(asked, questions, strict=True)
         if fact.prompt is None
     }
     objects = objects_by_relation(asked)
-    facts = Facts(asked, dict.fromkeys(objects, ()) | templates, objects)
+    facts = Facts(asked, {name: templates.get(name, ()) for name in objects}, objects)
     wording, features = probe.wording, [probe.feature]
     recall = extract(model, facts, features=features, cache=run.cache, client=run.client, **vars(wording))
     scores = true_head_scores(probe, recall)

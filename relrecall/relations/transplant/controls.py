@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from relrecall.datasets.templates import fill
 from relrecall.errors import RelrecallError
@@ -24,7 +25,8 @@ NEUTRAL = (
 
 
 def control_texts(given: Sequence[str] | None) -> list[str]:
-    texts = list(NEUTRAL) if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    given = NEUTRAL if given is None else given
+    texts: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     for text in texts:
         if not isinstance(text, str) or text.count("[X]") != 1 or "[Y]" in text:
             raise RelrecallError(

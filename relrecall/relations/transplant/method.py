@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -79,7 +80,8 @@ def transplant(
     table["half"] = halves(table[table["known"]], seed).reindex(table.index, fill_value=UNUSED)
     prompts = _with_ends(prompts, table.index[table["known"]])
 
-    settings, of_heads = prompts.settings | {"donors": donors, "controls": texts, "seed": seed}, {}
+    settings = prompts.settings | {"donors": donors, "controls": texts, "seed": seed}
+    of_heads: dict[str, Any] = {}
     if by_heads:
         test = HeadTest(prompts, table, pairs, seed)
         of_heads, head_settings = test.run(model, heads, search, counts, random_sets)
@@ -100,17 +102,18 @@ def _by_layer(prompts: Prompts, pairs: pd.DataFrame, controls: list[Question]) -
         DONOR: prompts.ask(pairs["donor_row"]).read("resid", token=END),
         CONTROL: prompts._replace(questions=controls).ask(range(len(pairs))).read("resid", token=END),
     }
+    variants = {
+        (source, layer): Replace("resid", layer, state[:, layer], token=END)
+        for source, state in states.items()
+        for layer in range(prompts.run.runner.n_layers)
+    }
     scores = prompts.ask(pairs["recipient_row"]).score(
-        {
-            (source, layer): Replace("resid", layer, state[:, layer], token=END)
-            for source, state in states.items()
-            for layer in range(prompts.run.runner.n_layers)
-        },
+        variants,
         answers={outcome: list(pairs[outcome]) for outcome in OUTCOMES[1:]},
     )
     is_said = [scores.is_top(answer).ravel() == 1 for answer in (TARGET, *OUTCOMES[1:])]
     return pd.DataFrame(
-        [(pair, *key) for pair in pairs.index for key in scores.variants], columns=["pair", "state", "layer"]
+        [(pair, *key) for pair in pairs.index for key in variants], columns=["pair", "state", "layer"]
     ).assign(
         outcome=np.select(is_said, OUTCOMES, OTHER),
         top_token=[scores.token_texts[token] for token in scores.top_tokens[TARGET].flatten().tolist()],

@@ -207,7 +207,8 @@ class Transplant(Result):
         yield Note(
             f"In {counted(curves['recipients'].max(), 'recipient')}, some heads' outputs at the last token were "
             "replaced by their mean over the donor's relation. That mean, and any search, used only the other half of "
-            f"the subjects. Random sets have as many heads in each layer. {' '.join(self._head_findings)}"
+            f"the subjects. A recipient counts once for each relation that it is given. "
+            f"Random sets have as many heads in each layer. {' '.join(self._head_findings)}"
         )
         lines = [
             _lines(own, {MOVED: f"{ORIGINS[origin]} heads", "random": f"random, like {ORIGINS[origin]}"})
