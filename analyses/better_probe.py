@@ -1,7 +1,7 @@
 """Beyond the paper: every probe on the same episodes, against the paper's on rescaled features."""
 
 import pandas as pd
-from common import folder, in_percent, probing_flags, recall_of, show, subject_first
+from common import folder, in_percent, keep, probing_flags, recall_of, subject_first
 
 import relrecall as rr
 
@@ -42,5 +42,5 @@ for task, (recall, n_way, k_shot) in tasks.items():
         rows.append(("lead", probe, task, *result.difference(results["adam-scaled"])))
 table = pd.DataFrame(rows, columns=["measure", "probe", "task", "value", "low", "high"])
 texts = in_percent(table.set_index(["measure", "probe", "task"]), "value").unstack("task", sort=False)
-show(flags, "better_probe", "Accuracy: %", texts.loc["accuracy"])
-show(flags, "better_probe", "Lead: over adam-scaled, in points, paired", texts.loc["lead"])
+keep(flags, "better_probe", "Accuracy: %", texts.loc["accuracy"])
+keep(flags, "better_probe", "Lead: over adam-scaled, in points, paired", texts.loc["lead"])

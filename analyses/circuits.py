@@ -1,7 +1,7 @@
 """Each relation's circuit, and beside it the heads that a probe reads, on the same prompts of known facts."""
 
 import pandas as pd
-from common import folder, model_of, show, tracing_flags
+from common import folder, keep, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -22,10 +22,10 @@ options = {"counts": counts, "seed": flags.seed, "only_known": only_known, "rand
 
 own = rr.circuit(model, facts, **options)
 own.report(folder(flags, "circuits/search"))
-show(flags, "circuits", "Relations: the effect of all heads", own.relations)
-show(flags, "circuits", "Heads: the search's", own.heads[own.heads["rank"] <= 8])
-show(flags, "circuits", "Curves: by relation", own.curves[own.curves["heads"] == 8].set_index("relation").T)
-show(flags, "circuits", "Transfer: with the overlap", own.transfer.merge(own.overlap).query("heads == 8"))
+keep(flags, "circuits", "Relations: the effect of all heads", own.relations)
+keep(flags, "circuits", "Heads: the search's", own.heads[own.heads["rank"] <= 8])
+keep(flags, "circuits", "Curves: by relation", own.curves[own.curves["heads"] == 8].set_index("relation").T)
+keep(flags, "circuits", "Transfer: with the overlap", own.transfer.merge(own.overlap).query("heads == 8"))
 
 # The probe sees only the facts that choose the heads, in all their templates.
 halves = own.facts.set_index(["relation", "subject"])["half"].to_dict()
@@ -44,10 +44,10 @@ for mean_over in ("relation", "all"):
     )
     result.report(folder(flags, name))
     listed = [heads[heads["rank"] <= 8].drop(columns="rank") for heads in (result.heads, result.found)]
-    show(flags, name, f"Effects: mean_over={mean_over}", result.relations)
-    show(flags, name, "Heads: the probe's", listed[0])
-    show(flags, name, "Shared: by the probe's 8 and the search's", pd.merge(*listed))
-    show(flags, name, "Overall: the probe's heads", result.overall.set_index("heads").T)
-    show(
+    keep(flags, name, f"Effects: mean_over={mean_over}", result.relations)
+    keep(flags, name, "Heads: the probe's", listed[0])
+    keep(flags, name, "Shared: by the probe's 8 and the search's", pd.merge(*listed))
+    keep(flags, name, "Overall: the probe's heads", result.overall.set_index("heads").T)
+    keep(
         flags, name, "Curves: by relation", result.curves[result.curves["heads"] == 8].set_index("relation").T
     )

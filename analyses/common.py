@@ -153,19 +153,17 @@ def folder(flags: argparse.Namespace, name: str) -> Path:
     return path
 
 
-def show(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) -> None:
-    """Print a table, and keep it beside the report as it was printed."""
+def keep(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) -> None:
+    """Print a table, keep it beside the report as it was printed, and write it under any `--tables` as CSV."""
     text = f"{title}\n{table.to_string(float_format='{:.4g}'.format)}\n"
     print(text)
-    (folder(flags, name) / f"{title.partition(':')[0].lower().replace(' ', '_')}.txt").write_text(
-        text, "utf-8"
-    )
-
-
-def keep(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) -> None:
-    """`show` a table, and write it under any `--tables` as a CSV file."""
-    show(flags, name, title, table)
+    stem = title.partition(":")[0].lower().replace(" ", "_")
+    (folder(flags, name) / f"{stem}.txt").write_text(text, "utf-8")
     if flags.tables:
-        stem = f"{Path(flags.model).name}_{title.partition(':')[0].lower().replace(' ', '_')}"
-        (flags.tables / name).mkdir(parents=True, exist_ok=True)
-        table.to_csv(flags.tables / name / f"{stem}.csv", index=False, float_format="%.4g")
+        path = flags.tables / name / f"{Path(flags.model).name}_{stem}.csv"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        only_counts_rows = table.index.names == [None] and table.index.dtype.kind == "i"
+        table.to_csv(path, index=not only_counts_rows, float_format="%.4g")
+
+
+show = keep

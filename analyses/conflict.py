@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pandas as pd
-from common import drawn, folder, model_of, show, tracing_flags
+from common import drawn, folder, keep, model_of, tracing_flags
 
 import relrecall as rr
 from relrecall.datasets.mentions import whole_word_spans
@@ -22,7 +22,7 @@ explained.report(folder(flags, "conflict"))
 heads = [(0, 0)]  # for a model that knows none of the facts
 if explained.direct_effects is not None:
     heads = explained.direct_effects.heads.nlargest(2, "from_rival")
-    show(flags, "conflict", "Heads: those that write most against the rival, from its tokens", heads)
+    keep(flags, "conflict", "Heads: those that write most against the rival, from its tokens", heads)
 if flags.model in AUTHORS_HEADS:
     heads = AUTHORS_HEADS[flags.model]
 else:  # heads are tested on other subjects than those that chose them
@@ -48,5 +48,5 @@ for title, asked, options in (
         for name, own in (("plain", model), ("scaled", scaled))
     }
     shares = pd.concat({name: result.shares for name, result in results.items()}, names=["model", None])
-    show(flags, "conflict", f"{title}: what is followed", shares.droplevel(1))
-    show(flags, "conflict", f"{title} paired: the change", rr.compare(results).differences)
+    keep(flags, "conflict", f"{title}: what is followed", shares.droplevel(1))
+    keep(flags, "conflict", f"{title} paired: the change", rr.compare(results).differences)

@@ -1,6 +1,6 @@
 """Beyond the paper: shuffled labels, a TF-IDF probe, each layer alone, and held-out relations."""
 
-from common import episodes_of, folder, in_percent, probing_flags, show, subject_first
+from common import episodes_of, folder, in_percent, keep, probing_flags, subject_first
 
 import relrecall as rr
 
@@ -12,6 +12,6 @@ for feature, probe in (("att_h", flags.probe), ("z", "dense")):
     result.report(folder(flags, f"controls/{probe}"))
     print(result)
     controls = in_percent(result.controls.set_index("control"), "accuracy").to_frame("accuracy")
-    show(flags, "controls", f"{probe} controls: %", controls)
+    keep(flags, "controls", f"{probe} controls: %", controls)
 layers = in_percent(result.layers.set_index("layer"), "accuracy").to_frame("accuracy")
-show(flags, "controls", "Layers: each alone, with dense on z", layers)
+keep(flags, "controls", "Layers: each alone, with dense on z", layers)

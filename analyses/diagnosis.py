@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import torch
-from common import all_facts, drawn, folder, model_of, show, tracing_flags
+from common import all_facts, drawn, folder, keep, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -73,15 +73,15 @@ for cause, broken in planted.items():
     found[cause] = [*result.counts["facts"], len(subjects) - len(result.facts)]
 print(f"{len(subjects)} of {len(facts)} known facts were broken in each way.")
 matrix = pd.DataFrame(found, index=[*result.counts["cause"], "still right"]).T
-show(flags, name, "Confusion: planted causes against found ones", matrix)
-show(flags, name, "Shares: of each planted cause", (matrix / len(subjects)).map("{:.2f}".format))
+keep(flags, name, "Confusion: planted causes against found ones", matrix)
+keep(flags, name, "Shares: of each planted cause", (matrix / len(subjects)).map("{:.2f}".format))
 
 misses = drawn(single.take(row for row, fact in enumerate(single) if fact not in said), flags.natural)
 wanted = known | set(misses)
 asked = single.take(row for row, fact in enumerate(single) if fact in wanted)
 natural = rr.diagnose(model, asked, subjects=[fact.subject for fact in misses])
 natural.report(folder(flags, f"{name}/natural"))
-show(flags, name, "Natural misses: their causes", natural.counts)
+keep(flags, name, "Natural misses: their causes", natural.counts)
 leading = natural.facts.query("lens_rank == 1 and rank > 1")
 print(
     f"In {len(leading)} the object leads earlier, and in {leading['lens_guessable'].sum()} for a made-up subject too."

@@ -1,6 +1,6 @@
 """Probing paper, Table 8: accuracy by the number of selected features, under both tie rules."""
 
-from common import episodes_of, folder, in_percent, probing_flags, published, show, subject_first
+from common import episodes_of, folder, in_percent, keep, probing_flags, published, subject_first
 
 import relrecall as rr
 
@@ -16,9 +16,9 @@ grid.report(folder(flags, "feature_count"))
 keys = ["n_way", "k_shot", "n_features"]
 ours = in_percent(grid.cells.set_index([*keys, "ties"]), "accuracy").unstack("ties")
 paper = published("probing_accuracy").query("feature == 'att_h'").pivot_table("accuracy", keys, "model")
-show(flags, "feature_count", "Accuracy: % by number of features and tie rule", ours.join(paper))
+keep(flags, "feature_count", "Accuracy: % by number of features and tie rule", ours.join(paper))
 gains = grid.differences.set_index(["n_features", "ties", "against", "n_way", "k_shot"])
-show(
+keep(
     flags,
     "feature_count",
     "Differences: points, paired",

@@ -1,6 +1,6 @@
 """Probing paper, Tables 1 and 9 to 12: few-shot accuracy of the eight features."""
 
-from common import episodes_of, folder, in_percent, probing_flags, published, show, subject_first
+from common import episodes_of, folder, in_percent, keep, probing_flags, published, subject_first
 
 import relrecall as rr
 
@@ -13,6 +13,6 @@ grid = rr.few_shot_grid(
 )
 grid.report(folder(flags, "features"))
 ours = in_percent(grid.cells.set_index(keys).sort_index(), "accuracy").to_frame("here")
-show(flags, "features", "Accuracy: % by feature", ours.join(paper))
+keep(flags, "features", "Accuracy: % by feature", ours.join(paper))
 gains = in_percent(grid.differences.set_index(["feature", "against", "n_way", "k_shot"]), "difference")
-show(flags, "features", "Differences: points, paired", gains.unstack(["n_way", "k_shot"]))
+keep(flags, "features", "Differences: points, paired", gains.unstack(["n_way", "k_shot"]))

@@ -1,6 +1,6 @@
 """Elazar et al.'s three metrics beside their baselines, and how many right answers may need no recall."""
 
-from common import all_facts, folder, in_percent, model_of, show, tracing_flags
+from common import all_facts, folder, in_percent, keep, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -9,9 +9,9 @@ result = rr.knowledge(model_of(flags, bos=True), all_facts(flags))
 result.report(folder(flags, "knowledge"))
 print(result.facts)
 means = result.intervals.query("relation == 'mean over relations'").set_index("metric")
-show(flags, "knowledge", "Metrics: %, as means over relations", in_percent(means, "value").to_frame("value"))
+keep(flags, "knowledge", "Metrics: %, as means over relations", in_percent(means, "value").to_frame("value"))
 baselines = 100 * result.relations[["chance", "commonest"]].mean()
-show(flags, "knowledge", "Baselines: accuracy in %, as means over relations", baselines.to_frame("value"))
+keep(flags, "knowledge", "Baselines: accuracy in %, as means over relations", baselines.to_frame("value"))
 print(
     f"It says {len(result.known(flagged=True))} objects; {len(result.known())} of those answers are not flagged."
 )

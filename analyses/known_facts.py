@@ -1,6 +1,6 @@
 """ROME's averaged maps, and their agreement with subject swaps."""
 
-from common import folder, model_of, show, tracing_flags
+from common import folder, keep, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -17,8 +17,8 @@ result = rr.trace_facts(
 result.report(folder(flags, name))
 print(result)
 summary = result.facts.filter(regex="total_effect|agreement").describe()
-show(flags, name, "Facts: total effects, and the cosine of swap and noise maps", summary)
+keep(flags, name, "Facts: total effects, and the cosine of swap and noise maps", summary)
 peaks = result.maps.loc[
     result.maps.groupby(["corruption", "kind", "role"], sort=False)["indirect_effect"].idxmax()
 ]
-show(flags, name, "Peaks: each role's largest mean indirect effect", peaks)
+keep(flags, name, "Peaks: each role's largest mean indirect effect", peaks)

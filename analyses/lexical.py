@@ -1,7 +1,7 @@
 """Probing paper, Table 3: how far TokenScore follows lexical cues."""
 
 import pandas as pd
-from common import episodes_of, folder, probing_flags, published, recall_of, show
+from common import episodes_of, folder, keep, probing_flags, published, recall_of
 
 import relrecall as rr
 
@@ -14,4 +14,4 @@ ours = pd.DataFrame(
 )
 ours["strong_align"] *= 100
 paper = published("probing_lexical").set_index("model")
-show(flags, "lexical", "Lexical cues: StrongAlign in %", pd.concat([ours, paper]))
+keep(flags, "lexical", "Lexical cues: StrongAlign in %", pd.concat([ours, paper]))

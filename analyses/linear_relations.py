@@ -1,7 +1,7 @@
 """Linear relational embeddings of the factual relations; and are the linear ones those that probes read well?"""
 
 import pandas as pd
-from common import folder, model_of, resampled, show, tracing_flags
+from common import folder, keep, model_of, resampled, tracing_flags
 
 import relrecall as rr
 
@@ -23,13 +23,13 @@ scores.report(folder(flags, name))
 texts = scores.intervals.set_index(["relation", "metric"]).apply(
     lambda row: "{:.2f} ({:.2f} to {:.2f})".format(*row), axis=1
 )
-show(
+keep(
     flags,
     name,
     "Metrics: on GPT-2 XL, the authors have 0.55 for prefix_faithfulness and 0.65 for causality",
     texts.unstack(sort=False) if len(texts) else scores.relations,
 )
-show(flags, name, "Known: facts of each relation", scores.relations[["relation", "asked", "known", "status"]])
+keep(flags, name, "Known: facts of each relation", scores.relations[["relation", "asked", "known", "status"]])
 
 # On templates that it has seen, a probe would only have to recognise the wording.
 reworded = [relation for relation, forms in facts.templates.items() if len(forms) > 1]
@@ -41,7 +41,7 @@ probed = rr.score_relations(
 )
 print(probed)
 both = scores.relations.merge(probed.relations[["relation", "f1"]]).dropna(subset="faithfulness")
-show(
+keep(
     flags,
     name,
     "Both: on the relations that have both",
@@ -56,4 +56,4 @@ correlations = {
     for metric in ("faithfulness", "causality")
     if metric in both
 }
-show(flags, name, "Correlation: Spearman with the probe's F1, over relations", pd.DataFrame(correlations).T)
+keep(flags, name, "Correlation: Spearman with the probe's F1, over relations", pd.DataFrame(correlations).T)

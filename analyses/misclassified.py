@@ -1,7 +1,7 @@
 """Probing paper, Figures 10 and 11: what a probe read where it was wrong, beside a query that it got right."""
 
 import pandas as pd
-from common import episodes_of, folder, probing_flags, recall_of, show
+from common import episodes_of, folder, keep, probing_flags, recall_of
 
 import relrecall as rr
 
@@ -33,4 +33,4 @@ for wrong, error in errors.head(SHOWN).iterrows():
                 "text": why.example.text,
             }
         )
-show(flags, name, "Queries: each error, and then a right answer of the same probe", pd.DataFrame(rows))
+keep(flags, name, "Queries: each error, and then a right answer of the same probe", pd.DataFrame(rows))

@@ -1,6 +1,6 @@
 """Are the heads that a probe reads the heads that write the answer?"""
 
-from common import folder, model_of, probe_of, probing_flags, show
+from common import folder, keep, model_of, probe_of, probing_flags
 
 import relrecall as rr
 
@@ -15,4 +15,4 @@ rank = (
 probe = rr.fit_probe(recall[rank < SUPPORT], scannable=False, **probe_of(flags))
 result = rr.probe_against_model(probe, recall[rank >= SUPPORT])
 result.report(folder(flags, "probe_against_model"))
-show(flags, "probe_against_model", "Correlations: over heads, as means over prompts", result.correlations)
+keep(flags, "probe_against_model", "Correlations: over heads, as means over prompts", result.correlations)

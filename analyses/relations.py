@@ -1,7 +1,7 @@
 """Probing paper, Tables 2 and 4 to 7 and Figure 3: each relation's scores, and what predicts precision."""
 
 import pandas as pd
-from common import episodes_of, folder, in_percent, probing_flags, published, recall_of, show
+from common import episodes_of, folder, in_percent, keep, probing_flags, published, recall_of
 
 import relrecall as rr
 
@@ -16,10 +16,10 @@ print(scores)
 paper, measures = published("probing_relations"), ["precision", "recall", "f1"]
 ours = in_percent(scores.intervals.set_index(["relation", "measure"]), "value").unstack()[measures]
 macro = pd.concat([ours.loc[["macro average"]], paper.groupby("model")[measures].mean()])
-show(flags, "relations", "Macro averages: %", macro)
+keep(flags, "relations", "Macro averages: %", macro)
 ranked = scores.relations.sort_values("f1", ascending=False).set_index("relation")[["name", "k95"]]
 paper_f1 = paper.pivot_table("f1", "relation", "model").add_prefix("f1 ")
-show(flags, "relations", "Relations: %", ranked.join(ours).join(paper_f1))
+keep(flags, "relations", "Relations: %", ranked.join(ours).join(paper_f1))
 
 # The paper prints no coefficients in its text, so these are computed from its tables.
 joined = paper.join(
@@ -29,9 +29,9 @@ columns = ["precision", "output_range", "mean_connections", "tfidf_similarity"]
 spearman = {
     f"spearman {model}": own[columns].corr("spearman")["precision"] for model, own in joined.groupby("model")
 }
-show(
+keep(
     flags,
-    "correlates",
+    "relations",
     "Correlations: with precision",
     found.correlations.set_index("correlate").assign(**spearman),
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from common import folder, mean_of, model_of, probing_flags, resampled, show
+from common import folder, keep, mean_of, model_of, probing_flags, resampled
 from sklearn.metrics import roc_auc_score
 
 import relrecall as rr
@@ -41,7 +41,7 @@ for look_ahead in (False, True):
         "both": mean_of(is_named & is_top),
         "AUROC over all tokens": {"value": roc_auc_score(np.arange(len(pooled)) < len(true), pooled)},
     }
-    show(flags, "scan", f"{title}: over sentences", pd.DataFrame(rows).T)
+    keep(flags, "scan", f"{title}: over sentences", pd.DataFrame(rows).T)
 
     reached = {}
     for name, request in REQUESTS.items():
@@ -59,5 +59,5 @@ for look_ahead in (False, True):
             ),
             (name, "false readings per sentence"): mean_of(counts["false"]),
         }
-    show(flags, "scan", f"{title} by threshold: reached", pd.DataFrame(reached).T[["value", "low", "high"]])
+    keep(flags, "scan", f"{title} by threshold: reached", pd.DataFrame(reached).T[["value", "low", "high"]])
 scan.report(folder(flags, "scan"))

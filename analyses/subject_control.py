@@ -1,7 +1,7 @@
 """Consistency paper, Figure 1's missing control: does a map belong to the fact, or only to its subject?"""
 
 import numpy as np
-from common import folder, model_of, show, tracing_flags
+from common import folder, keep, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -43,12 +43,12 @@ facts = facts.take(row for row, fact in enumerate(facts) if (fact.relation, fact
 study = rr.consistency(model, facts, threshold=flags.threshold, shared_noise=True)
 study.report(folder(flags, name))
 
-show(flags, name, "Comparisons: cosine, with 95% intervals over subjects", study.tables()["control_overview"])
+keep(flags, name, "Comparisons: cosine, with 95% intervals over subjects", study.tables()["control_overview"])
 by_length = study.controls.pivot_table(
     "similarity", "subject_tokens", "comparison", ["mean", "count"], sort=False
 )
-show(flags, name, "Lengths: cosine by the subject's tokens", by_length.sort_index())
-show(
+keep(flags, name, "Lengths: cosine by the subject's tokens", by_length.sort_index())
+keep(
     flags,
     name,
     "Metrics: AUROC against another subject, and against the same one",

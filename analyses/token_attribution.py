@@ -1,6 +1,6 @@
 """Probing paper, Figures 5, 6 and 9: TokenScore beside GxA and attention, summed and per layer."""
 
-from common import episodes_of, folder, probing_flags, recall_of, show
+from common import episodes_of, folder, keep, probing_flags, recall_of
 
 import relrecall as rr
 
@@ -14,4 +14,4 @@ crosses = correct[correct["relation"].isin(["P177", "crosses"])]
 why = episode.explain((crosses if len(crosses) else correct).index[0])
 why.report(folder(flags, "token_attribution"))
 print(why)
-show(flags, "token_attribution", "Top tokens: per layer", why.top_tokens().set_index("layer"))
+keep(flags, "token_attribution", "Top tokens: per layer", why.top_tokens().set_index("layer"))

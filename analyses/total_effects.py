@@ -1,7 +1,7 @@
 """Consistency paper, Figure 5: the total effects of ROME's known facts. Give known_1000.json as --data."""
 
 import pandas as pd
-from common import folder, model_of, resampled, show, tracing_flags
+from common import folder, keep, model_of, resampled, tracing_flags
 
 import relrecall as rr
 
@@ -24,5 +24,5 @@ statistics = {
     "share below zero": lambda rows: (rows["total_effect"] < 0).mean(),
 }
 table = pd.DataFrame({title: resampled(result.facts, "subject", of) for title, of in statistics.items()}).T
-show(flags, name, "Figure 5: the paper has a mean of 0.23", table)
-show(flags, name, "Range: the paper has -0.17 to 0.99", result.facts[["total_effect"]].agg(["min", "max"]))
+keep(flags, name, "Figure 5: the paper has a mean of 0.23", table)
+keep(flags, name, "Range: the paper has -0.17 to 0.99", result.facts[["total_effect"]].agg(["min", "max"]))

@@ -61,7 +61,16 @@ API_PAGES = {  # by the parts of the package that define their names
 }
 FORMULAS = {  # the section that defines each public name's numbers
     "methods.md#intervals": ("interval",),
-    "edits.md#edits": ("Replace", "Ablate", "Steer", "ScaleHeads", "ScaleAttention", "BlockAttention", "AddLowRank", "Hook"),
+    "edits.md#edits": (
+        "Replace",
+        "Ablate",
+        "Steer",
+        "ScaleHeads",
+        "ScaleAttention",
+        "BlockAttention",
+        "AddLowRank",
+        "Hook",
+    ),
     "edits.md#questions": ("ask",),
     "recall-methods.md#what-a-model-knows": ("knowledge",),
     "recall-methods.md#the-logit-lens": ("logit_lens", "lens_map"),
