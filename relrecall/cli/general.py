@@ -54,22 +54,25 @@ def _opening(
     """What the demo asked, and what it found."""
     import pandas as pd
 
-    from relrecall.flow.dissection.story import EMERGES
     from relrecall.probing.explaining.explanation import evidence
-    from relrecall.results.phrases import describe_model
+    from relrecall.results.phrases import decimals, describe_model
 
+    (fact,) = dissection.lens.facts.itertuples()
     findings = {
         f"Which relation does a probe read in {why.example.text!r}, and from which tokens?": (
             f"{why.prediction!r}, with probability {why.probabilities[why.prediction]:.2f}. "
             f"The tokens that speak most for it, in logits: {evidence(why)}."
         ),
         f"After {trace.prompt!r}, what does noise on {trace.subject!r} cost the answer?": (
-            f"The probability of {trace.target!r} goes from {trace.p_clean:.3f} to {trace.p_corrupted:.3f}. "
-            "The causal trace shows which states bring it back."
+            f"The probability of {trace.target!r} goes from {trace.p_clean:.3f} to "
+            f"{trace.p_corrupted:{decimals(trace.p_corrupted)}}. The causal trace shows which states bring it back."
         ),
-        f"After {dissection.lens.facts['prompt'].iloc[0]!r}, when does the answer appear?": (
-            dissection.story[EMERGES]
-        ),
+        f"After {fact.prompt!r}, when does the answer appear?": (
+            f"From layer {fact.first_layer:g} on, {fact.token!r} is the likeliest token."
+            if fact.rank == 1
+            else f"It does not end on top: {fact.token!r} has rank {fact.rank:,}."
+        )
+        + " The dissection follows it through the layers.",
         "Can a probe tell {n_way} relations apart from {k_shot} examples of each?".format_map(few.settings): (
             f"It is right for {few.accuracy:.1%} of other sentences. Shuffled labels give {few.shuffled_accuracy:.1%}, "
             f"and the words alone, without the model, {few.tfidf_accuracy:.1%}."

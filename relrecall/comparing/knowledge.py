@@ -25,7 +25,7 @@ from relrecall.knowledge_scores.result import (
 from relrecall.plurals import counted
 from relrecall.results.pairing import By, pair, shared_rows
 from relrecall.results.result import Page
-from relrecall.views.blocks import Curves, Note
+from relrecall.views.blocks import Curves, Heading, Note
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -82,6 +82,7 @@ class KnowledgeComparison(Paired):
 
     def page(self) -> Page:
         yield from super().page()
+        yield Heading("What the models know")
         yield Note(
             f"All of them know {counted(len(self.known()), 'fact')}: on the first template they say its object "
             "unaided, and nothing gives that answer away."
@@ -91,14 +92,13 @@ class KnowledgeComparison(Paired):
             return
         overall, intervals = self._overall.dropna(subset="value"), self.intervals
         yield Curves(
-            overall[overall["metric"].isin(shown_metrics(first))],
+            overall[overall["metric"].isin(shown_metrics(first))].replace({"metric": {"_": " "}}, regex=True),
             x="model",
             y="value",
             by="metric",
             title=f"What each model knows{over_relations(first)}",
             y_title="share",
-            caption="The models stand in the order given. Top accuracy is the share that a model says unaided. "
-            + ACCURACY_CAPTION,
+            caption=f"The models stand in the order given. {ACCURACY_CAPTION}",
         )
         accuracies = intervals[intervals["metric"] == METRICS[0]]
         by_model = {label: accuracies[accuracies["model"] == label] for label in self.results}

@@ -11,11 +11,14 @@ from relrecall.errors import require_choice
 from relrecall.plurals import counted
 from relrecall.results.intervals import with_interval
 from relrecall.results.pairing import Pairing
-from relrecall.results.phrases import describe_model
+from relrecall.results.phrases import decimals, describe_model, kind_in_words
+from relrecall.results.reports import setting_in_words
 from relrecall.results.result import Page, Result, shared_settings
 from relrecall.views.blocks import Bars, Curves, Heading, Lead, Note, Table
 
-SHOWN_CHARACTERS = 160  # of a setting
+SHOWN_CHARACTERS = 400  # of a setting
+NAMED_DIFFERENCES = 3
+SHOWN_FACTS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -63,6 +66,9 @@ class Paired(Result):
             f"{len(self.unpaired)} results of {' and '.join(models)} are compared on {counted(self.count, 'fact')}, "
             f"paired by {self.settings['by']}. {self._finding}"
         )
+        for name, own in self.own_settings.items():
+            if own.get("edits"):
+                yield Note(f"In {name!r}, {setting_in_words('edits', own['edits'])}.")
         if any(self.unpaired.values()):
             counts = ", ".join(f"{count:,} of {name}" for name, count in self.unpaired.items() if count)
             yield Note(f"Facts that another result lacks are left out: {counts}.", warning=True)
@@ -76,18 +82,13 @@ class Paired(Result):
             caption=f"The baseline is {self._first!r}.{intervals * bool(self.differences['low'].notna().any())}",
         )
         yield self._bars() if self.curves is None else self._overlaid(self.curves)
-        changed = self.most_changed().query("difference != 0")
-        if self.count > 1 and len(changed):
-            yield Heading("The facts that changed most")
-            yield Table(
-                changed.drop(columns="measure"),
-                caption=f"The measure is {changed['measure'].iloc[0]!r}. Facts that did not change are not listed.",
-            )
+        if self.count > 1:
+            yield from self._changed_facts()
         if any(self.own_settings.values()):
             yield Heading("The settings that differ")
             texts = {
                 name: {
-                    key: textwrap.shorten(str(value), SHOWN_CHARACTERS, placeholder=" ...")
+                    key: textwrap.shorten(setting_in_words(key, value), SHOWN_CHARACTERS, placeholder=" ...")
                     for key, value in own.items()
                 }
                 for name, own in self.own_settings.items()
@@ -104,16 +105,59 @@ class Paired(Result):
         return next(iter(self.unpaired))
 
     @property
+    def _notable(self) -> pd.DataFrame:
+        """The `differences` that may be more than chance: a probability's first, and then the clearest.
+
+        Without intervals, all that are not zero count, and the largest against their own size come first.
+        """
+        table = self.differences
+        size, width = table["difference"].abs(), table["high"] - table["low"]
+        if width.isna().all():
+            is_clear, width = size > 0, table[["baseline", "value"]].abs().max(axis=1)
+        else:
+            is_clear = (table["low"] > 0) | (table["high"] < 0)
+        order = pd.DataFrame({"leads": table["measure"].str.startswith("probability"), "size": size / width})
+        return table.loc[order[is_clear].sort_values(["leads", "size"], ascending=False, kind="stable").index]
+
+    @property
     def _finding(self) -> str:
-        measure = self.differences["measure"].iloc[0]
-        rows = self.differences[self.differences["measure"] == measure].head(4).itertuples()
-        changes = [
-            f"{with_interval(row.difference, (row.low, row.high), '+.3f')} for {row.result!r}"
-            + (f", on the {counted(row.count, 'fact')} that both measure" if row.count < self.count else "")
-            for row in rows
-        ]
-        difference = "mean difference" if self.count > 1 and "peak" not in measure else "difference"
-        return f"Against {self._first!r}, the {difference} in {measure!r} is {', and '.join(changes)}."
+        notable, total = self._notable, counted(len(self.differences), "difference")
+        has_intervals = self.differences["low"].notna().any()
+        if notable.empty:
+            first = self._change(next(self.differences.itertuples()))
+            return (
+                f"No difference from {self._first!r} has a 95% interval that excludes zero: {first}."
+                if has_intervals
+                else f"No measure differs from {self._first!r}."
+            )
+        changes = "; ".join(map(self._change, notable.head(NAMED_DIFFERENCES).itertuples()))
+        how_many = f"Of {total}, {counted(len(notable), 'has', 'have')} a 95% interval that excludes zero."
+        return (
+            f"Against {self._first!r}, {changes}. {how_many if has_intervals else 'There are no intervals.'}"
+        )
+
+    def _change(self, row: Any) -> str:
+        """A row of `differences` in words."""
+        style = decimals(max(abs(row.baseline), abs(row.value)))
+        return (
+            f"{row.measure!r} goes from {row.baseline:{style}} to {row.value:{style}} in {row.result!r}, a difference "
+            f"of {with_interval(row.difference, (row.low, row.high), f'+{style}')}"
+            + (f" on the {counted(row.count, 'fact')} that both measure" if row.count < self.count else "")
+        )
+
+    def _changed_facts(self) -> Page:
+        """By the first measure that the lead names, if facts have it."""
+        changed = self.facts.query("difference != 0")
+        measures = [*self._notable["measure"], *changed["measure"]]
+        if measure := next((name for name in measures if (changed["measure"] == name).any()), None):
+            n_changed, n_rows = ((rows["measure"] == measure).sum() for rows in (changed, self.facts))
+            rows = self.most_changed(n_changed, measure=measure)
+            unit = "fact" if len(self.unpaired) == 2 else "comparison"
+            caption = f"The measure is {measure!r}. It changed in {n_changed:,} of {counted(n_rows, unit)}."
+            if measure.startswith("blocking"):
+                caption += " A value is a fact's change divided by the mean probability, so it may pass -1."
+            yield Heading("The facts that changed most")
+            yield Table(rows.drop(columns="measure"), rows=SHOWN_FACTS, caption=caption)
 
     def _bars(self) -> Bars:
         table = self.differences
@@ -123,24 +167,30 @@ class Paired(Result):
         return Bars(
             list(means.index),
             dict(means.items()),
-            title=f"{self.settings['kind']}: each measure",
+            title=f"{kind_in_words(self.settings['kind'])}: each measure",
             y_title="mean over facts" if self.count > 1 else "value",
             caption="The table above gives the differences.",
         )
 
     def _overlaid(self, curves: pd.DataFrame) -> Curves:
         by_layer = curves.groupby("result")["layer"].max().nunique() == 1
-        lines = (curves["result"] + ": " + curves["curve"]).str.removesuffix(": ")
+        quantity = self.settings["curves"].removeprefix("log10 of ")
+        if is_log := quantity != self.settings["curves"]:  # the axis shows the quantity itself
+            curves = curves.assign(
+                **{name: 10 ** curves[name].clip(lower=0) for name in ("value", "low", "high")}
+            )
         return Curves(
-            curves.assign(line=lines),
+            curves,
             x="layer" if by_layer else "depth",
             y="value",
-            by="line",
-            title=f"{self.settings['kind']}, on the same fact{'s' * (self.count > 1)}",
+            by="curve",
+            dash_by="result",
+            title=f"{kind_in_words(self.settings['kind'])}, on the same fact{'s' * (self.count > 1)}",
             x_title="layer" if by_layer else "relative depth (0 is the first layer, 1 the last)",
-            y_title=self.settings["curves"],
-            caption="Each line is a mean over facts. Its bars are its own 95% intervals, which may overlap where the "
-            "paired differences in the table are clear."
+            y_title=quantity,
+            log_y=is_log,
+            caption=f"Each line is a {'geometric ' * is_log}mean over facts. Its bars are its own 95% intervals, which "
+            "may overlap where the paired differences in the table are clear."
             if self.count > 1
             else "There is one fact, so there are no intervals.",
         )

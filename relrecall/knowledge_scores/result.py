@@ -22,7 +22,7 @@ from relrecall.results.intervals import (
 from relrecall.results.pairing import Measures, facts_in
 from relrecall.results.phrases import describe_framing, describe_model, share_of
 from relrecall.results.result import Page, Result
-from relrecall.views.blocks import Bars, Heading, Headline, Histograms, Lead, Note, Table
+from relrecall.views.blocks import Bars, Heading, Headline, Lead, Note, Table
 
 Criterion = Literal["top", "candidate"]
 Templates = Literal["first", "all", "any"]
@@ -31,6 +31,13 @@ FLAGS = ["in_subject", "in_context", "guessable"]
 ALL_RELATIONS = "mean over relations"
 SHOWN_RELATIONS = 50
 SHOWN_ANSWERS = 8
+RANKS = {
+    "1": 1,
+    "2 to 10": 10,
+    "11 to 100": 100,
+    "101 to 1,000": 1000,
+    "over 1,000": math.inf,
+}  # each one's worst
 TILES = {
     "accuracy": "accuracy among candidates",
     "consistency": "consistency among candidates",
@@ -81,7 +88,10 @@ class Knowledge(Result):
             )
             for relation, (mean, count) in groups.iterrows():
                 rows.append((relation, metric, mean, *wilson_interval(mean, count, NORMAL_QUANTILE)))
-            interval = _interval_over_relations(facts, metric) if len(groups) else UNDEFINED
+            interval = (
+                Interval(*rows[-1][3:]) if len(groups) == 1 else UNDEFINED
+            )  # then it is that relation's
+            interval = _interval_over_relations(facts, metric) if len(groups) > 1 else interval
             rows.append((ALL_RELATIONS, metric, groups["mean"].mean(), *interval))
         return pd.DataFrame(rows, columns=["relation", "metric", "value", "low", "high"])
 
@@ -164,7 +174,7 @@ class Knowledge(Result):
             by_metric,
             list(self.relations["relation"]),
             "What the model knows of each relation",
-            f"Top accuracy is the share for which the model says the object unaided. {ACCURACY_CAPTION}",
+            ACCURACY_CAPTION,
         )
         yield Table(
             self.relations.drop(columns=[metric for metric in METRICS if metric not in metrics]),
@@ -172,12 +182,13 @@ class Knowledge(Result):
             caption="The same, with the numbers of facts and templates.",
         )
         if len(first) > 1:
-            yield Histograms(
-                {"": {"": np.log10(first["rank"])}},
+            yield Bars(
+                list(RANKS),
+                {"": pd.cut(first["rank"], [0, *RANKS.values()]).value_counts(sort=False)},
                 title="Rank of the object's token that is read, on the first template",
-                x_title="log10 of the rank (0 is the top prediction)",
+                x_title="rank",
                 y_title="facts",
-                caption="Among all tokens, not only the relation's objects: 1 is rank 10, and 2 is rank 100.",
+                caption="Among all tokens, not only the relation's objects. Rank 1 is the top prediction.",
             )
         yield from _answer_tables(first)
 

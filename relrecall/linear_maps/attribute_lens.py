@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from relrecall.results.peaks import name_tokens
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import HeatMaps, Lead, Map, Table
@@ -32,7 +33,7 @@ class AttributeLens(Result):
             f"state of {self.text!r}. {self._finding}"
         )
         grid = self.cells.pivot(index="position", columns="layer")
-        tokens = list(grid["token"][0])
+        tokens = name_tokens(list(grid["token"][0]), str)
         yield HeatMaps(
             [
                 Map(

@@ -115,15 +115,13 @@ def _figure(result: Any, figure: int | str) -> Any:
 
 
 def _picture(block: Any, title: str | None, format_name: str, width: str | float | None) -> bytes:
-    from relrecall.views.pictures.files import pictures  # slow to import
+    from relrecall.views.pictures.files import picture  # slow to import
 
     if not has_picture(block):
         raise RelrecallError(
             "This figure is plotly's own. Use its write_image, or build the page from relrecall.blocks."
         )
-    (content,), missing = pictures(
-        block if title is None else replace(block, title=title), [format_name], width
-    )
+    content, missing = picture(block if title is None else replace(block, title=title), format_name, width)
     if missing and format_name != "svg":
         warn(
             f"No installed font has {missing[:10]!r}, which will show as boxes. Export SVG, which leaves text to the "

@@ -1,6 +1,7 @@
 """Where values are largest, with their near ties, so that no page names the edge of a plateau as its peak."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -103,10 +104,11 @@ def outlined(panel: Map) -> Map:
     return replace(panel, marked=(peak.place[0], peak.place[1])) if peak.value > 0 else panel
 
 
-def name_tokens(tokens: Sequence[str]) -> list[str]:
-    """Each in quotes, with its position if it recurs."""
+def name_tokens(tokens: Sequence[str], write: Callable[[str], str] = repr) -> list[str]:
+    """Each with its position if it recurs. By default in quotes, for a sentence; `write=str` labels a map's rows."""
+    counts = Counter(token.strip() for token in tokens)
     return [
-        repr(token) + (f" (token {place})" if tokens.count(token) > 1 else "")
+        write(token) + (f" (token {place})" if counts[token.strip()] > 1 else "")
         for place, token in enumerate(tokens)
     ]
 

@@ -1,12 +1,38 @@
 """Words that several pages share."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from relrecall.plurals import counted
 
 SHOWN_COMMIT_CHARACTERS = 10
+TITLES = {  # where a class's name in words would not do
+    "Ablation": "Head ablation",
+    "Check": "Check of the model",
+    "Comparison": "Causal traces, compared",
+    "Conflict": "Context against memory",
+    "Consistency": "Consistency study",
+    "Correlates": "Correlates of precision",
+    "Explanation": "A probe's answer, explained",
+    "FewShot": "Few-shot probe",
+    "Grid": "Few-shot grid",
+    "Head": "One attention head",
+    "HeadComparison": "Probe against model",
+    "Knockout": "Attention knockout",
+    "KnowledgeComparison": "Knowledge, compared",
+    "KnownFacts": "Causal traces of many facts",
+    "LRE": "Linear relational embedding",
+    "LREScores": "Linear relations",
+    "Scores": "Answers under edits",
+    "Trace": "Causal trace",
+}
+
+
+def kind_in_words(kind: str) -> str:
+    """From the name of a result's class."""
+    return TITLES.get(kind) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", kind).capitalize()
 
 
 def describe_model(settings: Mapping[str, Any]) -> str:

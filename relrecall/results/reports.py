@@ -1,7 +1,5 @@
 """Results as a folder: one page, with each result's saved form and tables."""
 
-import re
-import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,29 +10,15 @@ import pandas as pd
 from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError
 from relrecall.results.archive import FILE_NAME, archive_bytes
+from relrecall.results.edit_words import describe_edits
 from relrecall.results.hybrids import hybrid_notes
 from relrecall.results.overwriting import PAGE_NAME, EarlierReport, checksum, sealed
+from relrecall.results.phrases import kind_in_words
 from relrecall.runs.files import require_no_overwrite, write_whole
 from relrecall.views.blocks import Lead, Note, Table
 from relrecall.views.markup import Downloads, document
 from relrecall.views.names import Section
 from relrecall.views.spreadsheets import csv_bytes
-
-SHOWN_SETTING_CHARACTERS = 400
-TITLES = {  # where a class's name in words would not do
-    "Ablation": "Head ablation",
-    "Comparison": "Causal traces compared",
-    "Consistency": "Consistency study",
-    "Correlates": "Correlates of precision",
-    "Explanation": "A probe's answer, explained",
-    "FewShot": "Few-shot probe",
-    "Grid": "Few-shot grid",
-    "HeadComparison": "Probe against model",
-    "KnownFacts": "Causal traces of many facts",
-    "LRE": "Linear relational embedding",
-    "LREScores": "Linear relations",
-    "Trace": "Causal trace",
-}
 
 
 def write_report(
@@ -86,9 +70,9 @@ def identifier(title: str) -> str:
 
 
 def whole_page(result: Any) -> list[Any]:
-    """With relations by name, the warnings before any number but the lead's, and the settings last."""
+    """With relations by name, the edits and warnings before any number but the lead's, and the settings last."""
     facts = [
-        (name, textwrap.shorten(str(value), SHOWN_SETTING_CHARACTERS) if name == "edits" else str(value))
+        (name, setting_in_words(name, value))
         for name, value in (result.settings | result.versions).items()
         if value is not None
     ]
@@ -97,14 +81,25 @@ def whole_page(result: Any) -> list[Any]:
         replace(block, frame=with_relation_names(block.frame, result)) if isinstance(block, Table) else block
         for block in result.page()
     ]
+    edits = result.settings.get("edits")
     n_leads = int(bool(page) and isinstance(page[0], Lead))
     return [
         *page[:n_leads],
+        *([Note(f"The model is edited: {describe_edits(edits)}.")] if edits else []),
         *(Note(message, warning=True) for message in result.warnings),
         *page[n_leads:],
         *hybrid_notes(result.settings),
         Table(provenance, rows=len(facts), folded_under="Settings and versions"),
     ]
+
+
+def setting_in_words(name: str, value: Any) -> str:
+    """A setting may hold another model's settings."""
+    if name == "edits" and not isinstance(value, str):
+        return describe_edits(value or ())
+    if isinstance(value, Mapping) and "model" in value:
+        return ", ".join(f"{key}: {setting_in_words(key, own)}" for key, own in value.items())
+    return str(value)
 
 
 def with_relation_names(frame: pd.DataFrame, result: Any) -> pd.DataFrame:
@@ -123,8 +118,9 @@ def with_relation_names(frame: pd.DataFrame, result: Any) -> pd.DataFrame:
 
 def _title(results: Mapping[str, Any], given: str) -> str:
     main = next(iter(results.values()))
-    kind = type(main).__name__
-    in_words = TITLES.get(kind) or re.sub(r"(?<=[a-z])(?=[A-Z])", " ", kind).capitalize()
+    in_words = kind_in_words(type(main).__name__)
+    if type(main).__name__ == "Paired":
+        in_words = f"{kind_in_words(main.settings['kind'])}, compared"
     names = [given] if given else [heading or in_words for heading in results]
     model = str(main.settings.get("model", "")).rpartition("/")[2]
     return ", ".join(names[:2]) + (" and more" if len(names) > 2 else "") + (f": {model}" if model else "")

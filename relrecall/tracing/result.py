@@ -432,9 +432,11 @@ def _map(result: Trace, label: str, at_subject: bool) -> Map:
     if result.kind == "head":
         return outlined(Map(result.indirect_effect.T, title))
     first = next((row for row, token in enumerate(result.rows) if token >= result.subject_tokens[0]), 0)
-    labels = []
+    labels, shown = [], [result.tokens[token].strip() for token in result.rows[first:]]
     for token in result.rows[first:]:
         text = result.tokens[token] or "\N{HORIZONTAL ELLIPSIS}"  # it holds the rest of a letter
+        if text.strip() and shown.count(text.strip()) > 1:
+            text += f" (token {token})"
         labels.append(f"{text} *" if token in result.subject_tokens else text)
     panel = Map(result.indirect_effect[first:], title, labels)
     if result.total_effect <= 0:

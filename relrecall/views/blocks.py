@@ -108,6 +108,7 @@ class HeatMaps:
         per_row: The most panels side by side.
         digits: A format, such as ".2f", that writes each cell's value in it.
         limit: The size at which colour is full. By default the largest value's.
+        ranks: Whether the values are ranks. Colour is then full at rank 1, and fades with each tenfold rank.
         caption: How to read it.
     """
 
@@ -121,6 +122,7 @@ class HeatMaps:
     per_row: int = 3
     digits: str = ""
     limit: float | None = None
+    ranks: bool = False
     caption: str = ""
 
 
@@ -133,7 +135,8 @@ class Curves:
         x: The column along the horizontal axis.
         y: The column along the vertical axis.
         title: The figure's title.
-        by: A column whose values each get a line.
+        by: A column whose values each get a line, of its own colour.
+        dash_by: A column whose values each get a line too, of its own dash.
         x_title: The horizontal axis's title; by default its column's name.
         y_title: The same for the vertical axis.
         x_ticks: Where the horizontal axis is marked.
@@ -148,6 +151,7 @@ class Curves:
     y: str
     title: str
     by: str | None = None
+    dash_by: str | None = None
     x_title: str = ""
     y_title: str = ""
     x_ticks: Sequence[float] | None = None

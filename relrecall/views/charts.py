@@ -17,16 +17,20 @@ from relrecall.views.layout import (
     Spacing,
     bar_series,
     bins_of,
+    colour_of,
     curve_series,
     lies_flat,
     longest,
+    number,
+    readings,
     shortened,
     spacing_of,
 )
-from relrecall.views.style import CHARACTER, LINE, UPLOAD_BUTTON, WIDE, finish, label, n_lines
+from relrecall.views.style import CHARACTER, LINE, UPLOAD_BUTTON, WIDE, finish, hover, label, n_lines
 
 PANEL_HEIGHT, NARROWEST_PANEL = 220, 260
 MARKERS = ("circle", "square", "diamond", "triangle-up", "x", "triangle-down", "cross", "star")
+DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
 
 
 def is_figure(block: object) -> bool:
@@ -55,15 +59,24 @@ def _error_bars(series: Series) -> dict[str, Any] | None:
 def _curves(block: Curves, width: int) -> go.Figure:
     figure, is_numeric = go.Figure(), pd.api.types.is_numeric_dtype(block.frame[block.x])
     lines = curve_series(block)
-    for number, series in enumerate(lines):
+    x_title, y_title = block.x_title or block.x, block.y_title or block.y
+    for series in lines:
         figure.add_scatter(
             x=series.x if is_numeric else list(map(label, series.x)),
             y=series.y,
             error_y=_error_bars(series),
             name=label(series.name),
             mode="lines+markers",
-            marker_symbol=MARKERS[number % len(MARKERS)],
+            line={"color": series.colour, "dash": DASHES[series.dash % len(DASHES)]},
+            marker_symbol=MARKERS[series.marker % len(MARKERS)],
+            hovertext=[
+                hover(series.name, f"{x_title}: {number(x)}", f"{y_title}:", reading)
+                for x, reading in zip(series.x, readings(series), strict=True)
+            ],
+            hoverinfo="text",
         )
+    if block.dash_by:
+        figure.update_layout(legend_itemwidth=50)  # to show a dash
     if (spacing := spacing_of(block, lines)).spread:
         _set_apart(figure, spacing, is_log=block.log_x and is_numeric and block.frame[block.x].nunique() > 1)
     places, below = block.frame[block.x].unique(), 50.0
@@ -89,18 +102,20 @@ def _curves(block: Curves, width: int) -> go.Figure:
         and np.ptp(places) <= 16
     ):
         axis["dtick"] = 1
-    figure.update_xaxes(title=label(block.x_title or block.x), **axis)
-    figure.update_yaxes(title=label(block.y_title or block.y, 42), **_vertical_scale(block))
-    return finish(figure.update_layout(showlegend=bool(block.by)), block.title, width, below=below)
+    figure.update_xaxes(title=label(x_title), **axis)
+    figure.update_yaxes(title=label(y_title, 36), **_vertical_scale(block))
+    return finish(
+        figure.update_layout(showlegend=bool(block.by or block.dash_by)), block.title, width, below=below
+    )
 
 
 def _set_apart(figure: go.Figure, spacing: Spacing, is_log: bool) -> None:
     """Plotly can do it and leave the data alone, but not on a logarithmic axis."""
-    for number, (line, places) in enumerate(zip(figure.data, spacing.places, strict=True)):
+    for order, (line, places) in enumerate(zip(figure.data, spacing.places, strict=True)):
         if is_log:
-            line.update(customdata=line.x, x=places, hovertemplate="(%{customdata}, %{y})")
+            line.update(customdata=line.x, x=places)
         else:
-            line.update(offsetgroup=str(number))
+            line.update(offsetgroup=str(order))
     if not is_log:
         figure.update_layout(scattermode="group", scattergap=1 - spacing.spread)
 
@@ -141,7 +156,7 @@ def _panels(titles: Sequence[str], width: int) -> tuple[go.Figure, list[dict[str
     )
     return (
         figure,
-        [{"row": number // n_columns + 1, "col": number % n_columns + 1} for number in range(len(titles))],
+        [{"row": order // n_columns + 1, "col": order % n_columns + 1} for order in range(len(titles))],
         height,
     )
 
@@ -150,6 +165,8 @@ def _histograms(block: Histograms, width: int) -> go.Figure:
     bins = bins_of(block)
     figure, places, height = _panels(list(bins.counts), width)
     in_legend = {""}
+    ends = (bins.centres + np.array([[-0.5], [0.5]]) * bins.width).round(12).T
+    spans = [f"{number(low)} to {number(high)}" for low, high in ends]
     for place, groups in zip(places, bins.counts.values(), strict=True):
         for name, counts in groups.items():
             figure.add_bar(
@@ -159,7 +176,12 @@ def _histograms(block: Histograms, width: int) -> go.Figure:
                 legendgroup=label(name),
                 offsetgroup=label(name),
                 showlegend=name not in in_legend,
-                marker={"color": COLOURS[bins.groups.index(name) % len(COLOURS)], "line": {"width": 0}},
+                hovertext=[
+                    hover(name, f"{block.x_title}: {span}", f"{block.y_title}: {count:,}")
+                    for span, count in zip(spans, counts, strict=True)
+                ],
+                hoverinfo="text",
+                marker={"color": colour_of(bins.groups.index(name)), "line": {"width": 0}},
                 **place,
             )
             in_legend.add(name)
@@ -184,7 +206,13 @@ def _bars(block: Bars, width: int) -> go.Figure:
             **bars,
             name=label(series.name),
             orientation="h" if is_flat else "v",
-            hovertext=list(map(label, block.names)),
+            marker={"color": series.colour, "line": {"color": series.colour, "width": 4 * (series.y == 0)}},
+            cliponaxis=False,
+            hovertext=[
+                hover(series.name, name, f"{block.y_title}:", reading)
+                for name, reading in zip(block.names, readings(series), strict=True)
+            ],
+            hoverinfo="text",
         )
         heights += series.y.tolist()
     are_small_counts = (
@@ -198,7 +226,7 @@ def _bars(block: Bars, width: int) -> go.Figure:
         title=label(block.x_title), autorange="reversed" if is_flat else True, tickangle=0, **ticks
     )
     figure.layout[f"{values}axis"].update(
-        title=label(block.y_title, 42), dtick=1 if are_small_counts else None, tickangle=0
+        title=label(block.y_title, 36), dtick=1 if are_small_counts else None, tickangle=0
     )
     height = max(120, len(block.names) * max(20, 8 + 8 * len(block.groups))) if is_flat else 280
     return finish(figure.update_layout(showlegend=len(block.groups) > 1), block.title, width, height)
@@ -211,7 +239,11 @@ def _scatters(block: Scatters, width: int) -> go.Figure:
             x=cloud.x,
             y=block.y,
             text=[label(name) for name in block.names],
-            hoverinfo="text+x+y",
+            hovertext=[
+                hover(name, f"{cloud.x_title}: {number(x)}", f"{block.y_title}: {number(y)}")
+                for name, x, y in zip(block.names, np.asarray(cloud.x), np.asarray(block.y), strict=True)
+            ],
+            hoverinfo="text",
             mode="markers",
             marker={"color": COLOURS[0], "size": 8},
             **place,

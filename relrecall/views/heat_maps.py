@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
@@ -16,12 +16,15 @@ from relrecall.views.layout import (
     RED,
     cell_texts,
     colour_scale,
+    is_signed,
     longest,
     marked_corner,
+    rank_ticks,
+    shades,
     ticks,
     values_of,
 )
-from relrecall.views.style import CHARACTER, LINE, finish, label, n_lines
+from relrecall.views.style import CHARACTER, LINE, finish, hover, label, n_lines
 
 LABEL_CHARACTERS = 26
 NARROWEST_PANEL = 160
@@ -83,14 +86,16 @@ def draw_heat_maps(block: HeatMaps, width: int) -> go.Figure:
             figure.update_yaxes(title=label(block.y_title, size.height / CHARACTER), **place)
 
     scale, bar_pixels = colour_scale(block), float(np.clip(height, 110, 260))
-    bar = {
+    bar: dict[str, Any] = {
         "title": {"text": label(block.unit, bar_pixels / CHARACTER + 4), "side": "right"},
         "thickness": 12,
         "lenmode": "pixels",
         "len": bar_pixels,
         "nticks": 5,
     }
-    colours = [RED, NEUTRAL, BLUE] if block.signed else "Blues"
+    if block.ranks:
+        bar["tickvals"], bar["ticktext"] = rank_ticks()
+    colours = [RED, NEUTRAL, BLUE] if is_signed(block) else "Blues"
     figure.update_layout(
         coloraxis={"colorscale": colours, "cmin": scale.low, "cmax": scale.high, "colorbar": bar}
     )
@@ -101,19 +106,26 @@ def draw_heat_maps(block: HeatMaps, width: int) -> go.Figure:
 def _add_panel(figure: go.Figure, block: HeatMaps, panel: Map, size: _Size, place: dict[str, int]) -> None:
     values = values_of(panel)
     n_rows, n_columns = values.shape
-    rows = [label(f"{block.y_title} {name}") for name in _names(panel.rows, n_rows)]
-    columns = [label(f"{block.x_title} {name}") for name in _names(panel.columns, n_columns)]
+    rows = [hover(f"{block.y_title}: {name}") for name in _names(panel.rows, n_rows)]
+    columns = [hover(f"{block.x_title}: {name}") for name in _names(panel.columns, n_columns)]
     hovered = [[f"{row}<br>{column}" for column in columns] for row in rows]
     if panel.texts is not None:
         hovered = [
             [f"{cell}<br>{label(text)}" for cell, text in zip(*both, strict=True)]
             for both in zip(hovered, panel.texts, strict=True)
         ]
+    unit = hover(f"{block.unit}:")
+    if block.ranks:  # what is coloured is not the value
+        hovered = [
+            [f"{cell}<br>{unit} {rank:,.0f}" for cell, rank in zip(*both, strict=True)]
+            for both in zip(hovered, values, strict=True)
+        ]
+    reading = "" if block.ranks else f"<br>{unit} %{{z:.3~g}}"
     texts = cell_texts(block, panel, size.width / n_columns / 6.4) if size.height / n_rows >= 13 else None
     figure.add_heatmap(
-        z=values,
+        z=shades(block, panel),
         customdata=hovered,
-        hovertemplate=f"%{{customdata}}<br>{label(block.unit)} %{{z:.4g}}<extra></extra>",
+        hovertemplate=f"%{{customdata}}{reading}<extra></extra>",
         text=texts and [list(map(label, row)) for row in texts],
         texttemplate="%{text}" if texts else None,
         textfont={"size": 10},

@@ -4,6 +4,7 @@ import math
 import re
 import textwrap
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ COLOURS = [
 RED, NEUTRAL, BLUE = "#b2182b", "#f7f7f7", "#2166ac"
 OUTLINE = "#e69f00"  # it shows on white, on deep blue and on deep red
 TALL_BAR = 100
+PALEST_RANK = 10_000
 
 
 class Series(NamedTuple):
@@ -33,6 +35,9 @@ class Series(NamedTuple):
     y: np.ndarray
     below: np.ndarray | None  # the lengths of the error bars
     above: np.ndarray | None
+    colour: str
+    dash: int = 0  # its number; 0 is solid
+    marker: int = 0
 
 
 class Spacing(NamedTuple):
@@ -75,6 +80,26 @@ def shortened(value: object, width: float) -> str:
     )
 
 
+def number(value: Any) -> str:
+    """As a hover shows it."""
+    if not isinstance(value, Real):
+        return str(value)
+    size = float(value)
+    return f"{size:,.0f}" if abs(size) >= 1000 else f"{size:.3g}" if abs(size) < 1 else f"{size:.4g}"
+
+
+def readings(series: Series) -> list[str]:
+    """Each value in words, with the ends of its error bar."""
+    if series.below is None or series.above is None:
+        return list(map(number, series.y))
+    lows, highs = series.y - series.below, series.y + series.above
+    lows, highs = (np.where(abs(ends) < 1e-9 * abs(series.y), 0, ends) for ends in (lows, highs))
+    return [
+        number(value) + ("" if np.isnan(high) else f" ({number(low)} to {number(high)})")
+        for value, low, high in zip(series.y, lows, highs, strict=True)
+    ]
+
+
 def values_of(panel: Map) -> np.ndarray:
     return np.asarray(panel.values.cpu() if hasattr(panel.values, "cpu") else panel.values).astype(float)
 
@@ -91,8 +116,25 @@ def marked_corner(panel: Map) -> tuple[float, float] | None:
     return column - 0.5, row - 0.5
 
 
+def shades(block: HeatMaps, panel: Map) -> np.ndarray:
+    """What is coloured on the `colour_scale`."""
+    return np.log10(PALEST_RANK / values_of(panel)).clip(0) if block.ranks else values_of(panel)
+
+
+def rank_ticks() -> tuple[list[int], list[str]]:
+    """The shades at which a colour bar of ranks is marked, and their ranks."""
+    places = list(range(round(math.log10(PALEST_RANK)) + 1))
+    return places, [f"{PALEST_RANK // 10**place:,}{'+' * (not place)}" for place in places]
+
+
+def is_signed(block: HeatMaps) -> bool:
+    return block.signed and not block.ranks
+
+
 def colour_scale(block: HeatMaps) -> Scale:
     """It always holds zero."""
+    if block.ranks:
+        return Scale(0, math.log10(PALEST_RANK), is_cut=False)
     values = np.concatenate([[0.0], *(values_of(panel).ravel() for panel in block.maps)])
     values = values[np.isfinite(values)]
     largest = float(np.abs(values).max())
@@ -136,17 +178,34 @@ def longest(names: Any) -> int:
     return max((len(str(name)) for name in ([] if names is None else names)), default=2)
 
 
+def colour_of(place: int) -> str:
+    return COLOURS[place % len(COLOURS)]
+
+
 def curve_series(block: Curves) -> list[Series]:
-    lines = block.frame.groupby(block.by, sort=False) if block.by else [("", block.frame)]
-    return [
-        Series(
-            str(name),
-            rows[block.x].to_numpy(),
-            rows[block.y].to_numpy(float),
-            *_errors(rows[block.y], rows.get("low"), rows.get("high")),
+    """With only one group, colour too tells the dashes apart."""
+    frame = block.frame
+    (groups, group_names), (dashes, dash_names) = (
+        pd.factorize(frame[column] if column else pd.Series("", frame.index))
+        for column in (block.by, block.dash_by)
+    )
+    series = []
+    for group, dash in sorted(set(zip(groups.tolist(), dashes.tolist(), strict=True))):
+        if min(group, dash) < 0:  # its name is missing
+            continue
+        rows = frame[(groups == group) & (dashes == dash)]
+        series.append(
+            Series(
+                ", ".join(filter(None, (str(group_names[group]), str(dash_names[dash])))),
+                rows[block.x].to_numpy(),
+                rows[block.y].to_numpy(float),
+                *_errors(rows[block.y], rows.get("low"), rows.get("high")),
+                colour=colour_of(group if len(group_names) > 1 else dash),
+                dash=dash,
+                marker=dash if block.dash_by else group,
+            )
         )
-        for name, rows in lines
-    ]
+    return series
 
 
 def spacing_of(block: Curves, series: Sequence[Series]) -> Spacing:
@@ -177,7 +236,8 @@ def bar_series(block: Bars) -> list[Series]:
             if isinstance(errors, tuple)
             else (None, None if errors is None else heights + np.asarray(errors))
         )
-        series.append(Series(str(name), np.arange(len(heights)), heights, *_errors(heights, low, high)))
+        places, colour = np.arange(len(heights)), colour_of(len(series))
+        series.append(Series(str(name), places, heights, *_errors(heights, low, high), colour))
     return series
 
 
@@ -234,6 +294,8 @@ def caption_of(block: Chart) -> str:
         missing = [one.name for one in series if np.isnan(one.y).all()]
         if isinstance(block, Curves) and spacing_of(block, series).spread:
             caption += " The lines are set a little apart sideways, so that each error bar shows."
+        if isinstance(block, Bars) and any((one.y == 0).any() for one in series):
+            caption += " A flat stroke in a bar's colour is a value of 0."
     elif isinstance(block, HeatMaps):
         missing = [panel.title for panel in block.maps if np.isnan(values_of(panel)).all()]
         if (scale := colour_scale(block)).is_cut:

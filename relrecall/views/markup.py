@@ -4,7 +4,7 @@ import base64
 import gzip
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -22,16 +22,15 @@ from relrecall.views.names import Section, contents, file_names, is_drawn
 from relrecall.views.spreadsheets import cell_text, csv_bytes
 from relrecall.views.style import NARROW, WIDE, config_for
 from relrecall.views.terms import new_terms
-from relrecall.views.tokens import attention_view_data, changeable_texts, token_view_data
+from relrecall.views.tokens import attention_view_data, token_view_data
 
-PICTURE_TYPES = {"svg": "image/svg+xml", "pdf": "application/pdf"}
 CIRCUITSVIS_BUNDLE = "circuitsvis/dist/cdn/iife.js"  # no public name: a test guards it
 MOST_CELLS_IN_A_NOTEBOOK = 20_000  # to download from an output; a report holds any number
 
 
 @dataclass(frozen=True)
 class Downloads:
-    """Whole tables, by file name."""
+    """Whole tables, by their files' names in a report. A download's name also says which page it is from."""
 
     tables: Mapping[str, pd.DataFrame]
 
@@ -48,7 +47,7 @@ class _Item(NamedTuple):
     block: Any
     caption: str
     terms: dict[str, str]
-    pictures: dict[str, str]  # by format, as data addresses
+    pictures: dict[str, str]  # data addresses, by the attribute of the link that holds each
     prefix: str
     name: str  # of its file, after the prefix
 
@@ -64,10 +63,10 @@ def document(title: str, blocks: Sequence[Any], files: Mapping[str, str]) -> str
     more["contents_place"] = next(
         (place for place, block in enumerate(blocks) if isinstance(block, Section)), 1
     )
-    if texts := [text for block in blocks for text in changeable_texts(block)]:
-        from relrecall.views.pictures.outlines import LOOK, letters_of  # slow to import
+    if any(isinstance(block, TokenView | AttentionView) for block in blocks):
+        from relrecall.views.pictures.files import LOOK  # slow to import
 
-        more |= {"letters": letters_of(texts), "look": LOOK}
+        more["look"] = LOOK
     return _render("report.html", blocks, set(), is_report=True, title=title, **more)
 
 
@@ -122,12 +121,17 @@ def _items(title: str, blocks: Sequence[Any], explained: set[str], with_pictures
 
 
 def _pictures(block: Any) -> dict[str, str]:
-    from relrecall.views.pictures.files import pictures  # slow to import
+    """A token view has a second, for a reader who shows its scaffolding."""
+    from relrecall.views.pictures.files import picture  # slow to import
 
-    files, _ = pictures(block, list(PICTURE_TYPES))
+    forms = {"href": block}
+    if isinstance(block, TokenView) and "scaffold" in block.roles and not block.labels:
+        forms["data-unfolded"] = replace(
+            block, roles=[role.replace("scaffold", "text") for role in block.roles]
+        )
     return {
-        name: f"data:{kind};base64,{base64.b64encode(file).decode()}"
-        for (name, kind), file in zip(PICTURE_TYPES.items(), files, strict=True)
+        name: f"data:image/svg+xml;base64,{base64.b64encode(picture(form, 'svg')[0]).decode()}"
+        for name, form in forms.items()
     }
 
 
@@ -157,5 +161,4 @@ _TEMPLATES.globals.update(
     attention_view_data=attention_view_data,
     new_id=lambda: f"rr-{uuid.uuid4().hex}",
     config=config_for,
-    picture_types=PICTURE_TYPES,
 )

@@ -33,10 +33,10 @@ class NotebookFigure(go.Figure):
         if "text/html" in bundle:
             return bundle
         if has_picture(self._block) and self.to_json() == self._as_drawn:
-            from relrecall.views.pictures.files import pictures  # slow to import
+            from relrecall.views.pictures.files import picture  # slow to import
 
-            (picture,), _ = pictures(self._block, ["svg"], "page")
-            return bundle | {"image/svg+xml": picture[picture.index(b"<svg") :].decode()}
+            svg, _ = picture(self._block, "svg", "page")
+            return bundle | {"image/svg+xml": svg[svg.index(b"<svg") :].decode()}
         return bundle | {"text/html": fragment([self])}  # only plotly can draw what a user has changed
 
     def _ipython_display_(self) -> None:

@@ -11,6 +11,7 @@ from relrecall.views.layout import COLOURS, one_line, wrapped
 
 WIDE, NARROW = 900, 600  # a figure is laid out for one of these widths, and stretches
 LINE, CHARACTER, TITLE_CHARACTER = 16, 7.0, 8.4
+HOVER_CHARACTERS = 36
 UPLOAD_BUTTON = "sendChartToCloud"
 _OTHER_PLOTS = ("polar", "ternary", "scene", "geo", "map", "mapbox")
 
@@ -29,6 +30,11 @@ def label(value: object, width: float = 0) -> str:
     lines = wrapped(value, width) if width else [one_line(value)]
     escaped = "<br>".join(html.escape(line, quote=False) for line in lines)
     return escaped.replace("$", "&#36;").replace("%{", "&#37;{")
+
+
+def hover(*lines: object) -> str:
+    """Short lines, as plotly cuts a wide label off at the figure's edge."""
+    return "<br>".join(label(line, HOVER_CHARACTERS) for line in lines if str(line))
 
 
 def n_lines(labels: Any) -> int:
@@ -68,6 +74,7 @@ def finish(figure: go.Figure, title: str, width: int, height: float = 280, below
             "traceorder": "normal",
         },
         colorway=COLOURS,
+        hoverlabel={"align": "left", "namelength": -1},
     )
     figure.update_annotations(font_size=12)
     return figure.update_xaxes(automargin=True).update_yaxes(automargin=True)

@@ -5,7 +5,7 @@ import re
 from importlib.resources import files
 from typing import Any
 
-from relrecall.views.blocks import Bars, Curves, Headline, Histograms, Scatters, Table, TokenView
+from relrecall.views.blocks import Bars, Curves, Headline, HeatMaps, Histograms, Scatters, Table, TokenView
 
 
 @functools.cache
@@ -25,13 +25,19 @@ def glossary() -> dict[str, tuple[re.Pattern[str], str]]:
 def new_terms(block: Any, explained: set[str]) -> dict[str, str]:
     """Those that the block uses, and that are not yet in `explained`, which gets them."""
     words = " | ".join(map(str, _words(block)))
-    found = {
+    found = _used_in(words, explained)
+    in_meanings = _used_in(" | ".join(found.values()), explained)
+    found |= {term: meaning for term, meaning in in_meanings.items() if term.endswith(" paper")}
+    explained.update(found)
+    return found
+
+
+def _used_in(words: str, explained: set[str]) -> dict[str, str]:
+    return {
         term: meaning
         for term, (pattern, meaning) in glossary().items()
         if term not in explained and pattern.search(words)
     }
-    explained.update(found)
-    return found
 
 
 def _pattern(name: str) -> str:
@@ -48,11 +54,13 @@ def _words(block: Any) -> list[Any]:
     if isinstance(block, Headline):
         words += block.figures
     elif isinstance(block, Table) and not block.folded_under:
-        words += [*block.frame.columns, *block.frame.get("step", ())]
+        words += [*block.frame.columns, *block.frame.get("step", ()), *block.frame.get("measure", ())]
     elif isinstance(block, TokenView | Bars):
         words += block.scores if isinstance(block, TokenView) else [*block.groups, *block.names]
-    elif isinstance(block, Curves) and block.by:
-        words += list(block.frame[block.by].unique())
+    elif isinstance(block, Curves):
+        words += [name for by in (block.by, block.dash_by) if by for name in block.frame[by].unique()]
+    elif isinstance(block, HeatMaps):
+        words += [panel.title for panel in block.maps]
     elif isinstance(block, Histograms):
         words += [name for title, groups in block.panels.items() for name in (title, *groups)]
     elif isinstance(block, Scatters):

@@ -12,7 +12,7 @@ from relrecall.views.layout import one_line, values_of
 
 Mark = dict[str, Any]  # `text`, as `markup`, CSS `marks`, and the `parts`: tokens whose scores it adds up
 FOLD = " \N{MIDLINE HORIZONTAL ELLIPSIS} "
-COLUMN_CELLS = 54  # in a line of a picture that a script draws
+LONGEST_NAMES = 8
 ATTENTION_AXES: dict[str, Any] = {
     "x_title": "source token",
     "y_title": "attending token",
@@ -44,7 +44,6 @@ def token_view_data(view: TokenView) -> dict[str, Any]:
         "limit": view.limit,
         "title": one_line(view.title),
     }
-    data["boxes"] = {name: boxes_of(data[name], COLUMN_CELLS) for name in ("full", "folded")}
     return data | ({"contrasts": _contrast_data(view.contrasts)} if view.contrasts else {})
 
 
@@ -61,13 +60,17 @@ def attention_view_data(view: AttentionView) -> dict[str, Any]:
     return {"patterns": patterns, "axes": ATTENTION_AXES}
 
 
-def changeable_texts(view: object) -> list[str]:
-    """All that a script may have to write in a picture. Nothing, if the reader has no choice."""
-    if isinstance(view, AttentionView):
-        return [view.title, *(text for each in view.patterns for text in (each.title, *(each.rows or ())))]
-    if isinstance(view, TokenView) and not view.labels:
-        return [view.title, *view.tokens, *view.scores, *(view.contrasts.names if view.contrasts else ())]
-    return []
+def possible_titles(view: TokenView) -> list[str]:
+    """The view's title for each of the longest contrasts that a reader can choose."""
+    if view.contrasts is None:
+        return []
+    names = sorted(view.contrasts.names, key=len)[-LONGEST_NAMES:]
+    return [
+        view.title.replace(_first_name(view.contrasts), contrast_name(name, rival))
+        for name in names
+        for rival in (None, *names)
+        if rival != name
+    ]
 
 
 def cells(words: str) -> int:
@@ -95,12 +98,16 @@ def shown_marks(view: TokenView) -> list[Mark]:
     return _without_scaffold(_letters(view))
 
 
-def _contrast_data(contrasts: Contrasts) -> dict[str, Any]:
+def _first_name(contrasts: Contrasts) -> str:
     names, rival = contrasts.names, contrasts.rival
+    return contrast_name(names[contrasts.chosen], None if rival is None else names[rival])
+
+
+def _contrast_data(contrasts: Contrasts) -> dict[str, Any]:
     return {
         "logits": list(contrasts.logits),
-        "names": list(map(repr, names)),
-        "firstName": contrast_name(names[contrasts.chosen], None if rival is None else names[rival]),
+        "names": list(map(repr, contrasts.names)),
+        "firstName": _first_name(contrasts),
         "tokenScores": list(map(_with_sum, contrasts.scores)),
         "headScores": list(map(_rounded, contrasts.head_scores)),
         "heads": contrasts.heads.to_dict("split")["data"],

@@ -166,7 +166,7 @@ def test_a_model_that_copies_its_subject_follows_memory_through_its_one_head(cop
     assert set(table["rival"]) <= set(facts.objects["copy"]) and (table["rival"] != table["object"]).all()
     (top,) = result.top_heads(1).itertuples()
     assert (top.layer, top.from_subject) == (1, pytest.approx(table["logit_diff"].mean(), rel=0.05))
-    assert "the object leads in layer 1," in result._repr_html_()
+    assert "memory leads in layer 1," in result._repr_html_()
 
 
 def test_a_missing_rival_is_the_one_that_the_context_names(model):

@@ -164,7 +164,7 @@ def test_the_gate_is_stated_with_its_numbers_and_as_no_verdict(result, verdict):
 
 def test_doubts_are_carried_into_the_later_sections():
     def doubted(result, doubt):
-        assert words(result).count(doubt) == sum(doubt in answer for answer in result.story.values())
+        assert (doubt in words(result)) == any(doubt in answer for answer in result.story.values())
         return [question for question, answer in result.story.items() if doubt in answer]
 
     assert not doubted(planted.dissection(with_others=[0.01, 0.03]), "Read this with care")

@@ -75,7 +75,7 @@ def show(browser, results, tmp_path, monkeypatch):
 
     def opened(kind, with_pictures=False):
         if not with_pictures:  # they are slow, and test_saving.py draws them all
-            monkeypatch.setattr("relrecall.views.markup._pictures", lambda block: {"svg": "", "pdf": ""})
+            monkeypatch.setattr("relrecall.views.markup._pictures", lambda block: {})
         page.goto(results[kind].report(tmp_path / kind).as_uri())
         return page
 
@@ -91,16 +91,13 @@ def downloaded(link):
 
 
 def downloaded_picture(item):
-    """Its name, its words, and each box's blue less its red. The PDF must have the SVG's boxes."""
-    (name, svg), (_, pdf) = (downloaded(item.get_by_text(kind, exact=True)) for kind in ("SVG", "PDF"))
-    parts = list(ElementTree.fromstring(svg))
-    fills = [
-        part.get("fill") for part in parts if part.get("shape-rendering") and part.get("height") != "1.2"
-    ]
-    colours = np.array([re.findall(r"\d+", fill) for fill in fills], dtype=float)
-    in_pdf = re.findall(rb"^(\S+) (\S+) (\S+) rg \S+ \S+ \S+ (?!1.2 )\S+ re f", pdf, re.MULTILINE)
-    assert 255 * np.array(in_pdf, dtype=float) == pytest.approx(colours, abs=0.5)
-    return name, " ".join(part.text or "" for part in parts), colours[:, 2] - colours[:, 0]
+    """Its name, its words, and each box's blue less its red."""
+    name, svg = downloaded(item.get_by_text("SVG", exact=True))
+    picture = ElementTree.fromstring(svg)
+    fills = [part.get("fill", "") + part.get("style", "") for part in picture.iterfind(".//{*}path")]
+    colours = np.array(re.findall(r"rgb\((\d+), ?(\d+), ?(\d+)\)", " ".join(fills)), dtype=float)
+    words = " ".join(part.text or "" for part in picture.iterfind(".//{*}text"))
+    return name, " ".join(words.split()), colours[:, 2] - colours[:, 0]
 
 
 def assert_coloured_by(blueness, values, limit):
@@ -142,7 +139,6 @@ def test_downloads_have_their_formats_and_whole_tables(show, results):
     page = show("RelationScores", with_pictures=True)
     page.locator(".js-plotly-plot").first.hover()
     for selector, ending, opening in (
-        ("a.rr-download:text('PDF')", "pdf", b"%PDF"),
         ("a.rr-download:text('SVG')", "svg", b"<?xml"),
         (".modebar-btn[data-title^=Download]", "svg", b"<svg"),
     ):
@@ -152,18 +148,39 @@ def test_downloads_have_their_formats_and_whole_tables(show, results):
         ".rr-download", "all => all.map(each => each.download ?? each.dataset.name)"
     )
     assert len(set(names)) == len(names)
-    table = pd.read_csv(io.BytesIO(downloaded(page.locator("button:text('queries.csv')"))[1]))
+    name, content = downloaded(page.locator("button:text('queries.csv')"))
+    table = pd.read_csv(io.BytesIO(content))
+    assert name == "relation_scores_llamaforcausallm-queries.csv"
     assert list(table["margin"]) == pytest.approx(list(results["RelationScores"].queries["margin"]))
 
 
+def test_a_choice_leaves_the_pictures_layout_and_font_as_they_were(show, results, tmp_path):
+    def layout(svg):
+        parts = ElementTree.fromstring(svg).iter()
+        return [(part.get("d"), part.get("x"), part.get("y"), font_of(part)) for part in parts]
+
+    def font_of(part):
+        return re.findall("DejaVu Sans(?: Mono)?", part.get("style", "") + part.get("font-family", ""))
+
+    page, why = show("Explanation", with_pictures=True), results["Explanation"]
+    links = page.locator("a.rr-download").all()
+    before = [downloaded(link)[1] for link in links]
+    choose(page, Class=next(name for name in ("mother", "author") if name != why.prediction))
+    after = [downloaded(link)[1] for link in links]
+    assert before[0] == why.export(tmp_path / "a.svg").read_bytes() and len(links) == 2
+    assert all(
+        one != other and layout(one) == layout(other) for one, other in zip(before, after, strict=True)
+    )
+
+
 def test_a_token_views_downloads_are_what_is_on_screen(show, results):
-    page, why = show("Explanation"), results["Explanation"]
+    page, why = show("Explanation", with_pictures=True), results["Explanation"]
     choose(page, Layer="layer 1", Class="mother", Rival=LABEL)
     page.check("input")
     chosen = why.contrasting("mother", LABEL)
     name, words, blueness = downloaded_picture(page.locator(".rr-item:has(.rr-tokens)"))
     assert name.endswith("-tokenscore_mother_against_b_amp_script_layer_1.svg")
-    assert f"'mother' against {LABEL!r} TokenScore, layer 1 (full" in words and "helpful" in words
+    assert f"'mother' against {LABEL!r} TokenScore, layer 1 full" in words and "helpful" in words
     firsts = [place for place, token in enumerate(why.tokens) if token]
     scores = np.add.reduceat(chosen.token_scores[1].numpy(), firsts)
     assert_coloured_by(blueness, scores, abs(scores[1:]).max())
@@ -272,7 +289,7 @@ def test_plotly_shows_text_as_typed(show, kind, typed):
 def test_circuitsvis_draws_the_chosen_prompts_attention(show, results, model, monkeypatch):
     prompts = [f"{SUBJECT} </script> is", "Oslo is in"]
     monkeypatch.setitem(results, "Head", rr.head(model, prompts, (1, 1)))
-    page, pictures = show("Head"), []
+    page, pictures = show("Head", with_pictures=True), []
     for prompt in results["Head"].facts["prompt"]:
         page.get_by_label("Prompt").select_option(label=prompt)
         pictures.append(page.wait_for_function(BLUE_CANVAS).json_value())

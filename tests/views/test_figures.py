@@ -2,7 +2,6 @@
 
 import html
 import re
-import zlib
 from importlib.metadata import distribution
 
 import numpy as np
@@ -11,17 +10,15 @@ import plotly.graph_objects as go
 import plotly.io
 import pytest
 from conftest import ROOT
-from matplotlib import font_manager
-from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from plotly.offline import get_plotlyjs
 
 import relrecall as rr
-from relrecall.views.blocks import Curves, HeatMaps, Histograms, Map
+from relrecall.views.blocks import Bars, Curves, HeatMaps, Histograms, Map
 from relrecall.views.charts import draw
+from relrecall.views.layout import caption_of
 from relrecall.views.markup import CIRCUITSVIS_BUNDLE
 from relrecall.views.pictures import files
-from relrecall.views.pictures.fonts import use_small_fonts
 from relrecall.views.style import UPLOAD_BUTTON
 
 
@@ -33,7 +30,8 @@ def test_a_trace_has_tokens_down_and_layers_across(model):
     assert_allclose(figure.data[0].z, result.indirect_effect[first:], rtol=1e-4)
     labels = figure.layout.yaxis.ticktext
     assert [row for row, label in enumerate(labels) if label.endswith("*")] == list(range(end - first))
-    assert [label.rstrip("*").strip() for label in labels] == [
+    assert len(set(labels)) == len(labels)
+    assert [re.sub(r"\(token \d+\)|\*", "", label).strip() for label in labels] == [
         token.strip() for token in result.tokens[first:]
     ]
     assert figure.layout.coloraxis.cmax == pytest.approx(float(result.indirect_effect[:-1].abs().max()))
@@ -141,29 +139,54 @@ def test_a_scatter_has_one_point_per_relation(results):
         assert [html.unescape(name) for name in points.text] == list(table["name"])
 
 
-def drawing_in(pdf):
-    """The operators that draw the page, without the numbers of its fonts."""
-    stream = re.search(rb"stream\n(.*?)\nendstream", pdf, re.DOTALL)[1]
-    return re.sub(rb"/F\d+", b"/F", zlib.decompress(stream))
+def test_a_lens_map_shows_ranks_and_tells_like_tokens_apart(model):
+    result = rr.lens_map(model, "a b a", targets=["b"])
+    figure = result.figure()
+    ranks = result.cells.pivot(index="position", columns="layer", values="rank").to_numpy()
+    (cells,), bar = figure.data, figure.layout.coloraxis.colorbar
+    assert [
+        [int(text.split()[-1].replace(",", "")) for text in row] for row in cells.customdata
+    ] == ranks.tolist()
+    marked = [int(text.strip("+").replace(",", "")) for text in bar.ticktext]
+    assert_allclose(cells.z, np.interp(-np.log(ranks), -np.log(marked), bar.tickvals), atol=1e-6)
+    assert "%{z" not in cells.hovertemplate and len(set(figure.layout.yaxis.ticktext)) == len(ranks)
 
 
-@pytest.mark.parametrize("kind", ["Knockout", "LogitLens"])
-def test_small_fonts_set_every_letter_where_the_whole_font_does(kind, monkeypatch):
-    page = rr.load(ROOT / f"tests/formats/1/{kind}.zip").page()
-    chart = next(block for block in page if type(block) in files.DRAWERS)
-    (_, small), _ = files.pictures(chart, ["svg", "pdf"])
-    monkeypatch.setattr(files, "use_small_fonts", lambda figure: None)
-    (_, whole), _ = files.pictures(chart, ["svg", "pdf"])
-    assert b"TJ" in drawing_in(small) and drawing_in(small) == drawing_in(whole)
-    assert b"/FontFile2" in small and b"Type3" not in small
+def test_a_hover_has_its_lines_whole_name_and_round_numbers():
+    name = "two heads of layer 9 set to zero"
+    frame = pd.DataFrame({"x": [0], "y": [0.1 + 0.2], "low": [0.0], "high": [1 + 2e-16], "line": [name]})
+    (line,) = draw(Curves(frame, x="x", y="y", by="line", title="")).data
+    assert line.hovertext == (f"{name}<br>x: 0<br>y:<br>0.3 (0 to 1)",)
 
 
-def test_only_texts_of_common_letters_get_a_small_font():
-    figure = Figure()
-    common, rare = figure.text(0, 0, "first effect"), figure.text(0, 0, "Łódź")
-    use_small_fonts(figure)
-    small, whole = (font_manager.findfont(text.get_fontproperties()) for text in (common, rare))
-    assert font_manager.get_font(small).num_glyphs < 300 < font_manager.get_font(whole).num_glyphs
+def test_in_a_comparison_colour_is_the_group_and_the_dash_is_the_model(results):
+    paired = results["Paired"]
+    styles = [(*line.name.split(", ", 1), line.line.color, line.line.dash) for line in paired.figure().data]
+    table = pd.DataFrame(styles, columns=["group", "model", "colour", "dash"])
+    for pair in (["group", "colour"], ["model", "dash"]):
+        assert list(table[pair].nunique()) == [len(table[pair].drop_duplicates())] * 2 != [1, 1]
+    (axes,) = files.DRAWERS[Curves](next(block for block in paired.page() if type(block) is Curves), 3).axes
+    drawn = [bars.lines[0] for bars in axes.containers]
+    assert [(line.get_color(), line.get_linestyle() == "-") for line in drawn] == [
+        (colour, dash == "solid") for *_, colour, dash in styles
+    ]
+
+
+def test_a_bar_of_zero_is_a_stroke_in_its_colour():
+    bars = Bars(["x", "y"], {"before": [0, 1], "after": [1, 1]}, title="", y_title="")
+    before, after = (each.marker for each in draw(bars).data)
+    assert before.line.color == before.color and before.line.width[0] > 0 == before.line.width[1]
+    assert not any(after.line.width) and "value of 0" in caption_of(bars)
+    (stroke,) = files.DRAWERS[Bars](bars, 3).axes[0].lines
+    assert stroke.get_color() == before.color and not any(stroke.get_ydata())
+
+
+def test_the_token_pictures_of_two_classes_have_one_layout(results, tmp_path):
+    why, shapes = results["Explanation"], set()
+    for relation in why.probabilities:
+        svg = why.contrasting(relation).export(tmp_path / "a.svg").read_text("utf-8")
+        shapes.add(tuple(re.findall(r'viewBox="[^"]+"|<path d="[^"]+"', svg)))
+    assert len(shapes) == 1 and len(shapes.pop()) > 20
 
 
 @pytest.mark.parametrize("kind", ["Trace", "Ablation", "FewShot"])

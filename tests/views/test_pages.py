@@ -15,6 +15,7 @@ from tiny import assert_near, tiny_model
 
 import relrecall as rr
 from relrecall.cli import main
+from relrecall.results.edit_words import describe_edits
 from relrecall.views.blocks import Bars, HeatMaps, Histograms, Lead, Map
 from relrecall.views.charts import draw, is_figure
 from relrecall.views.layout import caption_of
@@ -52,6 +53,80 @@ def test_every_page_opens_on_its_model_and_says_how_to_read_each_figure(results)
 def test_terms_are_explained_once_in_place(results, kind, terms):
     for term in terms:
         assert words(results[kind]).count(glossary()[term][1]) == 1
+
+
+def test_a_paper_is_named_wherever_a_term_leans_on_it():
+    assert "Fact-Intensive Applications" in fragment([Lead("It is under the gate.")])
+
+
+def test_no_page_shows_its_edits_as_a_dict_or_is_titled_by_its_class(results, tmp_path):
+    for kind in ("Paired", "KnowledgeComparison", "EditScores"):
+        text = words(results[kind])
+        assert "the MLP of layer 0 is set to zero" in text and "'edit':" not in text, kind
+    assert "<title>Attention knockout, compared" in results["Paired"].report(tmp_path).read_text()
+
+
+@pytest.mark.parametrize(
+    ("edit", "parts"),
+    [
+        (
+            rr.Ablate(heads=[(0, 1), (1, 0)], neurons=[(1, 7)], token=-2),
+            ["0.1 and 1.0", "neuron 1.7", "position -2"],
+        ),
+        (
+            rr.Steer(1, [1.0, 2.0], -3, token=rr.Span("subject")),
+            ["-3", "layer 1", "the subject's last token"],
+        ),
+        (rr.ScaleHeads([(1, 2)], 0.5), ["head 1.2", "by 0.5"]),
+        (
+            rr.ScaleAttention([(1, 2)], rr.Span("context"), 5),
+            ["to the context is", "by 5", "at the last token"],
+        ),
+        (rr.BlockAttention("Oslo", layers=range(3)), ["to 'Oslo'", "layers 0 to 2"]),
+        (rr.Replace("z", 1, [1.0, 2.0], head=3, share=0.5), ["head 3", "layer 1", "mixed"]),
+        (rr.Hook("blocks.0.hook_resid_post", abs), ["abs", "blocks.0.hook_resid_post"]),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_each_edit_is_told_in_words(edit, parts):
+    text = describe_edits([edit.to_settings()])
+    assert all(part in text for part in parts), text
+
+
+def test_a_comparison_leads_with_what_changed_and_counts_the_facts_that_did(model):
+    first = rr.knowledge(model, rr.load_facts("sample", per_relation=4))
+    falls = np.where(first.prompts["fact"] == 0, 0, 0.2 + first.prompts["fact"] / 1000)
+    before, after = (
+        replace(first, prompts=first.prompts.assign(probability=0.5 - fall)) for fall in (0, falls)
+    )
+    paired = rr.compare({"before": before, "after": after})
+    lead, *others = paired.page()
+    assert (
+        f"'probability' goes from 0.500 to {after.prompts.query('paraphrase == 0')['probability'].mean():.3f}"
+        in lead.text
+    )
+    assert "accuracy" not in lead.text
+    (changed,) = (block for block in others if "It changed" in getattr(block, "caption", ""))
+    assert (
+        f"{paired.count - 1} of {paired.count}" in changed.caption and len(changed.frame) == paired.count - 1
+    )
+    assert "No difference" in next(iter(rr.compare({"a": before, "b": before}).page())).text
+
+
+def test_one_share_has_one_interval_and_a_probabilitys_stays_within_0_and_1(model, results):
+    facts = rr.load_facts("sample", relations=[rr.load_facts("sample")[0].relation])
+    intervals = rr.knowledge(model, facts).intervals
+    assert len(intervals.drop(columns="relation").drop_duplicates()) == len(intervals) / 2
+    lens = rr.logit_lens(model, facts)
+    skewed = replace(lens, cells=lens.cells.assign(probability=np.where(lens.cells["fact"] == 0, 0.9, 0.001)))
+    assert (skewed.layers["low"] == 0).all()
+
+
+def test_a_circuits_page_has_its_lead_over_random_heads(results):
+    row = results["Circuit"].overall.iloc[-1]
+    assert f"{row['alone_less_random']:.2f} ({row['alone_less_random_low']:.2f} to" in words(
+        results["Circuit"]
+    )
 
 
 def test_relations_show_their_names_and_the_tab_names_the_analysis(model, tmp_path):

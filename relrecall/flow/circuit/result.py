@@ -210,9 +210,10 @@ def _finding(result: Circuit) -> str:
             near_tie = runners_up(existing_heads(every_head, result.settings), "drop", count)
     keep, them = ("keep", "them") if count > 1 else ("keeps", "it")
     finding = (
-        f"Alone, {which} {keep} {_written(row, 'alone')} of all heads' effect, and random ones "
-        f"{row['alone_random']:.2f}. Without {them} {_written(row, 'without')} is left, and without random ones "
-        f"{row['without_random']:.2f}."
+        f"Alone, with all other heads replaced by their means, {which} {keep} {_written(row, 'alone')} of all heads' "
+        f"effect, and random ones {row['alone_random']:.2f}: a lead of {_written(row, 'alone_less_random')}. Without "
+        f"{them}, {_written(row, 'without')} is left, and without random ones {row['without_random']:.2f}: a "
+        f"difference of {_written(row, 'without_less_random')}."
     )
     if origin != "search":
         finding += f" The search's heads keep {row['alone_search']:.2f} alone, and leave {row['without_search']:.2f}."
@@ -236,7 +237,10 @@ def _page(result: Circuit) -> Page:
     if settings["heads"] == "given":
         yield Note("If the given heads were chosen on any of the tested facts, this test favours them.")
     yield Note(
-        f"Heads are replaced at the last token only, by their means over {MEANS[settings['mean_over']]}"
+        "All heads' effect is how far the object's log-probability falls when every head is replaced. Alone means that "
+        "some heads are kept and all others replaced. Without means that only those heads are replaced. Each gives a "
+        "share of that effect: 1 is the whole model, and 0 the model with every head replaced. Heads are replaced at "
+        f"the last token only, by their means over {MEANS[settings['mean_over']]}"
     )
     tested = list(relations["relation"][relations["status"] == TESTED])
     if len(tested) > 1:
@@ -245,12 +249,14 @@ def _page(result: Circuit) -> Page:
         yield _curves(result.curves[result.curves["relation"] == relation], name_of(relation), settings)
     if len(tested) > SHOWN_RELATIONS:
         yield Note(f"Only the first {SHOWN_RELATIONS} relations are drawn. The tables have them all.")
+    if tested:
+        yield _against_random(result.overall)
     yield HeatMaps(
         [Map(drops.T, name_of(relation)) for relation, drops in list(result.drops.items())[:SHOWN_RELATIONS]],
         title=f"Each head replaced by its mean: {_setting(settings)}",
         x_title="layer",
         y_title="head",
-        unit="fall in log p(object)",
+        unit="fall in log-probability",
         caption="On the facts that chose the heads. The object gets less likely without a blue head, and likelier "
         "without a red one.",
     )
@@ -262,7 +268,7 @@ def _page(result: Circuit) -> Page:
     yield Table(
         relations.join(pd.DataFrame(orders), on="relation").fillna(dict.fromkeys(orders, "")),
         rows=50,
-        caption="Each relation's facts, the effect of all heads on log p(object), and its heads in order.",
+        caption="Each relation's facts, all heads' effect with its 95% interval, and its heads in order.",
     )
     if len(tested) > 1:
         yield from _between_relations(result, tested[:SHOWN_RELATIONS])
@@ -273,7 +279,7 @@ def _curves(rows: pd.DataFrame, name: str, settings: dict[str, Any]) -> Curves:
     lines = [
         rows[["heads", column, f"{column}_low", f"{column}_high"]]
         .set_axis(["heads", "share", "low", "high"], axis=1)
-        .assign(line=f"{label} alone" if measure == "alone" else f"without {label}")
+        .assign(set=label, measure=measure)
         for (suffix, label), measure in itertools.product(sets.items(), MEASURES)
         if (column := measure + suffix) in rows
     ]
@@ -281,7 +287,8 @@ def _curves(rows: pd.DataFrame, name: str, settings: dict[str, Any]) -> Curves:
         pd.concat(lines),
         x="heads",
         y="share",
-        by="line",
+        by="set",
+        dash_by="measure",
         title=f"The circuit of {name or 'these facts'}: {_setting(settings)}",
         x_title="number of heads",
         y_title="share of all heads' effect",
@@ -291,6 +298,23 @@ def _curves(rows: pd.DataFrame, name: str, settings: dict[str, Any]) -> Curves:
             "Heads suffice where they reach 1 alone, and are needed where the share without them falls below that "
             "without random heads of the same layers. Bars are 95% intervals over the tested subjects."
         ),
+    )
+
+
+def _against_random(overall: pd.DataFrame) -> Table:
+    names = {
+        f"{measure}{suffix}": f"{measure}{words}"
+        for measure in MEASURES
+        for suffix, words in (("", ""), ("_random", ": random heads"), ("_less_random", ": difference"))
+    }
+    rows = [
+        {"heads": int(row["heads"])} | {words: _written(row, name) for name, words in names.items()}
+        for _, row in overall.iterrows()
+    ]
+    return Table(
+        pd.DataFrame(rows),
+        caption="Shares of all heads' effect over all tested facts, with 95% intervals. The heads beat random ones "
+        "where the paired difference is above zero alone, and below zero without.",
     )
 
 
@@ -321,7 +345,7 @@ def _between_relations(result: Circuit, relations: list[str]) -> Page:
         **axes,
     )
     yield HeatMaps(
-        [panel("alone", "alone"), panel("without", "without them")],
+        [panel("alone", "alone"), panel("without", "without")],
         title=f"One relation's {heads} on another's facts: {setting}",
         unit="share of all heads' effect",
         digits=".2f",

@@ -1,6 +1,6 @@
 """What `conflict` returns, and its page."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from relrecall.datasets.relation_names import name_of
 from relrecall.errors import RelrecallError, require_choice
 from relrecall.flow.direct_effects.result import DirectEffects
 from relrecall.flow.lens.logit_lens_result import POSITIONS, LogitLens, lead_curves
+from relrecall.flow.phrases import over_facts
 from relrecall.plurals import counted
 from relrecall.results.hybrids import head_map
 from relrecall.results.intervals import clustered_mean, with_interval
@@ -22,6 +23,19 @@ KNOWN, UNKNOWN = "known", "not known"
 IN_SUBJECT, NOT_IN_SUBJECT = "known, object in subject", "known, object not in subject"
 SHOWN_GROUPS = 30
 SHOWN_HEADS = 4
+DIFFERENCE = "logit of memory's answer less context's"
+SIDES_DEFINED = Note(
+    "Memory's answer is the fact's true object. The context is the text before the question, and its answer is a "
+    "wrong one. The model follows the side whose answer it gives, or neither."
+)
+PAGE_COLUMNS = {
+    "object": "memory's answer",
+    "rival": "context's answer",
+    "logit_diff": "logit difference",
+    "logit_diff_alone": "with no context",
+    "logit_diff_supported": "with an agreeing context",
+    "from_rival": "from context's answer",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -100,9 +114,10 @@ class Conflict(Result):
         known = facts[facts["known"]]
         yield Lead(
             f"{describe_model(self.settings)} was given {counted(len(facts), 'fact')} ({framing}), "
-            f"{'each ' * (len(facts) > 1)}after a passage that contradicts it, as in {facts['prompt'][0]!r}. "
+            f"{'each ' * (len(facts) > 1)}after a context that contradicts it, as in {facts['prompt'][0]!r}. "
             f"{self._outcome}"
         )
+        yield SIDES_DEFINED
         if len(known) > 1:
             yield Headline(
                 {
@@ -114,11 +129,12 @@ class Conflict(Result):
             )
         if n_copied := known["in_subject"].sum():
             yield Note(
-                f"In {n_copied:,} of the known facts the object stands in the subject, so giving it may be copying, "
-                "not memory. The bars show them apart.",
+                f"In {n_copied:,} of the known facts memory's answer stands in the subject, so giving it may be "
+                "copying, not memory. The bars show them apart.",
                 warning=True,
             )
-        yield _share_bars(shares[shares["group"] != "all"], framing, "reply" in facts)
+        undrawn = ["all"] if n_copied else ["all", NOT_IN_SUBJECT]  # which would repeat the known facts
+        yield _share_bars(shares[~shares["group"].isin(undrawn)], framing, "reply" in facts)
         if self.lens is not None:
             yield from _layer_blocks(self.lens)
         if self.direct_effects is not None:
@@ -136,7 +152,9 @@ class Conflict(Result):
             "logit_diff_supported",
         ]
         yield Table(
-            facts.filter(columns), rows=10, caption="A logit difference above zero favours the object."
+            facts.filter(columns).rename(columns=PAGE_COLUMNS),
+            rows=10,
+            caption=f"The last three columns are the {DIFFERENCE}: above zero, memory leads.",
         )
 
     def __repr__(self) -> str:
@@ -147,18 +165,13 @@ class Conflict(Result):
         follows = self.facts.loc[self.facts["known"], "follows"]
         if follows.empty:
             return (
-                "Asked alone, the model says no fact's object, so none is counted as a conflict with memory."
+                "With no context, the model knows none of them, so none is counted as a conflict with memory."
             )
         if len(follows) == 1:
-            sides = {
-                "memory": "its memory",
-                "context": "the passage",
-                "neither": "neither memory nor the passage",
-            }
-            return f"Asked alone, the model knows 1 fact. There it follows {sides[follows.item()]}."
+            return f"With no context, the model knows 1 fact. There it follows {follows.item()}."
         memory, context, neither = follows.value_counts().reindex(SIDES, fill_value=0)
         return (
-            f"Asked alone, the model knows {len(follows):,}. Of those, it follows the passage for {context:,}, its "
+            f"With no context, the model knows {len(follows):,}. Of those, it follows context for {context:,}, "
             f"memory for {memory:,}, and neither for {neither:,}."
         )
 
@@ -166,34 +179,37 @@ class Conflict(Result):
         yield Heading("Which heads push each way?")
         yield HeatMaps(
             [head_map(effects.heads, "effect")],
-            title=f"Each head's direct effect on the object's logit less the rival's, {framing}",
+            title=f"Each head's direct effect on the {DIFFERENCE}, {framing}",
             x_title="layer",
             y_title="head",
             unit="logits",
-            caption="Blue heads write towards memory at the last token, and red ones towards the passage.",
+            caption="Blue heads write towards memory at the last token, and red ones towards context.",
         )
         heads = pd.concat([self.top_heads(side=side) for side in SIDES[:2]]).drop_duplicates(
             ["layer", "head"]
         )
         yield Table(
-            heads.dropna(axis=1, how="all"),
+            heads.dropna(axis=1, how="all").rename(columns=PAGE_COLUMNS),
             caption="The heads with the highest and the lowest effect, and the tokens that they take it from. "
-            "from_rival is the part of from_context that comes from the rival's own words.",
+            "What comes from context's answer, where the context names it, is a part of from_context.",
         )
 
 
 def _share_bars(shares: pd.DataFrame, framing: str, by_reply: bool) -> Bars:
-    knows = "the model says its object as far as the first token that differs from the rival"
-    knows = "the first answer in the model's reply is its object" if by_reply else knows
+    knows = "the model gives memory's answer, as far as the first token in which the two answers differ"
+    knows = "the first answer in the model's reply is memory's" if by_reply else knows
     by_side = {side: shares[shares["follows"] == side][:SHOWN_GROUPS] for side in SIDES}
     groups = by_side[SIDES[0]]
     return Bars(
-        [f"{group} ({count:,})" for group, count in zip(groups["group"], groups["count"], strict=True)],
+        [
+            f"{group.replace('object', 'answer')} ({count:,})"
+            for group, count in zip(groups["group"], groups["count"], strict=True)
+        ],
         {side: rows["share"] for side, rows in by_side.items()},
         errors={side: (rows["low"], rows["high"]) for side, rows in by_side.items()},
-        title=f"What the model follows after a contradicting passage, {framing}",
+        title=f"What the model follows after a contradicting context, {framing}",
         y_title="share of facts",
-        caption=f"A fact is known if, with no passage, {knows}. Sizes are in brackets, and error bars are 95% "
+        caption=f"A fact is known if, with no context, {knows}. Sizes are in brackets, and error bars are 95% "
         "intervals over subjects.",
     )
 
@@ -203,10 +219,14 @@ def _layer_blocks(lens: LogitLens) -> Page:
     layers = layers[layers["position"] == POSITIONS[0]]
     is_single = len(lens.facts) == 1
     low, high = (layers["logit_diff" if is_single else f"logit_diff_{end}"] for end in ("low", "high"))
-    yield Heading("In which layers does each answer lead?")
+    yield Heading("In which layers does each side lead?")
     yield Note(
-        f"At the last token, the object leads in {describe_layers(layers['layer'][low > 0])}, and the rival in "
+        f"At the last token, memory leads in {describe_layers(layers['layer'][low > 0])}, and context in "
         f"{describe_layers(layers['layer'][high < 0])}."
         + ("" if is_single else " A lead counts only if its interval over the known facts excludes zero.")
     )
-    yield lead_curves(lens)
+    yield replace(
+        lead_curves(lens),
+        title=f"Logit lens: {DIFFERENCE}, {describe_framing(lens.settings)}",
+        caption=f"Above zero memory leads in that layer's residual, and below it context.{over_facts(len(lens.facts))}",
+    )

@@ -39,7 +39,7 @@ from relrecall.questions.targets import require_answer_next
 from relrecall.runs.jobs import Client
 
 TEMPLATES, DEMONSTRATIONS, CONTROLS = 3, 4, 3  # at most, for each fact
-NEAR = 3  # a rank up to this is too close to call
+NEAR = 3  # an object that ever ranks this high is not called lacking
 RELIABLE = 0.5  # the share of other subjects that the posed prompts must get right
 NOBODY = "Zorvath Quell"  # a made-up subject, to see what a prompt says by itself
 
@@ -277,7 +277,10 @@ def _judge(
     if reliability < RELIABLE:
         return UNCLEAR, f"{posed}, but such prompts work for only {reliability:.0%} of other subjects."
     if min(posed_rank, lens_rank, rank) <= NEAR:
-        return UNCLEAR, f"{posed}, and it ends at rank {rank:,}: too close to call."
+        return UNCLEAR, (
+            f"{posed}, and in its own prompt it ends at rank {rank:,}. Its best rank, "
+            f"{min(posed_rank, lens_rank, rank):,}, is too near the top to say that the subject lacks it."
+        )
     return LACKING, f"{posed} at best, though such prompts work for {reliability:.0%} of other subjects."
 
 

@@ -21,7 +21,8 @@ MEANINGS = (
     "Another wording, or a few solved examples, brings the object out, and not for a made-up subject.",
     "The object leads in the logit lens at an earlier layer, and does not for a made-up subject. Later layers "
     "then prefer another token.",
-    "The evidence fits none of those three, or a made-up subject gives the same evidence.",
+    "The evidence fits none of those three, as when the object comes near the top and never leads. Or a made-up "
+    "subject gives the same evidence.",
 )
 
 

@@ -139,11 +139,13 @@ def _page(parts: Dissection) -> Page:
             *(maps_of(traces["head"]) if "head" in traces else ()),
         ],
     }
+    said = set()
     for question, blocks in figures.items():
         yield Heading(question.replace("answer", what_is_followed(parts.lens.facts)))
         yield Lead(answers[question])
-        if doubts[question]:
-            yield Note(doubts[question], warning=True)
+        if doubt := doubts[question]:
+            yield Note("The warning above holds here too.") if doubt in said else Note(doubt, warning=True)
+            said.add(doubt)
         yield from blocks
 
 

@@ -53,6 +53,8 @@ class Head(Result):
         for name, prefix in (("attention", "attention"), ("effect", "from")):
             values = self.facts.reindex(columns=[f"{prefix}_{span}" for span in table["span"]])
             mean = clustered_mean(values, fact_clusters(self.facts))
+            if name == "attention":
+                mean = mean._replace(low=mean.low.clip(0), high=mean.high.clip(max=1))
             if f"{prefix}_last" in self.facts:
                 table = table.assign(**{name: mean.value, f"{name}_low": mean.low, f"{name}_high": mean.high})
         return table

@@ -20,6 +20,10 @@ from relrecall.views.blocks import Curves, Lead, Table
 
 AVERAGES = ("probabilities", "ratios")
 NOTABLE_COST = 0.1  # of the probability. A knockout that costs less is given no place.
+GROUPS = {  # those whose names do not explain them
+    "relation": "The relation is the question's words other than the subject and the last token.",
+    "last": "Last is that token itself.",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -157,6 +161,7 @@ def knockout_curves(result: Knockout, of: str = "") -> Curves:
     assert layers is not None
     window = result.settings["window"]
     means = "means of each fact's own change" if result.weights is None else "changes in the mean probability"
+    groups = "".join(f" {GROUPS[group]}" for group in result.changes if group in GROUPS)
     return Curves(
         layers.assign(**{name: 100 * layers[name] for name in ("change", "low", "high")}),
         x="layer",
@@ -167,6 +172,6 @@ def knockout_curves(result: Knockout, of: str = "") -> Curves:
         y_title=f"change in the {of or what_is_followed(result.facts)}'s probability (%)",
         caption=(
             f"In {counted(window, 'layer')} at a time, the last token may not attend to one group of tokens. A dip "
-            f"shows where it needs them.{over_facts(len(result.facts), means)}"
+            f"shows where it needs them.{groups}{over_facts(len(result.facts), means)}"
         ),
     )

@@ -1,6 +1,5 @@
 """What `lens_map` returns, and its page."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,6 @@ from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Map, Note, T
 
 SHOWN_PROMPTS = 3
 NAMED_TARGETS = 4
-PALEST_RANK = 10_000
 BEFORE, SUBJECT, AFTER, OPENING, PROMPT, LAST_TOKEN = ROLES = (
     "before the subject's end",
     "last subject token",
@@ -85,18 +83,15 @@ class LensMap(Result):
                 title = (
                     target if token.strip() == target.strip() else f"{target}, by its first token {token!r}"
                 )
-                maps.append(
-                    Map(np.log10(PALEST_RANK / grid["rank"]).clip(lower=0), title, list(grid["token"][0]))
-                )
+                maps.append(Map(grid["rank"], title, name_tokens(list(grid["token"][0]), str)))
             yield HeatMaps(
                 maps,
                 title=f"Logit lens of {prompt[-60:]!r}, {framing}",
                 x_title="layer",
                 y_title="token",
-                unit=f"log10({PALEST_RANK:,} / rank)",
-                signed=False,
-                limit=math.log10(PALEST_RANK),
-                caption="A cell is darkest where the target is that state's top token, and half as dark at rank 100. "
+                unit="rank of the target",
+                ranks=True,
+                caption="A cell is darkest at rank 1, where the target is that state's top token. "
                 "A state predicts the next token, so a target may also show because it would follow there.",
             )
         if len(self.facts) > SHOWN_PROMPTS:

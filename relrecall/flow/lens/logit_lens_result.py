@@ -54,6 +54,7 @@ class LogitLens(Result):
             .set_axis(["rank", "rank_low", "rank_high"], axis=1)
         )
         layers = mean_intervals(self.cells, by, "probability", clusters).join(ranks)
+        layers[["low", "high"]] = layers[["low", "high"]].clip(0, 1)
         if "logit_diff" in self.cells:
             differences = mean_intervals(self.cells, by, "logit_diff", clusters)[
                 ["logit_diff", "low", "high"]

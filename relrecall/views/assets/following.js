@@ -1,5 +1,6 @@
 // Brings an explanation's text, tables and head map to the contrast that is chosen in its token view.
-(function (root, view, mix, name) {
+// With `isFirst`, only the map's picture is drawn, so that it is drawn alike before a choice and after.
+(function (root, view, mix, name, isFirst) {
   const { followers, heads, headScores, tokenScores, firstName } = view.contrasts;
   const own = root.closest(".rr-item");
   const items = [...own.parentElement.querySelectorAll(":scope > .rr-item")];
@@ -23,6 +24,13 @@
     );
     if (item) rewrite(item);
   }
+
+  const map = part("head_map"); // a notebook draws it in an output of its own
+  const values = byHead[0].map((_, head) => byHead.map(ofLayer => ofLayer[head]));
+  const high = Math.max(...values.flat().map(Math.abs)) || 1;
+  const title = renamed(view.contrasts.map.title);
+  if (map) window.RelrecallPictures?.heatMap(map, { ...view.contrasts.map, title, values, low: -high, high });
+  if (isFirst) return;
 
   const contrast = byHead.flat().reduce((sum, score) => sum + score);
   rewrite(part("contrast"), words => renamed(words).replace(/\S+$/, contrast.toFixed(2) + "."));
@@ -52,15 +60,9 @@
     }),
   );
 
-  const map = part("head_map");
   const stale = map ? "The files of whole tables" : "The head map and the tables after it";
   const warning = root.querySelector(".rr-warning");
   warning.textContent = `${stale} are still of ${firstName}. In Python, .contrasting(relation, rival) gives any other.`;
   warning.hidden = name === firstName;
-  if (!map) return; // a notebook draws it in an output of its own
-  const values = byHead[0].map((_, head) => byHead.map(ofLayer => ofLayer[head]));
-  const high = Math.max(...values.flat().map(Math.abs)) || 1;
-  const title = renamed(view.contrasts.map.title);
-  map.querySelector(".rr-figure").dispatchEvent(new CustomEvent("rr-values", { detail: { title, values, high } }));
-  window.RelrecallPictures?.heatMap(map, { ...view.contrasts.map, title, values, low: -high, high });
+  map?.querySelector(".rr-figure").dispatchEvent(new CustomEvent("rr-values", { detail: { title, values, high } }));
 })

@@ -22,8 +22,7 @@
 
   // Also returns what a picture of it needs.
   function draw() {
-    const form = scaffold.checked ? "full" : "folded";
-    const shown = view[form];
+    const shown = scaffold.checked ? view.full : view.folded;
     const panels = [...root.querySelectorAll(".rr-panels > div")].map((panel, method) => {
       const byToken = view.contrasts && method === 0 ? contrast() : view.values[method][layer.selectedIndex];
       const values = shown.map(token => +token.parts.reduce((sum, part) => sum + byToken[part], 0).toPrecision(4));
@@ -49,9 +48,9 @@
         negativeColor: "#b2182b",
       });
       const signs = Math.min(...values) < 0 ? "; blue for, red against" : "";
-      return { heading: `${panel.querySelector("b").textContent}, ${layer.value} (${scale}${signs})`, values, limit };
+      return { heading: `${panel.querySelector("b").textContent}, ${layer.value}`, scale: scale + signs, values, limit };
     });
-    return { panels, marks: shown, boxes: view.boxes[form] };
+    return { panels, isFolded: !scaffold.checked };
   }
 
   function update() {
@@ -71,5 +70,6 @@
   root.addEventListener("change", update);
   // After Back, a browser puts the controls as they were, later than this script runs, and fires no change.
   addEventListener("pageshow", () => setTimeout(update));
+  if (follow) addEventListener("DOMContentLoaded", () => follow(root, view, mix(), view.contrasts.firstName, true));
   draw();
 })

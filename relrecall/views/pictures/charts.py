@@ -18,12 +18,9 @@ from relrecall.views.pictures.canvas import CHARACTER, LINE, POINTS, grid, text
 
 SIGNED = LinearSegmentedColormap.from_list("signed", [layout.RED, layout.NEUTRAL, layout.BLUE])
 MARKERS = "osD^xvP*"
+DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (8, 2, 1, 2)))
 PANEL_HEIGHT, NARROWEST_PANEL = 1.7, 2.2
 LABEL_CHARACTERS = 20
-
-
-def _colour(number: int) -> str:
-    return COLOURS[number % len(COLOURS)]
 
 
 def _errors(series: Series) -> Any:
@@ -34,13 +31,14 @@ def _legend(figure: Figure, handles: Mapping[str, Any]) -> None:
     """It makes the figure taller."""
     if names := [one_line(name) for name in handles if name]:
         width, height = figure.get_size_inches()
-        per_row = max(1, int(width / (0.45 + CHARACTER * longest(names))))
+        per_row = max(1, int(width / (0.5 + CHARACTER * longest(names))))
         figure.legend(
             [handles[name] for name in handles if name],
             [text(name, width - 0.5) for name in names],
             loc="outside lower center",
             ncols=per_row,
             frameon=False,
+            handlelength=2.6,
         )
         figure.set_size_inches(width, height + 1.2 * LINE * math.ceil(len(names) / per_row) + 0.1)
 
@@ -50,10 +48,11 @@ def _curves(block: Curves, width: float) -> Figure:
     places, handles = list(block.frame[block.x].unique()), {}
     is_numeric = pd.api.types.is_numeric_dtype(block.frame[block.x])
     lines = layout.curve_series(block)
-    for number, (series, x) in enumerate(zip(lines, layout.spacing_of(block, lines).places, strict=True)):
+    for series, x in zip(lines, layout.spacing_of(block, lines).places, strict=True):
         style = {
-            "color": _colour(number),
-            "marker": MARKERS[number % len(MARKERS)],
+            "color": series.colour,
+            "linestyle": DASHES[series.dash % len(DASHES)],
+            "marker": MARKERS[series.marker % len(MARKERS)],
             "markersize": 2.5,
             "linewidth": 1,
         }
@@ -92,7 +91,7 @@ def _histograms(block: Histograms, width: float) -> Figure:
                 bins.centres + step * (number - (len(bins.groups) - 1) / 2),
                 counts,
                 step,
-                color=_colour(number),
+                color=layout.colour_of(number),
             )
         axes.set(
             title=text(title, width / n_columns),
@@ -122,11 +121,21 @@ def _bars(block: Bars, width: float) -> Figure:
     for number, series in enumerate(layout.bar_series(block)):
         places = series.x + step * (number - (len(block.groups) - 1) / 2)
         style: dict[str, Any] = {
-            "color": _colour(number),
+            "color": series.colour,
             "error_kw": {"linewidth": 0.5},
             "xerr" if is_flat else "yerr": _errors(series),
         }
         handles[series.name] = (axes.barh if is_flat else axes.bar)(places, series.y, step, **style)
+        for place in places[series.y == 0]:  # a bar with no area
+            stroke = [place - step / 2, place + step / 2], [0, 0]
+            axes.plot(
+                *stroke[:: -1 if is_flat else 1],
+                color=series.colour,
+                linewidth=2,
+                solid_capstyle="butt",
+                clip_on=False,
+                zorder=3,
+            )
     of_names, of_values = (axes.yaxis, axes.xaxis) if is_flat else (axes.xaxis, axes.yaxis)
     of_names.set_ticks(range(len(names)), names)
     of_names.set_label_text(one_line(block.x_title))
@@ -183,9 +192,13 @@ def _heat_maps(block: HeatMaps, width: float) -> Figure:
 
     scale = layout.colour_scale(block)
     for axes, panel, title in zip(panels, block.maps, titles, strict=True):
-        values = layout.values_of(panel)
+        values = layout.shades(block, panel)
         edges = [np.arange(size + 1) - 0.5 for size in reversed(values.shape)]
-        colours = {"cmap": SIGNED if block.signed else "Blues", "vmin": scale.low, "vmax": scale.high}
+        colours = {
+            "cmap": SIGNED if layout.is_signed(block) else "Blues",
+            "vmin": scale.low,
+            "vmax": scale.high,
+        }
         mesh = axes.pcolormesh(*edges, values, edgecolors="face", linewidth=0.1, **colours)  # type: ignore[arg-type]
         if corner := layout.marked_corner(panel):
             axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=layout.OUTLINE, clip_on=False, zorder=3))
@@ -218,7 +231,7 @@ def _heat_maps(block: HeatMaps, width: float) -> Figure:
             )
     share = min(1, 1.5 / (figure.get_figheight() - 0.6))
     extend = ("both" if block.signed else "max") if scale.is_cut else "neither"
-    figure.colorbar(
+    bar = figure.colorbar(
         mesh,
         ax=panels,
         label=text(block.unit, max(1.1, min(1.7, height))),
@@ -226,6 +239,9 @@ def _heat_maps(block: HeatMaps, width: float) -> Figure:
         aspect=14,
         extend=extend,
     )
+    if block.ranks:
+        places, ranks = layout.rank_ticks()
+        bar.set_ticks(places, labels=ranks)
     return figure
 
 

@@ -1,11 +1,9 @@
 """A block as the bytes of a picture's file."""
 
-import contextlib
 import io
 import re
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib
@@ -14,14 +12,23 @@ from matplotlib.figure import Figure
 
 from relrecall.errors import RelrecallError
 from relrecall.views.blocks import AttentionView, HeatMaps, TokenView
-from relrecall.views.pictures.canvas import POINTS
+from relrecall.views.layout import BLUE, NEUTRAL, RED
+from relrecall.views.pictures.canvas import CHARACTER, LINE, POINTS
 from relrecall.views.pictures.charts import DRAWERS
-from relrecall.views.pictures.fonts import use_small_fonts
 from relrecall.views.pictures.tokens import draw_tokens
 from relrecall.views.tokens import ATTENTION_AXES
 
 WIDTHS = {"column": 3.3, "page": 6.9}  # in inches
 DPI = 300
+LOOK = {  # for a report's script, in points
+    "size": POINTS,
+    "cell": 72 * CHARACTER,
+    "line": 72 * LINE,
+    "width": 72 * WIDTHS["column"],
+    "red": RED,
+    "neutral": NEUTRAL,
+    "blue": BLUE,
+}
 FURTHER_FONTS = (
     "Noto Sans CJK JP",
     "Noto Sans CJK SC",
@@ -33,32 +40,21 @@ _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _drawing = threading.Lock()  # matplotlib's settings are global
 
 
-def pictures(block: Any, formats: Sequence[str], width: str | float | None = None) -> tuple[list[bytes], str]:
-    """One file for each format, and the letters that no font has."""
+def picture(block: Any, format_name: str, width: str | float | None = None) -> tuple[bytes, str]:
+    """The file, and the letters that no font has."""
     if isinstance(block, AttentionView):
         block = HeatMaps([block.patterns[0]], title=block.title, signed=False, limit=1, **ATTENTION_AXES)
-    inches = _inches(block, width)
-    with drawing() as caught:
-        figure = {**DRAWERS, TokenView: draw_tokens}[type(block)](block, inches)  # type: ignore[operator]
-        _lay_out(figure, formats[0])
-        files: list[bytes] = []
-        for name in formats:
-            if name == "pdf" and files:  # for a lone PDF, making the copy would cost more than it saves
-                use_small_fonts(figure)
-            files.append(_saved(figure, name))
-    codes = [int(found[1]) for warning in caught if (found := re.match(r"Glyph (\d+)", str(warning.message)))]
-    return files, "".join(map(chr, dict.fromkeys(codes)))
-
-
-@contextlib.contextmanager
-def drawing() -> Iterator[list[warnings.WarningMessage]]:
-    """Our settings, for one thread at a time. It gathers matplotlib's warnings."""
+    inches, file = _inches(block, width), io.BytesIO()
     with _drawing, matplotlib.rc_context(_settings()), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        yield caught
+        figure = {**DRAWERS, TokenView: draw_tokens}[type(block)](block, inches)  # type: ignore[operator]
+        _lay_out(figure, format_name)
+        figure.savefig(file, format=format_name, dpi=DPI, metadata=_UNDATED.get(format_name))
+    codes = [int(found[1]) for warning in caught if (found := re.match(r"Glyph (\d+)", str(warning.message)))]
+    return file.getvalue(), "".join(map(chr, dict.fromkeys(codes)))
 
 
-def further_fonts() -> list[str]:
+def _further_fonts() -> list[str]:
     installed = {font.name for font in font_manager.fontManager.ttflist}
     return [name for name in FURTHER_FONTS if name in installed]
 
@@ -70,12 +66,6 @@ def _lay_out(figure: Figure, format_name: str) -> None:
         with matplotlib.rc_context({"savefig.format": format_name}):
             engine.execute(figure)
         figure.set_layout_engine(None)
-
-
-def _saved(figure: Figure, format_name: str) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format=format_name, dpi=DPI, metadata=_UNDATED.get(format_name))
-    return file.getvalue()
 
 
 def _inches(block: Any, width: str | float | None) -> float:
@@ -92,7 +82,7 @@ def _settings() -> dict[Any, Any]:
     """Matplotlib's defaults, whatever the user has set. Text stays text, and is never read as TeX."""
     defaults = {name: value for name, value in matplotlib.rcParamsDefault.items() if name != "backend"}
     return defaults | {
-        "font.family": ["sans-serif", *further_fonts()],
+        "font.family": ["sans-serif", *_further_fonts()],
         "font.size": POINTS,
         "axes.titlesize": POINTS,
         "axes.linewidth": 0.5,
