@@ -25,8 +25,10 @@ TITLES = {  # where a class's name in words would not do
     "KnownFacts": "Causal traces of many facts",
     "LRE": "Linear relational embedding",
     "LREScores": "Linear relations",
+    "Neurons": "Each relation's neurons",
     "Scores": "Answers under edits",
     "Trace": "Causal trace",
+    "Transplant": "Transplanting a relation",
 }
 
 

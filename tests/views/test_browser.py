@@ -1,6 +1,7 @@
 """Real reports in headless Chromium, with the network blocked."""
 
 import io
+import itertools
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from every_result import HOSTILE, LABEL, SUBJECT
+from PIL import ImageColor
 
 import relrecall as rr
 from relrecall.results.reports import write_report
@@ -94,8 +96,10 @@ def downloaded_picture(item):
     """Its name, its words, and each box's blue less its red."""
     name, svg = downloaded(item.get_by_text("SVG", exact=True))
     picture = ElementTree.fromstring(svg)
-    fills = [part.get("fill", "") + part.get("style", "") for part in picture.iterfind(".//{*}path")]
-    colours = np.array(re.findall(r"rgb\((\d+), ?(\d+), ?(\d+)\)", " ".join(fills)), dtype=float)
+    tokens = (picture.find(f".//*[@id='box-0-{place}']/{{*}}path") for place in itertools.count())
+    boxes = list(itertools.takewhile(lambda box: box is not None, tokens)) or picture.findall("{*}path")
+    fills = [re.search(r"#\w{6}|rgb\(.+?\)", box.get("fill") or box.get("style"))[0] for box in boxes]
+    colours = np.array([ImageColor.getrgb(fill) for fill in fills], dtype=float)
     words = " ".join(part.text or "" for part in picture.iterfind(".//{*}text"))
     return name, " ".join(words.split()), colours[:, 2] - colours[:, 0]
 
