@@ -17,7 +17,9 @@ parser.add_argument("--counterfact", required=True, help="CounterFact, or anothe
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
 parser.add_argument("--model", default="openai-community/gpt2", help="for the parts gpt2 and trace")
 parser.add_argument("--llama", default="HuggingFaceTB/SmolLM2-135M", help="a model of LLaMA's kind")
-parser.add_argument("--medium", default="openai-community/gpt2-medium", help="rewritten at a third of its depth")
+parser.add_argument(
+    "--medium", default="openai-community/gpt2-medium", help="rewritten at a third of its depth"
+)
 parser.add_argument("--facts", type=int, help=f"how many in each part; None is {SIZES}")
 parser.add_argument("--texts", help="a file of ordinary texts; None is FewRel's")
 parser.add_argument("--threshold", type=float, default=0.1, help="the total effect of a fact that is known")
@@ -48,7 +50,9 @@ def table_of(scores: rr.EditScores) -> pd.DataFrame:
             resampled = 1 / (1 / np.nanmean(shares[model].to_numpy(float)[draws], axis=1)).mean(1)
         rows.append(("score", model, value, *np.quantile(resampled, [0.025, 0.975]), len(shares)))
     perplexity, n_texts = scores.perplexity, scores.texts["text"].nunique()
-    rows += [("perplexity", model, perplexity[model], np.nan, np.nan, n_texts) for model in ("before", "after")]
+    rows += [
+        ("perplexity", model, perplexity[model], np.nan, np.nan, n_texts) for model in ("before", "after")
+    ]
     rows.append(("perplexity", "ratio", *(perplexity[name] for name in ("ratio", "low", "high")), n_texts))
     return pd.concat([scores.intervals, pd.DataFrame(rows, columns=scores.intervals.columns)])
 
@@ -80,7 +84,9 @@ def against_the_trace() -> None:
     if not (explained := tried.explained):
         return
     traced = tried.facts.dropna().eval("trace = indirect_effect / total_effect")
-    grids = [traced.pivot(index="fact", columns="layer", values=name).to_numpy() for name in ("success", "trace")]
+    grids = [
+        traced.pivot(index="fact", columns="layer", values=name).to_numpy() for name in ("success", "trace")
+    ]
 
     def within_layers(rows: np.ndarray) -> float:
         return np.corrcoef(*((grid[rows] - grid[rows].mean(0)).ravel() for grid in grids))[0, 1]

@@ -234,7 +234,7 @@ class Questions:
         """
         runner = self._run().runner
         questions = self._asked.questions if answer is None else self._with_answer(runner, "answer", answer)
-        return self._under(runner, edits, [each.path() for each in questions]).sum(1)
+        return self._under(runner, as_edits(edits), [each.path() for each in questions]).sum(1)
 
     @analysis()
     def distribution(self, *edits: Edits) -> Float[Tensor, "question vocab"]:
@@ -246,7 +246,7 @@ class Questions:
             edits: Any edits, which act in order.
         """
         paths = [path._replace(prompt=path.ids, target=path.target[-1:]) for path in self.prompt_paths()]
-        return self._under(self._run().runner, edits, paths, of_vocabulary=True)[:, 0]
+        return self._under(self._run().runner, as_edits(edits), paths, of_vocabulary=True)[:, 0]
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[Self]:
@@ -281,7 +281,7 @@ class Questions:
         """
         require_count(max_new_tokens=max_new_tokens)
         runner = self._run().runner
-        variant = Variant.of(runner, self._framing, edits, len(self))
+        variant = Variant.of(runner, self._framing, as_edits(edits), len(self))
         paths = [replace(each, target=(), read=range(1)).path() for each in self._asked.questions]
         places = Places(runner, paths)
         # A text or a position may be among the tokens that the model goes on to say.

@@ -200,12 +200,12 @@ def _digests(variants: Sequence[Sequence[Write]], n_questions: int) -> list[str]
                 if len(part) > 1:
                     own.append(part.numpy())
                 else:
-                    shared.update(np.ascontiguousarray(part.numpy()))
+                    shared.update(np.ascontiguousarray(part.numpy()).data)
     digests = []
     for row in range(n_questions):
         digest = shared.copy()
         for values in own:
-            digest.update(np.ascontiguousarray(values[row]))
+            digest.update(np.ascontiguousarray(values[row]).data)
         digests.append(digest.hexdigest())
     return digests
 

@@ -143,9 +143,9 @@ class Model:
         return save_pretrained(runner_of(self), pathlib.Path(folder).expanduser())
 
     @overload
-    def logits(
+    def logits(  # type: ignore[overload-overlap]
         self, text: Text, *, last: bool = ..., bos: Bos | NotGiven = ..., chat: Chat | NotGiven = ...
-    ) -> Tensor: ...  # type: ignore[overload-overlap]
+    ) -> Tensor: ...
     @overload
     def logits(
         self,
@@ -173,7 +173,7 @@ class Model:
         return _like(text, verbs.logits(*self._paths(text, bos, chat), last))
 
     @overload
-    def activations(
+    def activations(  # type: ignore[overload-overlap]
         self,
         text: Text,
         site: str,
@@ -181,7 +181,7 @@ class Model:
         layer: int | None = ...,
         bos: Bos | NotGiven = ...,
         chat: Chat | NotGiven = ...,
-    ) -> Tensor: ...  # type: ignore[overload-overlap]
+    ) -> Tensor: ...
     @overload
     def activations(
         self,
@@ -231,9 +231,9 @@ class Model:
         return verbs.unembed(runner, residual)
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self, text: Text, max_new_tokens: int = ..., *, bos: Bos | NotGiven = ..., chat: Chat | NotGiven = ...
-    ) -> str: ...  # type: ignore[overload-overlap]
+    ) -> str: ...
     @overload
     def generate(
         self,

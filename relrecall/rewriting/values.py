@@ -111,7 +111,9 @@ def _optimise(runner: Runner, requests: Sequence[Request], layer: int, fast: boo
 def _unit(runner: Runner, outputs: Float[Tensor, "fact d_model"]) -> Float[Tensor, "fact 1"]:
     """The rate and the decay are in GPT-2's units. Other models' outputs may be ten times smaller or larger."""
     network = runner.network
-    if (network.config.architectures if network.wraps_module else [network.config.original_architecture]) == [GPT2]:
+    if (network.config.architectures if network.wraps_module else [network.config.original_architecture]) == [
+        GPT2
+    ]:
         return torch.ones_like(outputs[:, :1])
     return outputs.square().mean(1, keepdim=True).sqrt() / GPT2_OUTPUT
 
