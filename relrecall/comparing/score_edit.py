@@ -33,6 +33,7 @@ from relrecall.questions.passages import passages
 from relrecall.questions.question import Question
 from relrecall.questions.resuming import Run
 from relrecall.questions.searches import Continuation, continued
+from relrecall.questions.slots import slots_in, turns_of
 from relrecall.questions.targets import with_target
 from relrecall.runs.cache import content_key
 from relrecall.runs.jobs import Client
@@ -65,7 +66,8 @@ def score_edit(
             then share the held-out texts out, at least three to each.
         facts: `Facts`, or anything that `load_facts` takes, with the new object as each one's `rival`. A fact's
             paraphrases are its `paraphrases` and its relation's other templates. They get its context, and its
-            neighbours, which are about other subjects, do not.
+            neighbours, which are about other subjects, do not. An edit by `Span("subject")` must reach every prompt:
+            a paraphrase then needs the subject, in any case or as `[X]`, and there can be no neighbours.
     """
     original = load_runner(before)
     framing = Framing.of(original, bos, chat, occurrence, context)
@@ -217,6 +219,11 @@ def _questions(
     yield from (
         (PARAPHRASE, _paraphrase(runner, framing, fact, text, needs_subject)) for text in fact.paraphrases
     )
+    if fact.neighbours and "subject" in slots_in(turns_of(framing.chat)):
+        raise RelrecallError(
+            "The chat has a slot for {subject}, and a neighbour's prompt does not say what its subject is. Use a chat "
+            "without that slot, or leave the neighbours out."
+        )
     for prompt, has_space in (_cut(text, fact) for text in fact.neighbours):
         yield NEIGHBOURHOOD, _spaced(with_spans(framing.question(runner, prompt), fact), has_space)
 

@@ -33,6 +33,7 @@ from relrecall.runs.jobs import Client
 
 TRIAL_DEPTHS = (0.15, 0.25, 0.35, 0.45)  # published edits lie at 0.16 to 0.35
 TRIAL_SIZE, FEWEST_TRIED, TRIAL_TEXTS = 8, 4, 24
+TRIAL_CHAT = "Tell me a fact."
 SHOWN_FACTS, SHOWN_TOKENS = 5, 12
 MOST_CROSSTALK = 1e-2  # the share of one fact's change that another's key may get
 OPTIONS = (RewritingOptions, PerplexityOptions, ContextOptions, MentionOptions, PathOptions, RunningOptions)
@@ -106,8 +107,13 @@ def _trial(
         raise RelrecallError(
             "These are the facts on which layers are tried, so none can be chosen. Give layer=."
         )
-    rewriter = replace(rewriter, framing=replace(rewriter.framing, context=False, occurrence=None))
-    runner, framing = rewriter.run.runner, rewriter.framing
+    # A user's own turns are about their facts, so these get a turn that fits any.
+    chat = TRIAL_CHAT if rewriter.framing.chat else False
+    runner, framing = (
+        rewriter.run.runner,
+        replace(rewriter.framing, chat=chat, context=False, occurrence=None),
+    )
+    rewriter = replace(rewriter, framing=framing)
     tried = facts_to_rewrite(framing, others[:TRIAL_SIZE])
     requests = requests_of(runner, framing, tried, prefixes)
     by_layer = rewriter.tried(tried, requests, layers, rewriter.sample.texts[:TRIAL_TEXTS])

@@ -100,7 +100,7 @@ class Bare:
             change.data *= min(1, 3 * size / change.data.norm())
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("architecture", [pytest.param("gpt2", marks=pytest.mark.slow), "gemma2"])
 def test_the_update_follows_the_formulas(architecture, monkeypatch, cache):
     bare, model = Bare(architecture), tiny_model(architecture)
     # Between the two facts' lowest losses, so that one stops early and the other goes on.
@@ -124,7 +124,8 @@ def test_the_update_follows_the_formulas(architecture, monkeypatch, cache):
 
 
 @needs_data
-@pytest.mark.parametrize("case", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [0, 1])
 def test_it_equals_the_authors_code(case, gpt2):
     expected = json.loads((DATA.parent / "expected/rome_edit_gpt2.json").read_text())
     case, news = expected["cases"][case], json.loads((DATA / "fewrel/val_nyt.json").read_text())
@@ -165,7 +166,7 @@ def test_a_fact_is_rewritten_alike_alone_and_on_the_plain_path(model, rewriting)
     assert_near(rewriting.apply_each(model)[1].logits(FACTS[1]), alone.apply(model).logits(FACTS[1]), 2e-3)
 
 
-def test_a_second_call_is_cached_and_a_second_edit_goes_on_top(model, rewriting, passes, few_steps):
+def test_a_second_edit_goes_on_top_and_reuses_the_second_moment(model, rewriting, passes, few_steps):
     first = rr.rewrite(model, FACTS[:1], layer=0, **OPTIONS)
     n_tokens, edited = sum(torch.as_tensor(each).numel() for each in passes), first.apply(model)
     passes.clear()
@@ -191,10 +192,14 @@ def test_the_layer_is_chosen_on_other_subjects_and_texts(model, few_steps, monke
     assert "a trial on other facts chose" in repr(found)
 
 
-def test_a_context_and_a_chat_are_kept_and_the_subject_is_found(model, few_steps):
-    fact, framing = replace(FACTS[0], context="It is so."), dict(chat="Where is {subject}?")
-    found = rr.rewrite(model, [fact], layer=1, **OPTIONS, **framing)
-    assert_near(found.keys, rr.ask(model, [fact], **framing).read("activation", token="subject", layer=1))
+def test_a_context_and_a_chat_are_kept_and_the_subject_is_found(model, few_steps, monkeypatch):
+    monkeypatch.setattr(rewriting_module, "TRIAL_SIZE", 1)
+    fact, framing = replace(FACTS[0], context="It is so.", neighbours=()), dict(chat="Where is {subject}?")
+    found = rr.rewrite(model, [fact], **OPTIONS, **framing)
+    keys = rr.ask(model, [fact], **framing).read("activation", token="subject", layer=found.layer)
+    assert_near(found.keys, keys)
+    with pytest.raises(rr.RelrecallError, match="neighbour's prompt"):
+        rr.rewrite(model, FACTS, **OPTIONS, **framing)
 
 
 def test_tracing_after_the_edit_follows_the_new_objects(model, rewriting):
@@ -294,6 +299,7 @@ def test_the_default_texts_are_real_and_apart(model, few_steps):
     assert not any("FewRel" in warning for warning in found.warnings)
 
 
+@pytest.mark.slow
 def test_the_commands_report_and_save_the_model(folder, tmp_path, capsys, few_steps):
     (tmp_path / "texts.txt").write_text("\r\n".join(TEXTS[3:]), "utf-8-sig")
     (tmp_path / "held.txt").write_text("\n".join(TEXTS[:3]), "utf-8")
