@@ -20,7 +20,7 @@ from relrecall.rewriting.requests import facts_to_rewrite, requests_of
 from relrecall.rewriting.trial_facts import TRIAL_FACTS
 from relrecall.rewriting.values import find_values
 
-LAYER, N_FACTS, N_PLAIN = sized(5, 0), sized(20, 2), sized(4, 1)
+LAYER, N_FACTS, N_PLAIN = sized(5, 0), sized(20, 2), sized(2, 1)
 hf, tokenizer, runner = bare_gpt2(), gpt2_tokenizer(), load_runner(tracing_model())
 framing = Framing.of(runner, context=False)
 facts = facts_to_rewrite(framing, rr.load_facts(sized("conflict", list(TRIAL_FACTS)))[:N_FACTS])
