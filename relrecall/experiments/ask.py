@@ -48,6 +48,7 @@ def ask(
     framing = Framing.of(runner, bos, chat, occurrence, context)
     asked = asking.ask(runner, framing, prompt, subject, target, rival)
     runner.warn_of_rounding("scores")
+    runner.last_prefix.clear()  # the questions keep this runner
     return Questions(
         Run(runner, cache, client),
         asked,

@@ -12,7 +12,7 @@ from torch.nn import functional
 from relrecall.network.editing.writes import Write
 from relrecall.network.runner import Runner
 from relrecall.network.running.places import ATTENTION_SITES, has_heads
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import Batch, first_read, run_paths, to_read_at, widest_row
 from relrecall.questions.engine.budget import ROW_TOKENS, budget_of, group_rows, token_bytes
 from relrecall.questions.engine.marks import Act
 from relrecall.questions.engine.scoring import padded
@@ -86,16 +86,17 @@ def _read(
     fast: bool,
     memory_budget: float | None,
 ) -> list[States]:
+    positions = [each.positions for each in sought]
+
     def read(batch: Batch) -> list[States]:
         own = batch.own(sought)
-        tokens, counts = batch.tokens(each.positions for each in own), [len(each.positions) for each in own]
+        of_each, counts = batch.own(positions), [len(each.positions) for each in own]
         if site not in ATTENTION_SITES:
-            return list(map(States, batch.read({site: tokens.of}, layers=layers)[0][site].split(counts)))
+            return list(map(States, batch.read_at({site: of_each}, layers=layers)[0][site].split(counts)))
+        tokens = batch.tokens(of_each)
         by_column = batch.read({site: lambda state: tokens.of(state.transpose(1, 2))}, layers=layers)[0][site]
         seen = [
-            [number % batch.width for number in route[: position + 1]]
-            for route, each in zip(batch.routes, own, strict=True)
-            for position in each.positions
+            batch.keys(place)[: position + 1] for place, each in enumerate(own) for position in each.positions
         ]
         columns = upload(padded(seen, -1), runner.device)[:, None, None]
         by_position = by_column.take_along_dim(columns.clamp(min=0), -1).masked_fill(
@@ -107,10 +108,20 @@ def _read(
         ]
 
     paths = [each.question.up_to_read().path() for each in sought]
-    each_token = token_bytes(
-        runner, keys=max(2 * ROW_TOKENS, *(len(path.ids) for path in paths)), unembedded=0
+    firsts, recorded = to_read_at(paths, positions, [(site, layer) for layer in layers])
+    if site in ATTENTION_SITES:
+        firsts, recorded = first_read(paths, positions), ()
+    each_token = token_bytes(runner, keys=max(2 * ROW_TOKENS, widest_row(paths, firsts)), unembedded=0)
+    parts = run_paths(
+        runner,
+        paths,
+        read,
+        read_from=firsts,
+        record_prefix=recorded,
+        fast=fast,
+        bytes_per_token=each_token,
+        memory_budget=memory_budget,
     )
-    parts = run_paths(runner, paths, read, fast=fast, bytes_per_token=each_token, memory_budget=memory_budget)
     return [states for part in parts for states in part]
 
 

@@ -17,9 +17,9 @@ from relrecall.errors import RelrecallError
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Patch, Resume
 from relrecall.network.running.places import Place, every_layer
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import LAST, Batch, run_paths
 from relrecall.questions.engine.budget import memory_of, token_bytes
-from relrecall.questions.engine.prefixes import Prefix
+from relrecall.questions.engine.prefixes import Prefix, opening_of
 from relrecall.questions.question import Question
 from relrecall.runs.resources import batches, readable_size, shrinking
 from relrecall.runs.transfers import upload
@@ -33,7 +33,7 @@ class Tail:
     def __init__(self, runner: Runner, question: Question, memory_budget: float | None) -> None:
         runner.require("patches", "A linear relational embedding")
         self._runner, self._budget, self._path = runner, memory_of(runner, memory_budget), question.path()
-        self._prefix = Prefix(runner, [self._path], question.subject_tokens[-1])
+        self._prefix = Prefix(runner, opening_of(runner, [self._path], question.subject_tokens[-1]))
         self._subject = question.subject_tokens[-1] - self._prefix.length
         self._final: Place = ("resid", runner.n_layers - 1)
 
@@ -157,5 +157,6 @@ def after_edits(
         last = batch.tokens([-1] for _ in batch.paths)
         return last.of(batch.run(patches, [final]).states[final]).to(runner.device, torch.float32)
 
-    finals = torch.cat(list(run_paths(runner, paths, run, bytes_per_token=token_bytes(runner, unembedded=0))))
+    each = token_bytes(runner, unembedded=0)
+    finals = torch.cat(list(run_paths(runner, paths, run, read_from=LAST, bytes_per_token=each)))
     return finals.unflatten(0, (len(questions), -1)).transpose(0, 1)

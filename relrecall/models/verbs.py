@@ -13,7 +13,7 @@ from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Packing, Pass, Path, Resume, Shortcuts
 from relrecall.network.running.places import Place
 from relrecall.network.sites import require_hook_point, site_and_layers
-from relrecall.questions.engine.batches import Batch, run_by_length
+from relrecall.questions.engine.batches import LAST, Batch, run_by_length
 from relrecall.questions.engine.budget import budget_of, token_bytes
 from relrecall.runs.resources import batches, shrinking
 from relrecall.runs.transfers import upload
@@ -30,7 +30,7 @@ def logits(runner: Runner, paths: Sequence[Path], last: bool) -> list[Tensor]:
         found = batch.run(logits_at=batch.tokens(positions)).logits
         return list(found) if last else found.split(list(map(len, positions)))
 
-    return run_by_length(runner, paths, run)
+    return run_by_length(runner, paths, run, LAST if last else 0)
 
 
 def activations(runner: Runner, paths: Sequence[Path], site: str, layer: int | None) -> list[Tensor]:

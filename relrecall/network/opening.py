@@ -18,7 +18,7 @@ from relrecall.network.loading.shadow_copies import MORE_MEMORY
 from relrecall.network.loading.tracking import Provenance, Tracker, shortened
 from relrecall.network.runner import Runner
 from relrecall.network.running.precision import ROUNDING, dtype_name, restore_embedding_scale
-from relrecall.network.running.tokenizer import MAX_PROMPT_TOKENS, Tokenizer
+from relrecall.network.running.tokenizer import Tokenizer
 from relrecall.runs.resources import is_out_of_memory
 
 
@@ -56,7 +56,7 @@ def open_weights(
                 module, tokenizer = _from_files(_name_or_folder(model), device, tokenizer, provenance)
             else:
                 module, tokenizer = _from_memory(model, device, tokenizer, provenance)
-            tracker = Tracker(module, Tokenizer(tokenizer, MAX_PROMPT_TOKENS), provenance)
+            tracker = Tracker(module, Tokenizer(tokenizer, context=0), provenance)  # which learns the context
             runner = current_runner(tracker)
             is_causal = runner.holds("causal")
     except Exception as error:  # its class depends on the device and the file format
@@ -130,7 +130,7 @@ def _from_files(
     name: str, device: str | torch.device, tokenizer: Any, provenance: Provenance
 ) -> tuple[Any, Any]:
     """Return a Hugging Face model and its tokenizer, and complete `provenance`."""
-    gc.collect()  # a dropped model's modules refer to each other, and would keep its weights beside the new ones
+    gc.collect()  # garbage, such as an old traceback, may still hold a model, whose weights would stand beside these
     placement = "auto" if device == "split" else _device(device)
     checkpoint = Checkpoint(name, provenance.revision, provenance.trust_remote_code).resolved()
     provenance.location = name

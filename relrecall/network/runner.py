@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from relrecall.errors import Unsupported, warn
+from relrecall.errors import RelrecallError, Unsupported, warn
 from relrecall.network.editing.edits import (
     Ablate,
     AddLowRank,
@@ -29,16 +29,18 @@ from relrecall.network.editing.user_hooks import hook_patches
 from relrecall.network.editing.writes import Write, writes_of
 from relrecall.network.loading.fingerprint import unknown_code
 from relrecall.network.loading.tracking import WEIGHTS_SETTINGS, Tracker
-from relrecall.network.running.invariants import STATE_INVARIANTS, TOLERANCE, StateInvariants
+from relrecall.network.running.invariants import LONGEST_WHOLE, STATE_INVARIANTS, TOLERANCE, StateInvariants
 from relrecall.network.running.passes import Output, Pass, Past, Patch, Path
 from relrecall.network.running.places import Place
 from relrecall.network.running.precision import ROUNDING
 from relrecall.network.running.weights import LayerWeights, norm_names
 from relrecall.runs.cache import content_key
 from relrecall.runs.progress import progress
+from relrecall.runs.resources import available_memory, readable_size
 from relrecall.runs.transfers import download, upload
 
 Value = TypeVar("Value")
+FEWEST_SCORE_COPIES = 3  # before and after the mask, and the pattern
 MODEL_SETTINGS = ("model", *WEIGHTS_SETTINGS, "attention_layers", "edits")
 WITHOUT = {  # why an analysis is refused when an invariant fails
     "heads": "its heads' contributions do not sum to the attention's output",
@@ -94,10 +96,17 @@ class Runner:
         self._edit_sets: dict[frozenset[Named], int] = {frozenset(): 0}
         self._found: dict[Hashable, list[int]] = {}
         self._unchecked: list[tuple[Tensor, str]] | None = None
+        self.last_prefix: list[Any] = []  # at most one, for `Prefix`. Copies of this runner share it
+
+    @property
+    def unedited(self) -> "Runner":
+        return (
+            self._without_edits if self.edits else self
+        )  # kept, `self` would be a cycle that holds the weights
 
     @functools.cached_property
-    def unedited(self) -> "Runner":
-        return Runner(self.tracker, self.name) if self.edits else self
+    def _without_edits(self) -> "Runner":
+        return Runner(self.tracker, self.name)
 
     def with_only(self, edits: Sequence[Edit]) -> "Runner":
         """The same weights with other edits. It leaves its checks for later if this one does."""
@@ -167,8 +176,12 @@ class Runner:
 
     def run(self, step: Pass) -> Output:
         """The one way to run the model, with its edits in force."""
+        width, past = len(step.tokens[0]), step.shortcuts.past
+        length = width + (0 if past is None else past.get_seq_length())
+        if step.shortcuts.resume is None:
+            self.require_room(width, length)
         if step.shortcuts.packing is None:
-            self.tracker.require_faithful_at(len(step.tokens[0]))
+            self.tracker.require_faithful_at(length)
         if self.has_hooks and step.mode == "fast":
             step = replace(step, mode="plain")
         output = self.network.run(
@@ -191,6 +204,17 @@ class Runner:
         if is_learnt:
             return embedded - states["hook_pos_embed"].reshape(-1, self.d_model)[0].to(embedded)
         return embedded
+
+    def require_room(self, n_queries: int, n_keys: int) -> None:
+        """Refuse a row whose attention scores cannot fit."""
+        size = 4 * FEWEST_SCORE_COPIES * self.n_heads * n_queries * n_keys
+        if n_queries > LONGEST_WHOLE and size > (free := available_memory(self.device)):
+            raise RelrecallError(
+                f"Here {n_queries:,} tokens must run at once, and their attention takes {readable_size(size)}, where "
+                f"{self.device} has {readable_size(free)}. Only what comes before the first token that is read or "
+                "changed runs in pieces, and not under a Hook, with fast=False, or on a model that cannot reuse a "
+                "prefix. Put the long passage first, or shorten it."
+            )
 
     def require_finite(self, values: Tensor) -> Tensor:
         fix = "Check its weights"
@@ -275,12 +299,15 @@ class Runner:
         return runner
 
     def can_reuse_prefix(self, length: int) -> bool:
-        """For prompts of up to `length` tokens. Shortcuts are measured only within any attention window."""
-        return length <= self.window and self.holds("prefix")
+        """For prompts of up to `length` tokens."""
+        if length > self.network.longest_in_pieces or not self.holds("prefix"):
+            return False
+        return length <= self.window or self.holds("windowed_prefix")
 
     def can_pack(self, length: int, keys: int) -> bool:
         """For prompts of up to `length` tokens, in a sequence whose tokens attend over `keys` in all."""
-        counts_places = "window_size" in self.network.windows  # GPT-Neo's window ignores positions
+        # GPT-Neo's window ignores positions, and so does the temperature that grows by LLaMA 4's chunks.
+        counts_places = self.network.windows.keys() & {"window_size", "attention_chunk_size"}
         return (keys if counts_places else length) <= self.window and self.holds("packing")
 
     @property

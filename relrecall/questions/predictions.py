@@ -13,7 +13,7 @@ from relrecall.errors import RelrecallError
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Ids
 from relrecall.network.running.tokenizer import Tokenizer
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import Batch, first_read, run_paths
 from relrecall.questions.question import Question
 from relrecall.questions.resuming import Task
 from relrecall.questions.searches import (
@@ -145,9 +145,9 @@ def with_top_rivals(
         last = batch.tokens([question.last] for question in batch.own(questions))
         return batch.run(logits_at=last).logits.topk(2).indices
 
-    rivalled = []
+    rivalled, firsts = [], first_read(paths, ([question.last] for question in questions))
     for question, tops in zip(
-        questions, torch.cat(list(run_paths(runner, paths, top_two))).tolist(), strict=True
+        questions, torch.cat(list(run_paths(runner, paths, top_two, read_from=firsts))).tolist(), strict=True
     ):
         shared, own = question.target[: question.read.start], question.target[question.read.start]
         rivalled.append(replace(question, rival=(*shared, next(token for token in tops if token != own))))

@@ -16,7 +16,7 @@ from relrecall.datasets.mentions import is_inside_word
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Path
 from relrecall.network.running.tokenizer import Tokenizer
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import LAST, Batch, run_paths
 from relrecall.questions.engine.scoring import Scorer, padded
 from relrecall.questions.resuming import Run, Task
 from relrecall.runs.transfers import upload
@@ -118,7 +118,9 @@ def _read(runner: Runner, continuations: Sequence[Continuation], fast: bool) -> 
         ]
 
     paths = [each.path for each in continuations]
-    by_batch = runner.without_waiting(lambda deferring: list(run_paths(deferring, paths, read, fast=fast)))
+    by_batch = runner.without_waiting(
+        lambda deferring: list(run_paths(deferring, paths, read, read_from=LAST, fast=fast))
+    )
     rows = (row for columns in by_batch for row in zip(*(column.tolist() for column in columns), strict=True))
     return [Continued(*row) for row in rows]
 

@@ -7,17 +7,19 @@ import pytest
 import torch
 from conftest import HOOKED
 from huggingface_hub.errors import GatedRepoError
-from tiny import ARCHITECTURES, make_hf, make_tokenizer, save_tiny, tiny_model
+from tiny import ARCHITECTURES, adopt, make_hf, make_tokenizer, save_tiny, tiny_model
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import relrecall as rr
 from relrecall.models.load import model_from_settings
 from relrecall.models.model import runner_of
-from relrecall.network.loading import folders, hub
+from relrecall.network.loading import folders, hub, tracking
 from relrecall.network.running.kernels import linear
 from relrecall.network.running.passes import Pass, Resume, Shortcuts
 from relrecall.network.running.weights import LayerWeights
+from relrecall.questions import workers
+from relrecall.runs.resources import available_memory
 
 IDS = [[5, 60, 700, 8, 90, 11]]
 
@@ -203,18 +205,58 @@ def test_bad_options_name_the_choices(folder, options):
         rr.load_model(folder, **options)
 
 
-def test_a_dropped_model_is_freed_before_the_next_is_loaded(folder):
+@pytest.fixture
+def loaded_weights(monkeypatch):
+    """Weak references to the embeddings of every model that is loaded from here on, with the collector off."""
+    references, adopt_network = [], tracking.Tracker._adopt
+
+    def noting(tracker, network):
+        references.append(weakref.ref(network.bridge.W_E.untyped_storage()))
+        adopt_network(tracker, network)
+
+    monkeypatch.setattr(tracking.Tracker, "_adopt", noting)
+    monkeypatch.setattr(tracking, "SMALL_MODEL_BYTES", 0)
     gc.disable()
-    try:
-        model = rr.load_model(folder)
-        rr.knockout(model, "Oslo is in", subject="Oslo")
-        weights = weakref.ref(model.lens.W_E.untyped_storage())
-        assert weights() is not None
-        del model
-        rr.load_model(folder)
-        assert weights() is None
-    finally:
-        gc.enable()
+    yield references
+    gc.enable()
+
+
+@pytest.mark.parametrize("is_in_memory", [False, True])
+def test_a_dropped_model_frees_its_weights_at_once(folder, is_in_memory, loaded_weights):
+    model = adopt(make_hf("llama"), dtype="bfloat16") if is_in_memory else rr.load_model(folder)
+    edited = model.with_edits(rr.Ablate(mlps=[0]))
+    results = [rr.dissect(edited, "Oslo is in", subject="Oslo", samples=1, threshold=-1)]
+    del model
+    assert loaded_weights[0]() is not None
+    del edited
+    assert results and loaded_weights[0]() is None
+
+
+def test_a_call_by_name_keeps_no_weights(folder, loaded_weights):
+    results = [rr.knockout(folder, "Oslo is in", subject="Oslo"), rr.knowledge(folder, "sample")]
+    assert len(results) == len(loaded_weights) and not any(weights() for weights in loaded_weights)
+
+
+def test_a_worker_frees_its_model_before_it_loads_another(folder, tmp_path, loaded_weights, monkeypatch):
+    runners = [runner_of(rr.load_model(each)) for each in (folder, save_tiny(tmp_path, seed=1))]
+    jobs = [(workers.Recipe.of(runner), runner.settings) for runner in runners]
+    del runners
+    alive, load = [], workers.Recipe.load
+    monkeypatch.setattr(workers, "_loaded", {})
+    monkeypatch.setattr(
+        workers.Recipe,
+        "load",
+        lambda recipe: alive.append(any(each() for each in loaded_weights)) or load(recipe),
+    )
+    for recipe, settings in jobs:
+        workers._on_worker(lambda runner, job: runner.embed([1]).sum(), recipe, settings, None)
+    assert alive == [False, False]
+
+
+def test_the_memory_of_mps_leaves_out_what_the_weights_take(monkeypatch):
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 24_000)
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 16_000)
+    assert available_memory(torch.device("mps")) == 8_000
 
 
 def test_a_half_precision_checkpoint_is_widened_only_if_that_fits(tmp_path, monkeypatch):

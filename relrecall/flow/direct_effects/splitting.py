@@ -16,8 +16,9 @@ from torch import Tensor
 
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Tokens
+from relrecall.network.running.places import every_layer
 from relrecall.network.running.weights import Unembedding, scales_to_the_end
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import LAST, Batch, run_paths
 from relrecall.questions.engine.budget import token_bytes
 from relrecall.questions.engine.scoring import Scorer, padded
 from relrecall.questions.question import Question
@@ -60,11 +61,11 @@ def _split(runner: Runner, questions: Sequence[Question], by_source: bool, fast:
     split = functools.partial(_split_batch, questions, Unembedding(runner.network), by_source)
     bytes_per_token = token_bytes(runner, states=3 if by_source else 1)
     paths = [question.path() for question in questions]
-    return [
-        each
-        for part in run_paths(runner, paths, split, fast=fast, bytes_per_token=bytes_per_token)
-        for each in part
-    ]
+    values = every_layer("v", runner.n_layers) if by_source else []
+    parts = run_paths(
+        runner, paths, split, read_from=LAST, record_prefix=values, fast=fast, bytes_per_token=bytes_per_token
+    )
+    return [each for part in parts for each in part]
 
 
 _SPLITTING = Task(
@@ -127,16 +128,15 @@ def _split_batch(
     by_token = heads[..., None][..., :0]
     if by_source:
         live = pulled * upload(runner.head_factors, runner.device)[..., None] * states.get("z_gate", 1)
-        by_column = states["pattern"] * _along(
-            live, states["v"], [number // batch.width for number in numbers], read
-        )
+        along = _along(live, states["v"], [number // batch.width for number in numbers], read)
+        if batch.start:
+            along = torch.cat([_along_prefix(live, batch), along], dim=-1)
+        by_column = states["pattern"] * along
         require_zero(
             by_column.sum(-1) - heads,
             "a head's source tokens do not sum to its output. Pass by_source=False.",
         )
-        columns = padded(
-            [[number % batch.width for number in batch.routes[owner]] for owner, _ in readings], 0
-        )
+        columns = padded([batch.keys(owner) for owner, _ in readings], 0)
         by_token = by_column.take_along_dim(upload(columns, runner.device)[:, None, None], dim=-1)
 
     def by_question(part: Tensor) -> Tensor:
@@ -174,6 +174,17 @@ def _along(
         grouped, values, "row slot layer kv group d, row layer key kv d -> row slot layer kv group key"
     )
     return along[where].flatten(2, 3)
+
+
+def _along_prefix(
+    directions: Float[Tensor, "reading layer head d_head"], batch: Batch
+) -> Float[Tensor, "reading layer head key"]:
+    by_layer = []
+    for layer, own in enumerate(directions.unbind(1)):
+        values = batch.prefix.states["v", layer][0].to(own)
+        grouped = own.unflatten(1, (values.shape[1], -1))
+        by_layer.append(einsum(grouped, values, "reading kv group d, key kv d -> reading kv group key"))
+    return torch.stack(by_layer, dim=1).flatten(2, 3)
 
 
 def _direction(

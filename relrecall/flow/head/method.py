@@ -22,7 +22,7 @@ from relrecall.options import NotGiven
 from relrecall.options.general import MentionOptions, PathOptions, RunningOptions
 from relrecall.options.recall import AnswerOptions, ContextOptions, HeadOptions
 from relrecall.questions.asking import PromptsOrFacts, Subjects, Targets, ask
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import Batch, first_read, run_paths
 from relrecall.questions.engine.scoring import rank_of
 from relrecall.questions.framing import Chat, Framing, Occurrence
 from relrecall.questions.question import Question
@@ -134,9 +134,10 @@ def _look(
         sizes = [len(question.read) for question in own]
         patterns = states["pattern", layer][:, number].to(runner.device, torch.float32)
 
-        def view(question: Question, route: list[int], written: Tensor, own_ranks: Tensor) -> _View:
-            columns = upload([token % batch.width for token in route[: question.last + 1]], runner.device)
-            pattern = patterns[route[0] // batch.width][columns[-PATTERN_TOKENS:]][:, columns]
+        def view(question: Question, place: int, written: Tensor, own_ranks: Tensor) -> _View:
+            columns = upload(batch.keys(place)[: question.last + 1], runner.device)
+            of_row = patterns[batch.routes[place][-1] // batch.width]
+            pattern = of_row[columns[-PATTERN_TOKENS:] - batch.start][:, columns]
             top_tokens = written[0].topk(top).indices
             return _View(
                 pattern[-1].clone(),
@@ -146,10 +147,11 @@ def _look(
                 written[0].any(),
             )
 
-        return list(map(view, own, batch.routes, logits.split(sizes), ranks.split(sizes)))
+        return list(map(view, own, range(len(own)), logits.split(sizes), ranks.split(sizes)))
 
     paths = [question.path() for question in questions]
-    return [view for part in run_paths(runner, paths, look, fast=fast) for view in part]
+    firsts = first_read(paths, ([max(0, question.last + 1 - PATTERN_TOKENS)] for question in questions))
+    return [view for part in run_paths(runner, paths, look, read_from=firsts, fast=fast) for view in part]
 
 
 _LOOKING = Task("head", 1, "Looking into the head", _look, _View, lambda question, **_: len(question.ids))

@@ -10,8 +10,9 @@ from torch import Tensor
 from relrecall.flow.lens.logit_lens_result import SUBLAYERS
 from relrecall.models.verbs import unembedded
 from relrecall.network.runner import Runner
+from relrecall.network.running.places import every_layer
 from relrecall.network.running.weights import Unembedding
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import Batch, run_paths, to_read_at
 from relrecall.questions.engine.budget import budget_of, token_bytes
 from relrecall.questions.engine.scoring import Scorer, padded, rank_of
 from relrecall.questions.question import Question
@@ -60,12 +61,13 @@ def look(
 def _look(
     runner: Runner, lookings: Sequence[Looking], top: int, sublayers: bool, fast: bool
 ) -> list[Sightings]:
+    sites = ["resid", *(SUBLAYERS if sublayers else ())]
+
     def read(batch: Batch) -> list[Sightings]:
         own, scorer = batch.own(lookings), Scorer.of(batch)
-        at_positions = batch.tokens(each.positions for each in own)
-        at_last = batch.tokens([each.question.last] for each in own)
-        wanted = {"resid": at_positions.of} | dict.fromkeys(SUBLAYERS if sublayers else (), at_last.of)
-        states, logits = batch.read(wanted, scorer.logits_at)
+        wanted = {"resid": [each.positions for each in own]}
+        wanted |= {site: [[each.question.last] for each in own] for site in sites[1:]}
+        states, logits = batch.read_at(wanted, scorer.logits_at)
         by_position = padded([tokens for each in own for tokens in each.tokens], 0)
         sought = upload(by_position.repeat_interleave(runner.n_layers, dim=0), runner.device)
 
@@ -90,7 +92,17 @@ def _look(
         ]
 
     paths = [each.question.path() for each in lookings]
-    by_batch = run_paths(runner, paths, read, fast=fast, bytes_per_token=token_bytes(runner, states=1))
+    places = [place for site in sites for place in every_layer(site, runner.n_layers)]
+    firsts, recorded = to_read_at(paths, [[*each.positions, each.question.last] for each in lookings], places)
+    by_batch = run_paths(
+        runner,
+        paths,
+        read,
+        read_from=firsts,
+        record_prefix=recorded,
+        fast=fast,
+        bytes_per_token=token_bytes(runner, states=1),
+    )
     return [sightings for part in by_batch for sightings in part]
 
 

@@ -1,6 +1,8 @@
 """Keeping a TransformerLens model equal to the model given, which its owner may change at any time."""
 
 import functools
+import gc
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +15,23 @@ from relrecall.network.loading import fidelity, fingerprint, folders, shadow_cop
 from relrecall.network.loading.bridges import make_bridge
 from relrecall.network.loading.fused import SplitWeights
 from relrecall.network.running.hooks import HookWatch
-from relrecall.network.running.invariants import SAMPLE_TEXT, Invariants
+from relrecall.network.running.invariants import (
+    BEYOND_WINDOW,
+    LONGEST_WHOLE,
+    SAMPLE_TEXT,
+    TOLERANCE,
+    Invariants,
+    lengthened,
+)
 from relrecall.network.running.network import Network
 from relrecall.network.running.passes import Pass
 from relrecall.network.running.precision import in_full_precision, tf32_settings
-from relrecall.network.running.tokenizer import MAX_PROMPT_TOKENS, Tokenizer
+from relrecall.network.running.tokenizer import Tokenizer
+from relrecall.runs.resources import available_memory
 from relrecall.runs.threads import Guard
 
-BEYOND_WINDOW = 24  # tokens, by which a check's prompt exceeds a window
+SMALL_MODEL_BYTES = 10**7  # less is not worth a collection, which takes a fraction of a second
+SHARE_FOR_KEYS = 0.75  # of the free memory. The rest is for the passes that make and read them
 WEIGHTS_SETTINGS = ("dtype", "revision", "compute_dtype", "base", "adapters", "is_local", "weights", "tf32")
 
 
@@ -73,6 +84,12 @@ class Tracker:
         if provenance.is_from_files and not self._windows():
             self._source = None  # it would keep the old weights alive if the bridge were moved
 
+    def __del__(self) -> None:
+        if hasattr(self, "network") and not sys.is_finalizing():
+            size = self.network.weight_bytes
+            vars(self).clear()
+            _free_dropped_bridges(size)
+
     def refresh(self) -> None:
         self.network.require_idle()
         self._guard.run(lambda _: self._refresh())
@@ -123,6 +140,16 @@ class Tracker:
         self.tokenizer = self.tokenizer.refreshed(self.network.bridge.cfg.n_ctx, self.network.vocabulary)
         return self.tokenizer
 
+    def _room(self) -> float:
+        """How many tokens' keys and values fit in memory. A short prompt is left to try."""
+        network, config = self.network, self.network.bridge.cfg
+        width = (getattr(config, "n_key_value_heads", None) or network.n_heads) * network.d_head
+        each = 2 * len(network.layers.attention) * width * getattr(torch, self.compute_dtype).itemsize
+        free = sum(map(available_memory, network.devices))
+        if network.device.type == "cpu":  # all of whose memory counts as available
+            free -= network.weight_bytes
+        return max(LONGEST_WHOLE, SHARE_FOR_KEYS * free // max(1, each))
+
     def require_faithful_at(self, length: int) -> None:
         """Repeat the check of loading at the first prompt beyond a window, which a short sample cannot test."""
         if self._source is None:
@@ -131,9 +158,10 @@ class Tracker:
             length = min(max(passed) + BEYOND_WINDOW, self.tokenizer.max_tokens)
             self._faithful_network(length)  # a fresh one, as ours may have been edited
             self._checked_length = length
+            _free_dropped_bridges(self.network.weight_bytes)
 
     def _windows(self) -> list[int]:
-        return [window for window in self.network.windows.values() if window < MAX_PROMPT_TOKENS]
+        return [window for window in self.network.windows.values() if window < self.tokenizer.max_tokens]
 
     def _hashes(self) -> tuple[str, str]:
         _, options, weights, buffers = fingerprint.contents(self.network.module)
@@ -153,10 +181,13 @@ class Tracker:
         network.guarded(lambda _: self._split_weights.follow())
         if self._source is not None and not self.provenance.is_from_files:
             self._follow_source()
-        if self.network is network and network.guarded(lambda _: self._form()) != self._adopted_form:
+        if self.network is not network:
+            del network
+            _free_dropped_bridges(self.network.weight_bytes)
+        elif network.guarded(lambda _: self._form()) != self._adopted_form:
             self._adopt(network.guarded(lambda _: Network(network.bridge)))
         self.network.guarded(lambda _: self.network.hook_watch.require_none())
-        self.current_tokenizer()
+        self.current_tokenizer().room = self._room()
 
     def _follow_source(self) -> None:
         if HookWatch(self._source.modules()).has_foreign_hooks():
@@ -201,10 +232,15 @@ class Tracker:
         merged = shadow_copies.with_adapters_merged(shadow_copies.shadow_copy(reference))
         network = Network(make_bridge(merged, self.provenance.location, self.tokenizer.source))
         SplitWeights(network)  # which refuses a wrapped fused weight, with the cause
-        ids = _lengthened(self._sample(network), min(length, network.bridge.cfg.n_ctx))
-        if network.device.type == "mps":  # its kernels can be wrong in silence, and both sides would use them
+        ids = lengthened(self._sample(network), min(length, network.bridge.cfg.n_ctx))
+        if network.device.type in fidelity.DOUBTED_DEVICES:
             reference = shadow_copies.shadow_copy(reference, device=torch.device("cpu"))
-        return network, fidelity.require_faithful(network, reference, ids, name)
+        in_pieces = (
+            len(ids) > LONGEST_WHOLE
+            and len(ids) <= network.longest_in_pieces
+            and self.invariants.error("prefix") <= TOLERANCE
+        )
+        return network, fidelity.require_faithful(network, reference, ids, name, in_pieces=in_pieces)
 
     def _adopt(self, network: Network) -> None:
         sample = self._sample(network)
@@ -250,11 +286,11 @@ def shortened(weights_hash: str) -> str:
     return f"{portable[:8]}-{local[:4]}"
 
 
+def _free_dropped_bridges(weight_bytes: int) -> None:
+    """A bridge's modules refer to each other, so only the collector can free the weights that they hold."""
+    if weight_bytes > SMALL_MODEL_BYTES:
+        gc.collect()
+
+
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _lengthened(ids: Sequence[int], length: int) -> list[int]:
-    """Return `ids` and then other tokens: in a text that repeats, attention to the wrong place hardly shows."""
-    others = torch.randint(max(ids), (length,), generator=torch.Generator().manual_seed(0))
-    return [*ids, *others.tolist()][:length]

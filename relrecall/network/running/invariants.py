@@ -20,11 +20,13 @@ from relrecall.network.running.network import Absent, Network
 from relrecall.network.running.passes import Output, Packing, Pass, Past, Patch, Resume, Shortcuts
 from relrecall.network.running.places import ATTENTION_SITES, Place, every_layer, hook_name
 from relrecall.network.running.weights import LayerWeights, block_scales, norm_names, scales_to_the_end
-from relrecall.runs.resources import is_out_of_memory
+from relrecall.runs.resources import batches, is_out_of_memory
 
 TOLERANCE = 1e-3
 SAMPLE_TEXT = "The capital of France is the city of Paris."
 SAMPLE_TOKENS = 8
+BEYOND_WINDOW = 24  # tokens, by which a check's prompt exceeds a window
+LONGEST_WHOLE, PIECE_TOKENS = 1024 + BEYOND_WINDOW, 256  # a longer check runs in pieces
 LIKELY_TOKENS = 10
 UNCAPPED_LOGIT = 2.0**-14  # so small that a soft cap leaves it as it is
 ROUNDING_ALLOWANCE = 2  # for other prompts than the sample, and for the rounding of the weights themselves
@@ -357,6 +359,27 @@ class Invariants:
         ).logits
         return self._logit_error(logits[1], [-1])
 
+    def _windowed_prefix(self) -> float:
+        """Beyond the widest window too, it does not matter where a prompt is cut into pieces."""
+        network, context = self._network, self._network.bridge.cfg.n_ctx
+        longest = min(context, network.longest_in_pieces)
+        widest = max(window for window in network.windows.values() if window < longest)
+        ids = lengthened(self.sample, int(min(widest + BEYOND_WINDOW, longest)))
+
+        def last_logits(pieces: Sequence[Sequence[int]]) -> Tensor:
+            past = Past()
+            for piece in pieces[:-1]:
+                self._run(Pass([piece], shortcuts=Shortcuts(past)))
+            shortcuts = Shortcuts(past if len(pieces) > 1 else None)
+            logits = self._run(Pass([pieces[-1]], logits_at=[-2, -1], shortcuts=shortcuts)).logits[0]
+            return logits - logits.mean(-1, True)
+
+        def cut(size: int) -> list[Sequence[int]]:
+            return [*batches(ids[:-2], size), ids[-2:]]
+
+        expected = last_logits([ids] if len(ids) <= LONGEST_WHOLE else cut(2 * PIECE_TOKENS))
+        return worst_token_error(last_logits(cut(min(PIECE_TOKENS, len(ids) // 3))), expected)
+
     def _packing(self) -> float:
         """Two endings packed into one sequence, resumed from a middle layer, equal the plain pass."""
         past, layer, length = Past(), self._network.n_layers // 2, len(self.sample)
@@ -372,6 +395,12 @@ class Invariants:
         shortcuts = Shortcuts(past, packing, Resume(layer, residual[:, positions]))
         logits = self._run(Pass([[0, 0, 0]], logits_at=[0, 2], shortcuts=shortcuts)).logits
         return self._logit_error(logits[0], [-1, -2])
+
+
+def lengthened(ids: Sequence[int], length: int) -> list[int]:
+    """Return `ids` and then other tokens: in a text that repeats, attention to the wrong place hardly shows."""
+    others = torch.randint(max(ids), (length,), generator=torch.Generator().manual_seed(0))
+    return [*ids, *others.tolist()][:length]
 
 
 def _instead(new: Tensor, state: Tensor) -> Tensor:

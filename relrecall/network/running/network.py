@@ -1,6 +1,7 @@
 """A TransformerLens model behind one way to run it."""
 
 import functools
+import math
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,10 @@ from relrecall.runs.transfers import upload
 Value = TypeVar("Value")
 # Configuration options that name a length beyond which attention works differently.
 WINDOW_OPTIONS = ("sliding_window", "window_size", "attention_chunk_size", "original_max_position_embeddings")
+FIXED_ROPES = (
+    "llama3",
+    "yarn",
+)  # they name an original length, but turn a position alike in a prompt of any length
 
 _guards: "weakref.WeakKeyDictionary[Any, Guard]" = weakref.WeakKeyDictionary()
 
@@ -42,6 +47,8 @@ class Network:
         self._guard = _guards.setdefault(bridge, Guard())
         self._embeddings: Tensor = bridge.W_E
         self._dtypes = {weight.dtype for weight in self.module.parameters()}
+        self.devices = {weight.device for weight in self.module.parameters()}
+        self.weight_bytes = sum(weight.nbytes for weight in self.module.parameters())
         self._points = self.layers.points
         self._fast_forwards = fast_forwards(self.module)
         self._blocks_return_tuples: bool | None = None
@@ -70,11 +77,18 @@ class Network:
             return {}
         config = self.config.get_text_config()
         options = config.to_dict() | (getattr(config, "rope_parameters", None) or {})
+        if options.get("rope_type") in FIXED_ROPES and not options.get("llama_4_scaling_beta"):
+            options.pop("original_max_position_embeddings", None)
         return {
             name: options[name]
             for name in WINDOW_OPTIONS
             if isinstance(options.get(name), int) and options[name]
         }
+
+    @property
+    def longest_in_pieces(self) -> float:
+        """In a longer prompt, LongRoPE turns even the first tokens otherwise."""
+        return self.windows.get("original_max_position_embeddings", math.inf)
 
     @property
     def hook_names(self) -> list[str]:

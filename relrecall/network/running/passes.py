@@ -74,6 +74,7 @@ class Past(DynamicCache):
 
     is_frozen = False
     rows: Tensor | None = None
+    prefix: "Past | None" = None  # a frozen one of one row, which comes before every row and is held once
     # As in `Pass`, so that an edit finds the tokens that are attended to.
     edited: Int[Tensor, "batch key"] | None = None
 
@@ -86,18 +87,40 @@ class Past(DynamicCache):
         view.rows = rows
         return view
 
+    def first(self, n_tokens: int) -> "Past":
+        """That of the first tokens, which can go on without changing this one."""
+        cut = copy.copy(self)
+        cut.is_frozen, cut.layers = False, [copy.copy(layer) for layer in self.layers]
+        cut.edited = None if self.edited is None else self.edited[:, :n_tokens]
+        for layer in cut.layers:
+            if layer.is_initialized:
+                layer.keys, layer.values = layer.keys[:, :, :n_tokens], layer.values[:, :, :n_tokens]
+        return cut
+
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_frozen:
-            return super().update(keys, values, layer_idx, *args, **kwargs)
-        layer = self.layers[layer_idx]
-        return self._joined(layer.keys, keys), self._joined(layer.values, values)
+        if self.is_frozen:
+            layer = self.layers[layer_idx]
+            keys, values = self._joined(layer.keys, keys), self._joined(layer.values, values)
+        else:
+            keys, values = super().update(keys, values, layer_idx, *args, **kwargs)
+        return (keys, values) if self.prefix is None else self.prefix.update(keys, values, layer_idx)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return super().get_seq_length(layer_idx) + self._n_before(layer_idx)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        n_keys, offset = super().get_mask_sizes(query_length, layer_idx)
+        return n_keys + self._n_before(layer_idx), offset
 
     def edited_with(self, new: Int[Tensor, "batch token"]) -> Int[Tensor, "batch key"]:
         """`edited` for all that a pass attends over, given that of its own tokens."""
         whole = new if self.edited is None else self._joined(self.edited, new, axis=1)
         if not self.is_frozen:
             self.edited = whole
-        return whole
+        return whole if self.prefix is None else self.prefix.edited_with(whole)
+
+    def _n_before(self, layer: int) -> int:
+        return 0 if self.prefix is None else self.prefix.get_seq_length(layer)
 
     def _joined(self, earlier: Tensor, new: Tensor, axis: int = 2) -> Tensor:
         if self.rows is not None:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from tokenizers.processors import TemplateProcessing
 from relrecall.errors import RelrecallError
 from relrecall.extents import Extent, overlap
 
-MAX_PROMPT_TOKENS = 4096
-MAX_PROMPT_CHARACTERS = 100_000
+# A text is refused unread if it has more characters than the model's tokens could hold.
+CHARACTERS_PER_TOKEN, FEWEST_REFUSED = 25, 100_000
 PINNED_DATE = datetime(2024, 7, 26)  # LLaMA 3.1's own default
 END_OF_TEXT = "<|endoftext|>"
 AS_WRITTEN = ""  # as `bos`: nothing is added or removed
@@ -63,7 +64,8 @@ class Tokenizer:
         self.source = source
         self._vocabulary = vocabulary
         self._copied_from = _state(source)
-        self.max_tokens = min(context, MAX_PROMPT_TOKENS)
+        self.max_tokens = context
+        self.room: float = math.inf  # the tokens whose keys and values fit the device's memory
         self._backend = Backend.from_str(source.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -98,7 +100,7 @@ class Tokenizer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Such as `padding_side`. It is set on the source, as a model hands out copies of this tokenizer."""
-        if not name.startswith("_") and name not in ("source", "bos", "max_tokens"):
+        if not name.startswith("_") and name not in ("source", "bos", "max_tokens", "room"):
             setattr(self.source, name, value)
         else:
             super().__setattr__(name, value)
@@ -110,7 +112,7 @@ class Tokenizer:
 
     def refreshed(self, context: int, vocabulary: int) -> "Tokenizer":
         """This copy; or a new one, if the source or the model's limits have changed since it was made."""
-        limits = (min(context, MAX_PROMPT_TOKENS), vocabulary)
+        limits = (context, vocabulary)
         if _state(self.source) == self._copied_from and limits == (self.max_tokens, self._vocabulary):
             return self
         return Tokenizer(self.source, context, vocabulary)
@@ -120,10 +122,8 @@ class Tokenizer:
 
         `bos` is as for `opening`. With false, a BOS that a chat template has written is removed too.
         """
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise RelrecallError(
-                f"{text[:40]!r}... is over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it."
-            )
+        if len(text) > (most := max(FEWEST_REFUSED, CHARACTERS_PER_TOKEN * self.max_tokens)):
+            raise RelrecallError(f"{text[:40]!r}... is over {most:,} characters. Shorten it.")
         if re.search("[\ud800-\udfff]", text):
             raise RelrecallError(f"{text[:60]!a} is not valid Unicode. Save or type it as UTF-8.")
         encoded = self._backend.encode(text, add_special_tokens=False)
@@ -182,6 +182,11 @@ class Tokenizer:
             raise RelrecallError(
                 f"The prompt for {text[:40]!r}... takes {n_tokens} tokens, and the limit on this model is "
                 f"{self.max_tokens}. Shorten the text: it is never cut for you."
+            )
+        if n_tokens > self.room:
+            raise RelrecallError(
+                f"The prompt for {text[:40]!r}... takes {n_tokens} tokens, and the free memory holds the keys and "
+                f"values of {self.room:.0f}. Shorten the text, or use a device with more memory."
             )
 
     def continuation(self, text: str, more: str) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ from relrecall.network.running.places import every_layer
 from relrecall.probing.activations.prompts import ProbePrompt
 from relrecall.questions.engine.batches import group_prompts, read_states
 from relrecall.questions.engine.budget import budget_of, token_bytes
-from relrecall.questions.engine.prefixes import Prefix
+from relrecall.questions.engine.prefixes import Prefix, opening_of
 from relrecall.runs.resources import batches, shrinking
 from relrecall.runs.transfers import upload
 
@@ -44,9 +44,8 @@ def capture(runner: Runner, prompts: Sequence[ProbePrompt], names: Collection[st
     [example, layer, token, kv_head, d_head], padded to the batch's longest prompt. Where a head's output is gated,
     `v` holds the recall position's gate.
     """
-    prefix = Prefix(
-        runner, [prompt.path for prompt in prompts], _shareable(prompts), every_layer("v", runner.n_layers)
-    )
+    opening = opening_of(runner, [prompt.path for prompt in prompts], _shareable(prompts))
+    prefix = Prefix(runner, opening, every_layer("v", runner.n_layers) if "v" in names else ())
     longest = max(len(prompt.token_ids) for prompt in prompts)
     budget = budget_of(runner, token_bytes(runner, keys=longest, unembedded=0, states=int("v" in names)))
     for rows in group_prompts(runner, [prompt.token_ids for prompt in prompts], budget, prefix.length):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relrecall.network.running.passes import Packing, Past, Tokens
+from relrecall.network.running.passes import Past, Tokens
 from relrecall.questions.engine.batches import Batch, Inputs
 from relrecall.runs.transfers import upload
 
@@ -42,9 +42,8 @@ class Branches:
         sees_within = batch.ancestry[parents[..., None], nodes[..., None], nodes[:, None]]
         sees_within &= branch[..., None] == branch[:, None]
         visible = np.concatenate([sees_before, sees_within], axis=2)
-        packing = Packing(upload(visible.sum(2) - 1, device), upload(visible, device))
         ids, edited = upload(batch.contents[parents, nodes], device).unbind(2)
-        self.inputs = Inputs(ids, edited, packing)
+        self.inputs = Inputs(ids, edited, batch.packing(visible))
         self.sources = Tokens(*upload(np.stack([parents, nodes]), device))
         self.roots = Tokens.numbered(
             [next(iter(numbers.values())) for numbers in self.numbers], self.width, device

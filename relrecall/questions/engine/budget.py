@@ -12,6 +12,10 @@ from relrecall.runs.resources import available_memory
 CPU_MEMORY = 2e9  # bytes of activations
 ROW_TOKENS = 128  # in a wider row, attention costs more than packing saves
 USUAL_PADDING = 1 / 16  # the share of a pass that may be padding, besides its overhead
+SCORE_COPIES, KEY_COPIES = (
+    5,
+    4,
+)  # that attention holds at once, of a layer's scores, and of its keys or values
 
 
 class Budget(NamedTuple):
@@ -20,10 +24,12 @@ class Budget(NamedTuple):
     Attributes:
         tokens: The most that it may hold.
         overhead: What starting it costs, as a number of tokens. Wasting fewer than these beats another pass.
+        per_row: What each row takes besides its own tokens, likewise: it holds a copy of a prefix's keys and values.
     """
 
     tokens: int
     overhead: int
+    per_row: int = 0
 
 
 # A CPU is fastest while activations stay in its cache. A device must launch each operation, whatever its size.
@@ -51,7 +57,9 @@ def token_bytes(runner: Runner, *, keys: int = 2 * ROW_TOKENS, unembedded: float
         states: How many of its states are kept in every layer.
     """
     width = max(runner.d_model, runner.n_heads * runner.d_head)
-    block = 12 * width + 4 * (runner.network.bridge.cfg.d_mlp or 4 * width) + 5 * runner.n_heads * keys
+    block = (
+        12 * width + 4 * (runner.network.bridge.cfg.d_mlp or 4 * width) + SCORE_COPIES * runner.n_heads * keys
+    )
     return int(4 * (block + 3 * unembedded * runner.vocabulary + states * runner.n_layers * width))
 
 
@@ -61,13 +69,23 @@ def budget_of(runner: Runner, bytes_per_token: int, memory_budget: float | None 
     return usual._replace(tokens=min(usual.tokens, int(memory_of(runner, memory_budget) // bytes_per_token)))
 
 
+def budget_after(
+    runner: Runner, start: int, bytes_per_token: int, memory_budget: float | None = None
+) -> Budget:
+    """The budget for rows that follow a prefix of `start` tokens, over which each of their tokens also attends."""
+    each = bytes_per_token + 4 * SCORE_COPIES * runner.n_heads * start
+    of_row = 4 * KEY_COPIES * runner.n_heads * runner.d_head * start
+    return budget_of(runner, each, memory_budget)._replace(per_row=of_row // each)
+
+
 def group_rows(widths: Sequence[int], budget: Budget) -> Iterator[slice]:
     """Runs of rows that make one pass each, once they are padded to their widest."""
     start = widest = used = 0
     for place, width in enumerate(widths):
         size = (place + 1 - start) * max(widest, width)
         padding = size - used - width
-        if place > start and (size > budget.tokens or padding > budget.overhead + size * USUAL_PADDING):
+        is_full = size + (place + 1 - start) * budget.per_row > budget.tokens
+        if place > start and (is_full or padding > budget.overhead + size * USUAL_PADDING):
             yield slice(start, place)
             start, widest, used = place, 0, 0
         widest = max(widest, width)

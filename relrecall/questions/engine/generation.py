@@ -22,7 +22,13 @@ def generate(
     for path in paths:
         runner.tokenizer.require_fit(len(path.ids) + max_new_tokens - 1, runner.tokenizer.decode(path.ids))
     seen: list[Path] = []  # an edit may name words that only the model goes on to say
-    texts = run_by_length(runner, paths, functools.partial(_continue, max_new_tokens, writes, seen))
+    firsts = [
+        min([len(path.prompt) - 1, *marks_of(runner, writes, question, path)])
+        if _can_keep_past(runner, writes, len(path.ids) + max_new_tokens)
+        else 0
+        for question, path in enumerate(paths)
+    ]
+    texts = run_by_length(runner, paths, functools.partial(_continue, max_new_tokens, writes, seen), firsts)
     runner.warn_of_idle_edits(seen)
     return texts
 
@@ -30,15 +36,15 @@ def generate(
 def _continue(
     max_new_tokens: int, writes: Sequence[Write], seen: list[Path], batch: Batch, questions: Sequence[int]
 ) -> list[str]:
-    runner, length = batch.runner, batch.width
+    runner, length = batch.runner, batch.start + batch.width
     ids = torch.tensor([path.ids for path in batch.paths])
-    # Whether a text is a whole word depends on the token after it, so under such an edit nothing can be kept.
-    named = [*runner.named_tokens, *(each for write in writes for each in (write.token, write.keys) if each)]
-    names_a_text = any(isinstance(token_in(each), str) for each in named)
-    past = Past() if runner.can_reuse_prefix(length + max_new_tokens) and not names_a_text else None
+    past = None
+    if _can_keep_past(runner, writes, length + max_new_tokens):
+        past = Past()
+        past.prefix = batch.prefix.past
     endings = torch.tensor(_ending_tokens(runner), dtype=torch.long)
     for step in range(max_new_tokens):
-        n_read = ids.shape[1] - 1 if past is not None and step else 0
+        n_read = ids.shape[1] - 1 if past is not None and step else batch.start
         width = ids.shape[1] - n_read
         so_far = [
             path._replace(prompt=tuple(row), target=())
@@ -61,6 +67,12 @@ def _continue(
         runner.tokenizer.decode(new[torch.isin(new, endings).cumsum(0) == 0].tolist())
         for new in ids[:, length:]
     ]
+
+
+def _can_keep_past(runner: Runner, writes: Sequence[Write], length: int) -> bool:
+    """Whether a text is a whole word depends on the token after it, so under such an edit nothing can be kept."""
+    named = [*runner.named_tokens, *(each for write in writes for each in (write.token, write.keys) if each)]
+    return not any(isinstance(token_in(each), str) for each in named) and runner.can_reuse_prefix(length)
 
 
 def _ending_tokens(runner: Runner) -> list[int]:

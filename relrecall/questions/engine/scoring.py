@@ -8,7 +8,7 @@ from torch import Tensor
 
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Patch, Path, Tokens
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import LAST, Batch, run_paths
 from relrecall.questions.engine.budget import ROW_TOKENS
 from relrecall.runs.transfers import upload
 
@@ -80,7 +80,7 @@ def score_paths(
             batch.run(patches(batch), logits_at=scorer.logits_at).logits.log_softmax(-1)
         ).sum(1)
 
-    return torch.cat(list(run_paths(runner, paths, score)))
+    return torch.cat(list(run_paths(runner, paths, score, read_from=LAST)))
 
 
 def rank_of(logits: Float[Tensor, "*batch vocab"], tokens: Int[Tensor, "*batch"]) -> Int[Tensor, "*batch"]:

@@ -19,9 +19,16 @@ from torch.nn import functional
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Past, Path, Resume
 from relrecall.network.running.places import Place, every_layer
-from relrecall.questions.engine.batches import Batch, Mode, run_paths
+from relrecall.questions.engine.batches import LAST, Batch, Mode, run_paths, widest_row
 from relrecall.questions.engine.branches import Branches
-from relrecall.questions.engine.budget import ROW_TOKENS, Budget, budget_of, group_rows, token_bytes
+from relrecall.questions.engine.budget import (
+    ROW_TOKENS,
+    Budget,
+    budget_after,
+    budget_of,
+    group_rows,
+    token_bytes,
+)
 from relrecall.questions.engine.marks import Marks, first_layer, patches_of_marks
 from relrecall.questions.engine.scoring import NOWHERE, Scorer, padded
 from relrecall.questions.engine.trees import SHARING_BONUS
@@ -137,12 +144,12 @@ def _by_paths(
 
     def score(batch: Batch) -> _Found:
         scorer = Scorer.of(batch)
-        patches = patches_of_marks(runner, batch.marked(), batch.width, batch.inputs.packing)
+        patches = patches_of_marks(runner, batch.marked(), batch.width, batch.inputs.packing, batch.start)
         logits = runner.run(batch.inputs.to_pass(patches, logits_at=scorer.logits_at, mode=how.mode)).logits
         return [(each.path, each.number) for each in batch.own(runs)], _read(scorer, logits, how)
 
     marked = [paths[each.path]._replace(marks=each.marks) for each in runs]
-    return run_paths(runner, marked, score, fast=fast, memory_budget=how.memory_budget)
+    return run_paths(runner, marked, score, read_from=LAST, fast=fast, memory_budget=how.memory_budget)
 
 
 def _by_branches(
@@ -156,10 +163,13 @@ def _by_branches(
     def key(path: int) -> Hashable:
         return paths[path].prompt, paths[path].target, runner.edited(paths[path]), how.of_vocabulary
 
+    def first_mark(path: int) -> int:
+        return min([len(paths[path].prompt) - 1, *(min(variant.marks) for variant in variants[path])])
+
     places_in: dict[_FirstPass, dict[int, int]] = defaultdict(dict)
     new = []
     for path in chosen:
-        if kept and key(path) in kept:
+        if kept and key(path) in kept and kept[key(path)][0].batch.start <= first_mark(path):
             first, place = kept[key(path)]
             places_in[first][path] = place
         else:
@@ -176,10 +186,17 @@ def _by_branches(
             kept.update({key(path): (first, place) for path, place in places.items()})
         return _Branching(first, places, variants, how).found()
 
-    longest = max((len(paths[path].ids) for path in new), default=0)
-    each = token_bytes(runner, keys=max(longest, ROW_TOKENS), states=KEPT_STATES)
+    firsts = list(map(first_mark, new))
+    each = token_bytes(
+        runner, keys=max(widest_row([paths[path] for path in new], firsts), ROW_TOKENS), states=KEPT_STATES
+    )
     for found in run_paths(
-        runner, [paths[path] for path in new], score, bytes_per_token=each, memory_budget=how.memory_budget
+        runner,
+        [paths[path] for path in new],
+        score,
+        read_from=firsts,
+        bytes_per_token=each,
+        memory_budget=how.memory_budget,
     ):
         yield from found
 
@@ -207,7 +224,7 @@ class _Branching:
     def found(self) -> list[_Found]:
         # Each row holds a copy of its keys and values in one layer, which is about as large as its scores.
         each = token_bytes(self._runner, keys=2 * self._batch.width + ROW_TOKENS)
-        budget = budget_of(self._runner, each, self._how.memory_budget)
+        budget = budget_after(self._runner, self._batch.start, each, self._how.memory_budget)
         unchanged, places = self._first.predicted, list(self._places.values())
         if places != list(range(len(self._batch.paths))):
             unchanged = Predicted(*(part[upload(places, self._runner.device)] for part in unchanged))

@@ -98,7 +98,8 @@ class RestoredBranches:
         """All copies start at the lowest of their layers. The work so wasted is at most another pass's cost."""
         tokens = self._branches.inputs.ids.numel()
         worthwhile = math.isqrt(budget.overhead * self._runner.n_layers // tokens)
-        return max(1, min(budget.tokens // tokens, worthwhile))
+        size = tokens + budget.per_row * len(self._branches.inputs.ids)
+        return max(1, min(budget.tokens // size, worthwhile))
 
     def _restore(self, windows: Sequence[range]) -> Float[Tensor, "window path"]:
         site, states = self._restoration.site, self._first.states

@@ -5,6 +5,7 @@ state changes only later layers, and only its own token and those after it. So e
 run that starts at the cell's layer, and the branches of one layer, or of a few, share a pass.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,11 +25,13 @@ from relrecall.questions.engine.branches import subtree
 from relrecall.questions.engine.budget import (
     ROW_TOKENS,
     Budget,
+    budget_after,
     budget_of,
     group_rows,
     memory_of,
     token_bytes,
 )
+from relrecall.questions.engine.prefixes import Opening, Prefix, by_opening
 from relrecall.questions.engine.scoring import Scorer
 from relrecall.questions.engine.trees import Tree
 from relrecall.runs.resources import readable_size, with_smaller_pieces
@@ -56,11 +59,31 @@ def trace_fast(
     memory_budget: float | None,
 ) -> list[list[Runs]]:
     """Each case's runs for each restoration, on the model's device."""
+    openings = [case.opening(runner) for case in cases]
+    budget = budget_of(runner, token_bytes(runner, states=KEPT_STATES), memory_budget)
+    found = []
+    for own, opening in by_opening(openings, budget, lambda own: 1 + cases[own[0]].n_samples(noise)):
+        found += _trace_after(
+            runner, opening, cases[own.start : own.stop], noise, restorations, memory_budget
+        )
+    return found
+
+
+def _trace_after(
+    runner: Runner,
+    opening: Opening,
+    cases: Sequence[Case],
+    noise: Noise,
+    restorations: Sequence[Restoration],
+    memory_budget: float | None,
+) -> list[list[Runs]]:
+    start = len(opening)
     sizes = {
-        group: len(Tree(runner, [path for case in group for path in cases[case].paths(0)]))
-        for group in _sharing(cases)
+        group: len(Tree(runner, [path for case in group for path in cases[case].paths(0)], start))
+        for group in _sharing(cases, start)
     }
-    budget = _budget(runner, cases, restorations, max(sizes.values()), memory_budget)
+    budget = _budget(runner, cases, restorations, max(sizes.values()), start, memory_budget)
+    prefix = Prefix(runner, opening, memory_budget=memory_budget)
     samples = [
         _Sample(group, number) for group in sizes for number in range(cases[group[0]].n_samples(noise))
     ]
@@ -70,7 +93,7 @@ def trace_fast(
         by_sample: dict[tuple[int, int], list[Runs]] = defaultdict(list)
         within = budget._replace(tokens=tokens)
         for some in group_rows([draws_per_sample * sizes[sample.cases] for sample in samples], within):
-            first = _SampleRuns(runner, cases, samples[some], noise, restorations)
+            first = _SampleRuns(runner, prefix, cases, samples[some], noise, restorations)
             for place, restoration in enumerate(restorations):
                 for case, runs in first.restore(restoration, within):
                     by_sample[case, place].append(runs)
@@ -89,6 +112,7 @@ def can_trace_fast(runner: Runner, cases: Sequence[Case], restorations: Sequence
         return False
     longest = max(len(path.ids) for case in cases for path in case.paths(None))
     widest = max(sum(_length(cases[case]) for case in group) for group in _sharing(cases))
+    widest = max(widest, longest + MOST_SHARED_TOKENS) if longest > ROW_TOKENS else widest  # after a prefix
     return runner.can_pack(longest, widest + max(widest, ROW_TOKENS))
 
 
@@ -98,6 +122,7 @@ class _SampleRuns:
     def __init__(
         self,
         runner: Runner,
+        prefix: Prefix,
         cases: Sequence[Case],
         samples: Sequence[_Sample],
         noise: Noise,
@@ -116,10 +141,10 @@ class _SampleRuns:
         self._paths: dict[tuple[int, int | None], list[int]] = {}
         for group, draw in rows:
             by_case = {case: cases[case].paths(draw) for case in group}
-            trees.append(Tree(runner, itertools.chain(*by_case.values())))
+            trees.append(Tree(runner, itertools.chain(*by_case.values()), prefix.length))
             self._paths |= {(case, draw): [next(numbers) for _ in paths] for case, paths in by_case.items()}
 
-        batch, past = Batch(runner, trees), Past()
+        batch, past = Batch(runner, trees, prefix), Past()
         sites = {
             "resid",
             *(each.site for each in restorations),
@@ -156,9 +181,12 @@ class _SampleRuns:
         outcomes: list[tuple[int, RestoredToken | None]] = []
         for restored, clean, held in zip(*(self._paths[case, draw] for draw in draws), strict=True):
             for token, head in restoration.rows(question, self._runner.n_heads):
-                cell = RestoredToken(routes[restored][token], routes[clean][token], routes[held][token], head)
-                # A token before the subject is the same in both runs, so restoring it changes nothing.
-                outcomes.append((restored, cell if token >= question.subject_tokens[0] else None))
+                cell = None  # a token before the subject is the same in both runs, so restoring it changes nothing
+                if token >= question.subject_tokens[0]:
+                    cell = RestoredToken(
+                        routes[restored][token], routes[clean][token], routes[held][token], head
+                    )
+                outcomes.append((restored, cell))
         return outcomes
 
     def _scores(
@@ -182,7 +210,7 @@ class _SampleRuns:
         return scores
 
 
-def _sharing(cases: Sequence[Case]) -> Iterator[tuple[int, ...]]:
+def _sharing(cases: Sequence[Case], start: int = 0) -> Iterator[tuple[int, ...]]:
     """Runs of cases that are alike up to their subject's end, as paraphrases often are, and can share their cells."""
 
     def opening(number: int) -> object:
@@ -194,7 +222,10 @@ def _sharing(cases: Sequence[Case]) -> Iterator[tuple[int, ...]]:
     for _, alike in itertools.groupby(range(len(cases)), opening):
         group: list[int] = []
         for number in alike:
-            if group and sum(_length(cases[member]) for member in (*group, number)) > MOST_SHARED_TOKENS:
+            if (
+                group
+                and sum(_length(cases[member]) - start for member in (*group, number)) > MOST_SHARED_TOKENS
+            ):
                 yield tuple(group)
                 group = []
             group.append(number)
@@ -210,9 +241,10 @@ def _budget(
     cases: Sequence[Case],
     restorations: Sequence[Restoration],
     size: int,
+    start: int,
     memory_budget: float | None,
 ) -> Budget:
-    """The budget for trees of up to `size` tokens, one of which must fit."""
+    """The budget for trees of up to `size` tokens after a prefix of `start`, one of which must fit."""
     unembedded = max(
         len(restoration.rows(question, runner.n_heads))
         * len(question.target + question.rival)
@@ -221,9 +253,10 @@ def _budget(
         for restoration in restorations
     )
     for width in (max(size, ROW_TOKENS), size):  # a narrower row attends over fewer keys
-        each = token_bytes(runner, keys=size + width, unembedded=min(1, unembedded), states=KEPT_STATES)
+        bytes_at = functools.partial(token_bytes, runner, unembedded=min(1, unembedded), states=KEPT_STATES)
+        each = bytes_at(keys=start + size + width)
         if (memory := memory_of(runner, memory_budget)) >= width * each:
-            budget = budget_of(runner, each, memory)
+            budget = budget_after(runner, start, bytes_at(keys=size + width), memory)
             return budget if width >= ROW_TOKENS else budget._replace(tokens=size)
     raise RelrecallError(
         f"Tracing these {size} tokens takes {readable_size(size * each)} even one sample at a time. "

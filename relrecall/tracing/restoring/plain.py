@@ -11,6 +11,7 @@ from relrecall.network.running.passes import Patch, Path
 from relrecall.network.running.places import Place, every_layer
 from relrecall.questions.corruption import Noise
 from relrecall.questions.engine.batches import Batch
+from relrecall.questions.engine.prefixes import Prefix
 from relrecall.questions.engine.scoring import Scorer
 from relrecall.questions.engine.trees import Tree
 from relrecall.tracing.restoring.restoration import Case, Restoration, Runs
@@ -27,11 +28,21 @@ def trace_plainly(runner: Runner, case: Case, noise: Noise, restoration: Restora
 
 
 def reference_runs(
-    runner: Runner, case: Case, answer: int, noise: Noise, restoration: Restoration
+    runner: Runner,
+    case: Case,
+    answer: int,
+    noise: Noise,
+    restoration: Restoration,
+    prefix: Prefix | None = None,
 ) -> tuple[Float[Tensor, ""], States, Float[Tensor, " sample"], States]:
-    """Return the clean log-probability and the states to restore; then the corrupted ones and the states to hold."""
-    clean = _Samples(runner, [case.paths(None)[answer]], noise)
-    corrupted = _Samples(runner, [case.paths(draw)[answer] for draw in range(case.n_samples(noise))], noise)
+    """Return the clean log-probability and the states to restore; then the corrupted ones and the states to hold.
+
+    The states are those of the tokens after the `prefix`.
+    """
+    clean = _Samples(runner, [case.paths(None)[answer]], noise, prefix)
+    corrupted = _Samples(
+        runner, [case.paths(draw)[answer] for draw in range(case.n_samples(noise))], noise, prefix
+    )
     log_p_clean, states = clean.run(record=every_layer(restoration.site, runner.n_layers))
     held = every_layer(restoration.sever, runner.n_layers) if restoration.sever else ()
     return log_p_clean[0], states, *corrupted.run(record=held)
@@ -58,8 +69,11 @@ def _trace_answer(runner: Runner, case: Case, answer: int, noise: Noise, restora
 class _Samples:
     """Whole paths of one length, each a row."""
 
-    def __init__(self, runner: Runner, paths: Sequence[Path], noise: Noise) -> None:
-        self._batch = Batch(runner, [Tree(runner, [path]) for path in paths], packed=False, fast=False)
+    def __init__(
+        self, runner: Runner, paths: Sequence[Path], noise: Noise, prefix: Prefix | None = None
+    ) -> None:
+        trees = [Tree(runner, [path], prefix.length if prefix else 0) for path in paths]
+        self._batch = Batch(runner, trees, prefix, packed=False, fast=False)
         self._scorer = Scorer.of(self._batch)
         self._noise = noise.patches(self._batch)
 

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count
 from relrecall.network.editing.positions import Span
+from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Ids, Path, Spans
 from relrecall.questions.corruption import Noise, noised
+from relrecall.questions.engine.prefixes import Opening, long_opening_of
 from relrecall.questions.question import Question
 
 Kind = Literal["resid", "mlp", "attn", "head"]
@@ -159,6 +161,11 @@ class Case(NamedTuple):
             path._replace(prompt=prompt, spans=self.spans or path.spans)
             for path in map(Question.path, answers)
         ]
+
+    def opening(self, runner: Runner) -> Opening:
+        """What its clean and corrupted runs share before the subject, if that is long."""
+        paths = (path for draw in (None, *range(len(self.others))) for path in self.paths(draw))
+        return long_opening_of(runner, paths, self.question.subject_tokens[0])
 
     def restored_draw(self, sample: int, noise: Noise, restoration: Restoration) -> int:
         """The draw under which states are restored. As in ROME's code, a severed trace takes the next of the noise."""

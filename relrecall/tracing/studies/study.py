@@ -11,7 +11,7 @@ from torch import Tensor
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Path
 from relrecall.questions.corruption import Noise, noised
-from relrecall.questions.engine.batches import Batch, run_paths
+from relrecall.questions.engine.batches import LAST, Batch, run_paths
 from relrecall.questions.engine.scoring import padded, score_paths
 from relrecall.questions.question import Question
 from relrecall.questions.resuming import Run, Task
@@ -113,7 +113,7 @@ def _effects(runner: Runner, facts: Sequence[Paraphrases], noise: Noise) -> list
         return predicted(batch, upload(batch.own(range(len(facts))), runner.device))[1]
 
     targets = torch.cat(
-        list(run_paths(runner, [fact.questions[0].path() for fact in facts], of_base_prompts))
+        list(run_paths(runner, [fact.questions[0].path() for fact in facts], of_base_prompts, read_from=LAST))
     )
 
     # Run by run, so that paraphrases under one draw of noise share their subject's tokens.
@@ -132,7 +132,8 @@ def _effects(runner: Runner, facts: Sequence[Paraphrases], noise: Noise) -> list
         logits, predictions = predicted(batch, of_facts)
         return predictions, logits.log_softmax(-1).gather(1, targets[of_facts].clamp_min(0)).exp()
 
-    parts = zip(*run_paths(runner, [path for paths in by_fact for path in paths], of_all_runs), strict=True)
+    all_paths = [path for paths in by_fact for path in paths]
+    parts = zip(*run_paths(runner, all_paths, of_all_runs, read_from=LAST), strict=True)
     predictions, chances = (torch.cat(part).split(list(map(len, by_fact))) for part in parts)
     effects = []
     for own_predictions, own_chances in zip(predictions, chances, strict=True):
