@@ -139,3 +139,33 @@ def test_trials_take_their_svds_on_the_device_and_no_wait_for_a_fact(counted):
     assert trials(n_train=2).relations["causality"].tolist() == [1]
     few, many = counted(trials, n_train=2, most_facts=10), counted(trials, n_train=4)
     assert few["_linalg_svd"] == 1 and many["waits"] == few["waits"]
+
+
+def test_a_long_passage_adds_passes_but_no_waits(counted):
+    hf = make_hf("llama", max_position_embeddings=2048)
+    models = {device: adopt(hf, device=device) for device in ("cpu", NAME)}
+    found = []
+
+    def knock_out(device, words):
+        prompt = "The river runs. " * words + "Oslo is in"
+        found.append(rr.knockout(models[device], prompt, subject="Oslo", target=" Peru", cache=False))
+
+    knock_out(NAME, 1)
+    short, long = (counted(knock_out, NAME, words) for words in (1, 200))
+    knock_out("cpu", 200)
+    assert long["passes"] > short["passes"] and long["waits"] == short["waits"]
+    assert_near(*(each.changes["subject"] for each in found[-2:]), 1e-3)
+
+
+def test_a_doubted_device_is_compared_with_the_cpu(monkeypatch):
+    run = fake_device._run
+
+    def wrong_softmax(operation, *args, **options):
+        found = run(operation, *args, **options)
+        return found * 1.1 if operation.overloadpacket is torch.ops.aten._softmax else found
+
+    monkeypatch.setattr("relrecall.network.loading.fidelity.DOUBTED_DEVICES", (NAME,))
+    assert adopt(make_hf("llama"), device=NAME).device.type == NAME
+    monkeypatch.setattr(fake_device, "_run", wrong_softmax)
+    with pytest.raises(rr.RelrecallError, match="device='cpu'"):
+        adopt(make_hf("llama"), device=NAME)

@@ -11,6 +11,8 @@ import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from relrecall.runs.transfers import PINNING_DEVICES
+
 NAME = "fake"
 aten = torch.ops.aten
 INDEXING = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
@@ -26,7 +28,7 @@ WAITING = {
         aten.repeat_interleave,
     ),
 }
-transfers = Counter()  # "waits" and "uploads"
+transfers = Counter()  # "waits" and "uploads". An upload from memory that is not pinned is both
 
 
 class Backend(_DummyBackendModule):
@@ -56,7 +58,15 @@ def _grad_on_this_thread(*args, **kwargs):
         return _grad(*args, **kwargs)
 
 
+def _pin_memory(tensor):
+    pinned = tensor.clone()
+    pinned.is_pinned_for_fake = True
+    return pinned
+
+
 torch.autograd.grad = _grad_on_this_thread
+torch.Tensor.pin_memory = _pin_memory
+PINNING_DEVICES.add(NAME)
 
 
 class OnDevice(torch.Tensor):
@@ -116,12 +126,15 @@ def _device_of(operation, args, kwargs):
     if kind is aten.copy_ or kwargs.get("device") is not None:
         target = args[0].device if kind is aten.copy_ else kwargs["device"]
         source = args[1] if kind is aten.copy_ else args[0] if kind is aten._to_copy else None
-        if torch.is_tensor(source) and source.device.type != target.type:
-            transfers["waits" if target.type == "cpu" else "uploads"] += 1
+        if torch.is_tensor(source) and source.numel() and source.device.type != target.type:
+            if target.type != "cpu":
+                transfers["uploads"] += 1
+            if target.type == "cpu" or not hasattr(source, "is_pinned_for_fake"):
+                transfers["waits"] += 1
         return target
     if kind in INDEXING and not args[0].is_cpu:  # indices may come from the CPU
         from_cpu = [index for index in args[1] if index is not None and index.is_cpu]
-        transfers["uploads"] += len(from_cpu)
+        transfers.update(["uploads", "waits"] * len(from_cpu))
         tensors = [tensor for tensor in tensors if not any(tensor is index for index in from_cpu)]
     devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}
     if len(devices) > 1:

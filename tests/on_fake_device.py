@@ -15,6 +15,7 @@ from tiny import adopt, assert_near, make_hf
 
 import relrecall as rr
 from relrecall.models.model import runner_of
+from relrecall.runs.transfers import upload
 
 EDITS = [
     rr.Ablate(heads=[(0, 1)]),
@@ -75,9 +76,10 @@ def test_the_device_is_strict_and_counts():
         with pytest.raises((RuntimeError, TypeError)):
             use()
     assert counted(lambda: (x.sum().item(), x.tolist(), x[x > 0], torch.ones(2).to(NAME))) == {
-        "waits": 3,
+        "waits": 4,
         "uploads": 1,
     }
+    assert counted(lambda: upload([1, 2], x.device)) == {"uploads": 1}
 
 
 def test_every_analysis_gives_the_cpus_tables(results):

@@ -42,7 +42,9 @@ class Training:
         for question, subject, final in zip(self._questions, *self.states, strict=True):
             jacobians = Tail(self._runner, question, self._budget).jacobians(layers)
             weight += jacobians
-            bias += final - einsum(jacobians, subject[list(layers)], "layer z s, layer s -> layer z")
+            bias += final - einsum(
+                jacobians, subject[upload(list(layers), subject.device)], "layer z s, layer s -> layer z"
+            )
             del jacobians  # or they would be held beside the next fact's
         self._runner.require_finite(weight)  # once, as it waits for the device
         return Maps(weight.div_(len(self._questions)), bias / len(self._questions))

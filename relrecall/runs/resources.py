@@ -47,7 +47,9 @@ def announce(work: str, *, memory: int, device: torch.device, disk: int = 0, fol
 
 
 def available_memory(device: torch.device) -> int:
-    """The bytes that a run may take. A CPU can swap and MPS shares its memory, so those count all of it."""
+    """The bytes that a run may take. A CPU can swap, so all of its memory counts."""
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     backend = torch.get_device_module(device)
     if not hasattr(backend, "mem_get_info"):
         return int(psutil.virtual_memory().total)

@@ -8,11 +8,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 Nested = TypeVar("Nested")
+PINNING_DEVICES = {"cuda"}
+MOST_PINNED_BYTES = 2**26  # torch keeps what it has pinned
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    """A tensor, or a list of numbers, on `device`. A blocking copy to CUDA would first wait for all queued work."""
-    return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
+    """A tensor, or a list of numbers, on `device`. Unless it is pinned first, the copy may wait for queued work."""
+    tensor = torch.as_tensor(values)
+    if device.type in PINNING_DEVICES and tensor.is_cpu and 0 < tensor.nbytes <= MOST_PINNED_BYTES:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def download(values: Nested) -> Nested:
