@@ -84,8 +84,10 @@ class Tracker:
         if provenance.is_from_files and not self._windows():
             self._source = None  # it would keep the old weights alive if the bridge were moved
 
-    def __del__(self) -> None:
-        if hasattr(self, "network") and not sys.is_finalizing():
+    def __del__(
+        self, is_exiting: Callable[[], bool] = sys.is_finalizing
+    ) -> None:  # by then, globals are gone
+        if not is_exiting() and hasattr(self, "network"):
             size = self.network.weight_bytes
             vars(self).clear()
             _free_dropped_bridges(size)
