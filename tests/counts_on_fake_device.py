@@ -150,7 +150,7 @@ def test_a_long_passage_adds_passes_but_no_waits(counted):
         prompt = "The river runs. " * words + "Oslo is in"
         found.append(rr.knockout(models[device], prompt, subject="Oslo", target=" Peru", cache=False))
 
-    knock_out(NAME, 1)
+    knock_out(NAME, 200)  # measures the invariants
     short, long = (counted(knock_out, NAME, words) for words in (1, 200))
     knock_out("cpu", 200)
     assert long["passes"] > short["passes"] and long["waits"] == short["waits"]
