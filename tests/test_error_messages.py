@@ -21,9 +21,9 @@ def test_a_loaded_probe_uses_the_recalls_model(recall, tmp_path):
     assert len(rr.faithfulness(loaded, recall[:1], counts=[1]).examples) == 8
 
 
-def test_a_window_that_a_resid_study_ignores_is_flagged(model):
-    with pytest.warns(UserWarning, match="window=3 is ignored"):
-        assert rr.consistency(model, "sample", kind="resid", window=3).settings["window"] == 1
+def test_a_window_that_a_resid_study_would_ignore_is_refused(model):
+    with pytest.raises(rr.RelrecallError, match="Leave window out"):
+        rr.consistency(model, "sample", kind="resid", window=3)
 
 
 def test_wrong_types_are_named(model, recall, results):

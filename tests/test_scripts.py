@@ -9,8 +9,14 @@ import warnings
 import pytest
 from conftest import ROOT
 
+import relrecall as rr
+
 pytestmark = pytest.mark.slow
-ANALYSES = sorted({path.stem for path in (ROOT / "analyses").glob("*.py")} - {"common"})
+ANALYSES = sorted({path.stem for path in (ROOT / "analyses").glob("*.py")} - {"common", "rewriting"})
+OF_COUNTRIES = {  # these need relations that share subjects, as their default data has
+    "transplant": ["--subjects=10", "--probe-subjects=8", "--episodes=2", "--search=1"],
+    "neurons": ["--subjects=6"],
+}
 
 
 def run(script, arguments, monkeypatch):
@@ -44,9 +50,12 @@ def test_an_analysis_writes_its_report_and_tables(
     name, folder, ten_relations, two_facts_each, tmp_path, monkeypatch, capsys
 ):
     script = ROOT / "analyses" / f"{name}.py"
-    if "tracing_flags" in script.read_text():
+    if name in OF_COUNTRIES:
+        flags = ["--threshold", "-1", *OF_COUNTRIES[name]]
+    elif "tracing_flags" in script.read_text():
         flags = ["--data", "sample", "--per-relation", "2", "--threshold", "-1"]
         flags += ["--per-relation", "8"] if name == "circuits" else []  # it needs so many subjects
+        flags += ["--per-relation", "4"] if name == "mending" else []
         flags += ["--data", two_facts_each] if name == "subject_control" else []
     else:
         flags = ["--data", ten_relations, "--episodes", "2", "--seed", "1"]
@@ -54,6 +63,21 @@ def test_an_analysis_writes_its_report_and_tables(
     printed, tables = capsys.readouterr().out, [path.read_text() for path in tmp_path.rglob("*.txt")]
     assert list(tmp_path.rglob("report.html")) and tables
     assert all(table in printed for table in tables) and re.search(r"\d\.\d", printed)
+
+
+def test_the_study_of_rewriting_writes_its_tables(folder, tmp_path, monkeypatch):
+    rows = [
+        f"{name},Peru,Chad,{name} is in"
+        for name in ("Oslo", "Lima", "Riga", "Bern", "Rome", "Kyiv", "Baku", "Graz")
+    ]
+    (tmp_path / "edits.csv").write_text("\n".join(["subject,object,rival,prompt", *rows]))
+    (tmp_path / "prose.txt").write_text(
+        "\n".join(each.text for each in rr.load_examples("sample")[:43]), "utf-8"
+    )
+    flags = [f"--{name}={folder}" for name in ("model", "llama", "medium")]
+    flags += [f"--counterfact={tmp_path}/edits.csv", f"--texts={tmp_path}/prose.txt", f"--out={tmp_path}"]
+    run(ROOT / "analyses/rewriting.py", [*flags, "--facts=2", "--threshold=-1"], monkeypatch)
+    assert len(list(tmp_path.glob("rewriting/*.csv"))) >= 4
 
 
 @pytest.mark.parametrize(
@@ -66,6 +90,7 @@ def test_an_analysis_writes_its_report_and_tables(
         ("questions", r"knockout, one prompt: .*x; largest difference"),
         ("circuits", r"single-head ablations, .*x; largest difference"),
         ("interchange", r"batched loop: .*x; largest difference"),
+        ("rewriting", r"ROME-style loop: .*x; largest difference"),
         ("linear_maps", r"faithfulness sweep, .*x; largest difference"),
         ("study", r"[1-9]\d* traces: .*x; largest difference"),
         ("release", r"A linear map: .*x; relative difference"),

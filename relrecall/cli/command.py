@@ -98,7 +98,8 @@ class Reporting(Command):
             self._require_safe(Path(self.out).expanduser())
         with self.resources(), gathering_warnings() as gathered:
             results = self.run()
-            if any(result.settings.get("data") == "sample" for result in results.values()):
+            takes_data = hasattr(self, "data")  # the demo does not, and says itself what it runs on
+            if takes_data and any(result.settings.get("data") == "sample" for result in results.values()):
                 warn(ON_THE_SAMPLE)
         (title, main), *others = results.items()
         shown_below = warnings_of([result for _, result in others])

@@ -139,9 +139,9 @@ CASES = {
         [],
     ),
     "scan": (
-        ["--facts", "--per-relation", "4", "--text", "Oslo is in", "--generate", "2"],
+        ["--facts", "--per-relation", "6", "--text", "Oslo is in", "--generate", "2"],
         lambda model: rr.fit_probe(
-            rr.extract(model, rr.load_facts("sample", per_relation=4), layout="plain")
+            rr.extract(model, rr.load_facts("sample", per_relation=6), layout="plain")
         ).scan("Oslo is in", generate=2),
         [],
     ),

@@ -101,12 +101,12 @@ def test_the_curve_is_the_change_in_the_mean_probability(model):
     assert torch.equal(rr.knockout(model, FACTS).change["subject"], result.change["subject"])
 
 
-def test_one_unlikely_answer_does_not_turn_a_loss_into_a_gain(gpt2):
+def test_one_unlikely_answer_does_not_hide_the_others_loss(gpt2):
     cities = {"Germany": "Berlin", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid", "Peru": "New York"}
     facts = [rr.Fact(land, city, "capital", f"{land} has its capital in") for land, city in cities.items()]
     result = rr.knockout(gpt2, facts, groups=["subject"])
     assert result.facts["on_top"].tolist() == [True] * 4 + [False]
-    assert result.changes["subject"][:, 10].mean() > 0 and result.change["subject"][10] < -0.8
+    assert result.changes["subject"][-1, 10] > 3 and result.change["subject"][10] < -0.8
 
 
 def test_a_chats_own_tokens_are_not_the_relation(model):

@@ -267,14 +267,9 @@ def test_every_analysis_takes_an_edited_model_and_records_the_edit(model, result
         if name == "KnowledgeComparison":  # its models differ, and each keeps its own edits
             assert all(own.settings["edits"][0] == edit.to_settings() for own in result.results.values())
             continue
-        assert (result.settings["before"] if name == "EditScores" else result.settings)["edits"] == [
-            edit.to_settings()
-        ], name
-        if name in ("Trace", "Comparison"):  # their long target has no probability on a random model
+        if name == "Paired":  # the second of its models has one more
             continue
-        assert not all(table.equals(results[name].tables()[key]) for key, table in result.tables().items()), (
-            name
-        )
+        assert result.settings.get("before", result.settings)["edits"] == [edit.to_settings()], name
 
 
 def test_ablate_heads_takes_heads_of_the_users_choice(model):

@@ -21,7 +21,7 @@ def opt(**options):
 def test_the_logit_lens_goes_through_the_projection():
     hf, outputs = opt(do_layer_norm_before=False), []
     decoder, model = hf.model.decoder, adopt(hf)
-    found = rr.logit_lens(model, TEXT, target=" Portugal", chat=False, bos=False)
+    found = rr.logit_lens(model, TEXT, target=" Portugal")
     unembedding = Unembedding(runner_of(model).network)
     for layer in decoder.layers:
         layer.register_forward_hook(lambda module, args, output: outputs.append(output[0, -1]))
@@ -37,5 +37,5 @@ def test_direct_effects_are_exact_where_the_blocks_add(has_final_norm):
     hf = opt(_remove_final_layer_norm=not has_final_norm)
     logits = hf_logits(hf, TEXT)[-1]
     expected = logits[make_tokenizer()(" Portugal").input_ids[0]] - logits.mean()
-    found = rr.direct_effects(adopt(hf), TEXT, target=" Portugal", chat=False, bos=False)
+    found = rr.direct_effects(adopt(hf), TEXT, target=" Portugal")
     assert found.facts["logit"].item() == pytest.approx(float(expected), rel=1e-4)
