@@ -164,6 +164,3 @@ def keep(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) 
         path.parent.mkdir(parents=True, exist_ok=True)
         only_counts_rows = table.index.names == [None] and table.index.dtype.kind == "i"
         table.to_csv(path, index=not only_counts_rows, float_format="%.4g")
-
-
-show = keep

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from common import drawn, folder, mean_of, model_of, resampled, show, tracing_flags
+from common import drawn, folder, keep, mean_of, model_of, resampled, tracing_flags
 
 import relrecall as rr
 
@@ -38,9 +38,9 @@ for bos in (True, False):
     }
     for result in (knockout, lens, direct, traces[None]):
         result.report(folder(flags, f"{name}/{type(result).__name__}"))
-    show(flags, name, "Knockout: each group's most costly window", knockout.strongest)
-    show(flags, name, "Heads: the largest direct effects", direct.top_heads(5))
-    show(flags, name, "Parts: of the logit", direct.parts)
+    keep(flags, name, "Knockout: each group's most costly window", knockout.strongest)
+    keep(flags, name, "Heads: the largest direct effects", direct.top_heads(5))
+    keep(flags, name, "Parts: of the logit", direct.parts)
 
     subject, relation = (knockout.changes[group].numpy() for group in ("subject", "relation"))
     has_both = ~np.isnan(subject + relation).any(1)
@@ -78,7 +78,7 @@ for bos in (True, False):
             ),
         }
     table = pd.DataFrame({finding: mean_of(values) for finding, values in findings.items()}).T
-    show(flags, name, f"Findings: bos={bos}, with 95% intervals over facts", table)
+    keep(flags, name, f"Findings: bos={bos}, with 95% intervals over facts", table)
 
     # An interval that holds zero shows no absence. As a share of the effect, it shows how large a loss it allows.
     shares = {}
@@ -88,4 +88,4 @@ for bos in (True, False):
             shares[f"severing {severed}, {third} third"] = resampled(
                 effects.reset_index(), "index", lambda rows: 1 - rows["rest"].sum() / rows["whole"].sum()
             )
-    show(flags, name, "Severed: the share of the effect that is lost", pd.DataFrame(shares).T)
+    keep(flags, name, "Severed: the share of the effect that is lost", pd.DataFrame(shares).T)

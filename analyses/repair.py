@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from common import folder, model_of, show, tracing_flags
+from common import folder, keep, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -21,8 +21,8 @@ study = rr.consistency(model, facts, threshold=1, shared_noise=True)
 result = rr.repair(model, replace(study, threshold=flags.threshold))
 result.report(folder(flags, "repair"))
 print(result)
-show(flags, "repair", "Pairs", result.pairs.describe())
-show(flags, "repair", "Layers: gain in the target's probability", result.layers)
-show(flags, "repair", "Heads: the best five", result.heads.nlargest(5, "gain"))
+keep(flags, "repair", "Pairs", result.pairs.describe())
+keep(flags, "repair", "Layers: gain in the target's probability", result.layers)
+keep(flags, "repair", "Heads: the best five", result.heads.nlargest(5, "gain"))
 if result.other_subject is not None:
-    show(flags, "repair", "Control: the residual of another subject's base prompt", result.other_subject)
+    keep(flags, "repair", "Control: the residual of another subject's base prompt", result.other_subject)
