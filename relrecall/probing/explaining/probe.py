@@ -63,6 +63,7 @@ from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import select_features
 from relrecall.probing.fitting.training import fit_alone
 from relrecall.questions.texts import texts_of
+from relrecall.results.hybrids import existing_heads
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page
 from relrecall.runs.jobs import Client
@@ -261,7 +262,8 @@ class Probe(Probed):
             {"layer": layers, "head": heads, "unit": units, "centre": self.centre.numpy()}
         )
         weights = pd.DataFrame(self.weight.T.numpy(), columns=list(self.relations)).add_prefix("weight ")
-        return {"weights": features.join(weights)}
+        table, is_by_head = features.join(weights), self.feature_shape[1] > 1
+        return {"weights": existing_heads(table, self.settings) if is_by_head else table}
 
     def page(self) -> Page:
         settings, names = (
