@@ -1,6 +1,7 @@
 """What `Questions.score` returns, and its page."""
 
 import math
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -25,6 +26,7 @@ COLUMNS = ("question", "variant", "answer", "log_probability", "rank", "top_toke
 MEANS = ("count", "low", "high", "probability", "on_top", "on_top_low", "on_top_high", "edits")
 MOST_LINES = 8
 NAMED_ANSWERS = 3
+SHOWN_CHARACTERS = 200  # of a variant's edits
 CHANGE = "change in log-probability"
 
 
@@ -149,6 +151,10 @@ class Scores(Result):
             f"{describe_model(self.settings)} was given {counted(len(self.questions), 'question')} ({framing}), under "
             f"{counted(len(self.variants), 'variant')}, each a set of edits. {self._finding}"
         )
+        key, edits = next(iter(self.variants.items()))
+        yield Note(
+            f"For example, {self._label(key)} is {textwrap.shorten(edits, SHOWN_CHARACTERS) or NO_EDIT}."
+        )
         if (fewest := means["count"].min()) < len(self.questions):
             yield Note(
                 "A question that lacks a token that a variant names is left out of that variant. So the means are not "
@@ -170,7 +176,8 @@ class Scores(Result):
                 means.assign(low=means["on_top_low"], high=means["on_top_high"]),
                 "on_top",
                 "share of questions with the answer on top",
-                "An answer is on top where greedy decoding gives all of it. Any bars are 95% intervals.",
+                "An answer is on top where greedy decoding gives all of it. With no edit, the target's share is "
+                f"{(self.with_no_edit('rank') == 1).mean():.2f}. Any bars are 95% intervals.",
             )
         yield Table(
             means.dropna(axis=1, how="all"), caption="The means that are drawn, and the mean probability."
@@ -218,17 +225,17 @@ class Scores(Result):
             means = changes.nanmean(0).nan_to_num()
             if not means.any():
                 continue
-            sign = math.copysign(1, means[means.abs().argmax()])
-            peak = Peak.over(sign * changes, fact_clusters(self.questions))
-            size = f"{'rises' if sign > 0 else 'falls'} most"
-            if peak.is_clear:
-                sentences.append(
-                    f"Its log-probability {size} under {leaders(peak, labels)}, by {peak.written('.2f')}."
-                )
-            else:
-                sentences.append(
-                    f"Where its log-probability {size}, that is not clear of zero: {peak.written('.2f')}."
-                )
+            first = math.copysign(1, means[means.abs().argmax()])
+            for sign in (first, -first):
+                peak = Peak.over(sign * changes, fact_clusters(self.questions))
+                size = f"{'rises' if sign > 0 else 'falls'} most"
+                if peak.is_clear:
+                    where = leaders(peak, labels)
+                    sentences.append(f"Its log-probability {size} under {where}, by {peak.written('.2f')}.")
+                elif sign == first:
+                    sentences.append(
+                        f"Where its log-probability {size}, that is not clear of zero: {peak.written('.2f')}."
+                    )
         return " ".join(sentences)
 
     def _label(self, key: Key) -> str:

@@ -20,7 +20,7 @@ def test_reports_say_what_their_numbers_show(browser, tmp_path, monkeypatch):  #
     page = browser.new_page(offline=True)
 
     def shown(result):
-        page.goto(result.report(tmp_path).as_uri())
+        page.goto(result.report(tmp_path / type(result).__name__).as_uri())
         page.wait_for_selector(".js-plotly-plot .gtitle")
         return " ".join(page.inner_text("body").split())
 

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from conftest import ROOT
 from every_result import LABEL, SUBJECT
 from tiny import assert_near, tiny_model
@@ -120,6 +121,15 @@ def test_one_share_has_one_interval_and_a_probabilitys_stays_within_0_and_1(mode
     lens = rr.logit_lens(model, facts)
     skewed = replace(lens, cells=lens.cells.assign(probability=np.where(lens.cells["fact"] == 0, 0.9, 0.001)))
     assert (skewed.layers["low"] == 0).all()
+
+
+def test_the_lead_of_scores_names_a_clear_rise_beside_a_larger_fall(model):
+    questions = rr.ask(model, rr.load_facts("sample", per_relation=1))
+    scores = questions.score({n: rr.Ablate(mlps=[n]) for n in (0, 1)}, names="layer")
+    unedited = torch.tensor(scores.with_no_edit("log_probability"))[:, None]
+    planted = replace(scores, log_probabilities={"target": unedited + torch.tensor([-2.0, 1.0])})
+    assert "falls most under layer 0, by 2.00" in repr(planted)
+    assert "rises most under layer 1, by 1.00" in repr(planted)
 
 
 def test_a_circuits_page_has_its_lead_over_random_heads(results):
