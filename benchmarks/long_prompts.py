@@ -31,15 +31,15 @@ ANALYSES: dict[str, Callable[[Any, Any], Any]] = {
     "direct_effects": lambda model, facts: rr.direct_effects(model, facts, cache=False),
     "head": lambda model, facts: rr.head(model, facts, head=(2, 1), cache=False),
     "circuit": lambda model, facts: rr.circuit(model, facts, only_known=False, cache=False),
-    "trace_facts": lambda model, facts: rr.trace_facts(model, facts, threshold=-1, cache=False),
+    "trace_facts": lambda model, facts: rr.trace_facts(model, facts[:2], threshold=-1, cache=False),
     "conflict": lambda model, facts: rr.conflict(
         model, without_context(facts), passage=f"{facts[0].context} {{prompt}} {{answer}}.", cache=False
     ),
     "diagnose": lambda model, facts: rr.diagnose(model, facts, cache=False),
-    "dissect": lambda model, facts: rr.dissect(model, facts, threshold=-1, cache=False),
-    "consistency": lambda model, facts: rr.consistency(model, facts, threshold=-1, cache=False),
-    "lens_map": lambda model, facts: rr.lens_map(model, facts, cache=False),
-    "fit_lre": lambda model, facts: rr.fit_lre(model, facts, layer=1),
+    "dissect": lambda model, facts: rr.dissect(model, facts[:2], threshold=-1, cache=False),
+    "consistency": lambda model, facts: rr.consistency(model, facts[:2], threshold=-1, cache=False),
+    "lens_map": lambda model, facts: rr.lens_map(model, facts[:1], cache=False),
+    "fit_lre": lambda model, facts: rr.fit_lre(model, facts[:2], layer=1),
     "score": lambda model, facts: rr.ask(model, facts, cache=False).score(
         {layer: rr.Ablate(mlps=[layer], token=rr.Span("subject")) for layer in range(model.n_layers)}
     ),

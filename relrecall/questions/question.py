@@ -189,9 +189,9 @@ class Question:
             before = [self.encoding.offsets[token] for token in tokens]
             touched = [change for change in changes if any(overlap(change, own) for own in before)]
             kept = [own for own in before if not any(overlap(change, own) for change in touched)]
-            extents = moved([*kept, *touched])
+            characters = {place for extent in moved([*kept, *touched]) for place in range(*extent)}
             offsets = enumerate(changed.encoding.offsets)
-            return tuple(token for token, own in offsets if any(overlap(own, extent) for extent in extents))
+            return tuple(token for token, own in offsets if not characters.isdisjoint(range(*own)))
 
         return replace(
             changed,
