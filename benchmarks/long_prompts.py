@@ -123,7 +123,10 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[300, 3000])
     parser.add_argument("--longest", type=int, default=16000, help="for one knockout; 0 leaves it out")
     parser.add_argument("--only", nargs="+", choices=ANALYSES, default=list(ANALYSES))
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs")
     arguments = parser.parse_args()
+    if arguments.tiny:
+        arguments.lengths, arguments.longest, arguments.only = [20], 600, ["knockout", "trace_facts"]
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     hf = random_model(SIZES | {"max_position_embeddings": 32768})
