@@ -228,7 +228,7 @@ def spacing_of(block: Curves, series: Sequence[Series]) -> Spacing:
 
 
 def bar_series(block: Bars) -> list[Series]:
-    series = []
+    series: list[Series] = []
     for name, given in block.groups.items():
         heights, errors = np.asarray(given, dtype=float), block.errors[name] if block.errors else None
         low, high = (
