@@ -17,6 +17,7 @@ BENCHMARKS = (
     "questions",
     "circuits",
     "interchange",
+    "long_prompts",
     "linear_maps",
     "release",
     "precision",

@@ -70,7 +70,10 @@ def counted(monkeypatch):
 def test_more_facts_take_no_more_passes_or_waits(name, counted):
     model, analysis = on_device(), ANALYSES[name]
     analysis(model, facts_of(2))
-    few, many = (counted(analysis, model, facts_of(count)) for count in (4, 12))
+    facts = facts_of(12)
+    few, many = counted(analysis, model, facts[:4]), counted(analysis, model, facts)
+    if name in ("knowledge", "diagnose"):  # a search takes as many rounds as its longest prediction needs
+        few |= counted(analysis, model, facts[4:8]) | counted(analysis, model, facts[8:])
     # Layers share a pass only while there are few cells. At most, each of three kinds takes one for each, and a first.
     most_passes = 1 + 3 * (1 + model.n_layers) if name == "traces" else few["passes"]
     assert 0 < many["passes"] <= most_passes and many["waits"] <= few["waits"]

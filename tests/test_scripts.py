@@ -91,6 +91,7 @@ def test_the_study_of_rewriting_writes_its_tables(folder, tmp_path, monkeypatch)
         ("circuits", r"single-head ablations, .*x; largest difference"),
         ("interchange", r"batched loop: .*x; largest difference"),
         ("rewriting", r"ROME-style loop: .*x; largest difference"),
+        ("long_prompts", r"One knockout after 600 tokens"),
         ("linear_maps", r"faithfulness sweep, .*x; largest difference"),
         ("study", r"[1-9]\d* traces: .*x; largest difference"),
         ("release", r"A linear map: .*x; relative difference"),
