@@ -85,10 +85,7 @@ class HeadTest:
         return fields, settings | ({"probe": heads.settings} if isinstance(heads, Probe) else {})
 
     def _searched(self, most: int) -> Orders:
-        """By how far each head alone raises `log(p(A(b)) / (1 - p(B(b))))`.
-
-        Without that denominator, a head would gain merely by destroying the recipient's own answer.
-        """
+        """By how far each head alone raises the log-probability of the moved relation's answer."""
         cases = self._cases[self._cases["half"] == CHOOSING]
         cases = cases.sample(frac=1, random_state=self._seed % 2**32).groupby("donor").head(most)
         means, heads = self._means(cases), all_heads(self._runner)
@@ -96,10 +93,8 @@ class HeadTest:
             (layer, head): Replace("z", layer, means[:, layer, head], head=head, token=END)
             for layer, head in heads
         }
-        found = self._scores(cases, variants).log_probabilities
-        rest = -found[TARGET].expm1().clamp(max=-torch.finfo(torch.float32).eps)
         gains = torch.zeros(len(cases), self._runner.n_layers, self._runner.n_heads)
-        gains[:, *torch.tensor(heads).T] = found[MOVED] - rest.log()
+        gains[:, *torch.tensor(heads).T] = self._scores(cases, variants).changes[MOVED]
         return {
             relation: ranked(self._runner, gains[cases["donor"].eq(relation).tolist()].mean(0))
             for relation in self._relations
