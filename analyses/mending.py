@@ -119,4 +119,6 @@ columns = [
     "lead_high",
 ]
 print("Chosen layers:", sorted(pairs["layer"].astype(int).unique().tolist()))
-keep(flags, "mending", "Mended: and another subject's lead over each", pd.DataFrame(rows, columns=columns))
+table = pd.DataFrame(rows, columns=columns)
+table.loc[table["lead_low"] == table["lead_high"], ["lead_low", "lead_high"]] = np.nan  # no pair differs
+keep(flags, "mending", "Mended: and another subject's lead over each", table)
