@@ -22,7 +22,7 @@ class Digest(str):
     @classmethod
     def of(cls, values: Tensor) -> "Digest":
         values = values.detach().to("cpu", torch.float32).contiguous()
-        digest = cls(f"{list(values.shape)} {xxhash.xxh3_128_hexdigest(values.numpy())}")
+        digest = cls(f"{list(values.shape)} {xxhash.xxh3_128_hexdigest(values.numpy().data)}")
         digest.tensor = values
         return digest
 
