@@ -90,11 +90,12 @@ class Rewriting(EditScores):
 
         Args:
             model: As for `apply`.
-            options: Those of `trace_facts`. The framing is that of the rewriting, unless they give another.
+            options: Those of `trace_facts`. By default the `threshold` is 0, so that a fact that was hardly known
+                has a trace to pair, and the framing is that of the rewriting.
         """
         model, framing = self._recognised(model), Framing.saved_in(self.settings)
         framed = {"bos": framing.bos, "chat": framing.chat, "context": framing.context}
-        options = framed | {"occurrence": self.settings.get("occurrence")} | options
+        options = framed | {"occurrence": self.settings.get("occurrence"), "threshold": 0.0} | options
         old = with_one_object(self.rewritten)
         # Both traces lack whatever was left out, so their rows still correspond.
         old = replace(
