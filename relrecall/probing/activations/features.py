@@ -18,6 +18,7 @@ from relrecall.network.runner import Runner
 from relrecall.network.running.kernels import linear
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.store import ExampleFactors
+from relrecall.runs.transfers import upload
 
 FeatureName = Literal["att_h", "z", "att_e1_h", "att_e1", "attention", "mlp_h", "mlp_e1_h", "mlp_e1", "mlp"]
 Units = slice | Int[Tensor, " unit"]
@@ -146,4 +147,4 @@ class Projection:
 
 def _beside(tensor: Tensor, units: Units) -> Units:
     """Return the units on the tensor's device, which on a split model differs from layer to layer."""
-    return units if isinstance(units, slice) else units.to(tensor.device)
+    return units if isinstance(units, slice) else upload(units, tensor.device)

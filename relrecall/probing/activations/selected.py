@@ -14,6 +14,7 @@ from torch import Tensor
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.features import CHUNK_VALUES, Projection
 from relrecall.probing.activations.store import ExampleFactors
+from relrecall.runs.transfers import upload
 
 TILE = 32  # features of one head that share a product
 
@@ -70,7 +71,7 @@ def _tiles_by_layer(projection: Projection, index: Int[Tensor, " selected"]) -> 
     padded_units = torch.zeros(TILE * int(n_tiles.sum()), dtype=torch.long).index_copy_(0, slots, units)
     tile_heads = torch.arange(n_heads).repeat(n_layers).repeat_interleave(n_tiles)
     slots, tile_heads, padded_units = (
-        part.to(projection.device) for part in (slots, tile_heads, padded_units)
+        upload(part, projection.device) for part in (slots, tile_heads, padded_units)
     )
 
     features = tiles = slice(0, 0)
@@ -168,7 +169,7 @@ class _WholeLayerFeatures:
         self.index = index
         n_layers, n_heads, width = projection.shape
         self._counts = (index // (n_heads * width)).bincount(minlength=n_layers).tolist()
-        self._places = (index % (n_heads * width)).to(projection.device).split(self._counts)
+        self._places = upload(index % (n_heads * width), projection.device).split(self._counts)
 
     def values(self, rows: ExampleFactors) -> Float[Tensor, "example selected"]:
         layers = [

@@ -12,6 +12,7 @@ from torch import Tensor
 from relrecall.probing.activations.capture import Factors
 from relrecall.runs.resources import is_out_of_memory
 from relrecall.runs.shards import Location, read_arrays
+from relrecall.runs.transfers import upload
 
 HELD_BYTES = 2**29  # factors larger than this are read one layer at a time
 
@@ -41,7 +42,8 @@ class Store:
 
     def read(self, names: Collection[str], device: torch.device, layer: int | None = None) -> Factors:
         return {
-            name: read_arrays(self.locations[name], self.shapes[name], layer).to(device) for name in names
+            name: upload(read_arrays(self.locations[name], self.shapes[name], layer), device)
+            for name in names
         }
 
     def held_on(
@@ -82,7 +84,7 @@ class _HeldStore(Store):
         last_layer = self.shapes[name][0] - 1 if layer is None else layer
         if last_layer >= self.held[name].shape[1]:
             return super().read(names, device, layer)
-        places = torch.from_numpy(self.places).to(device)
+        places = upload(self.places, device)
         return {name: self.held[name][places, slice(None) if layer is None else layer] for name in names}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from relrecall.network.running.kernels import linear
 from relrecall.probing.activations.capture import Factors
 from relrecall.probing.activations.features import Projection
+from relrecall.runs.transfers import upload
 
 MOST_UNITS = 1024
 
@@ -40,8 +41,8 @@ class Gatherer:
         # With these offsets all probes' features ascend, so that one search finds those in a chunk.
         self._offsets = (projection.size + 1) * np.arange(len(rows))[:, None]
         self._ascending = (self._offsets + features).ravel()
-        self._features = torch.from_numpy(features).flatten().to(projection.device)
-        self._rows = torch.from_numpy(rows).to(projection.device)
+        self._features = upload(features.flatten(), projection.device)
+        self._rows = upload(rows, projection.device)
         self._by_feature = torch.zeros(features.size, rows.shape[1], device=projection.device)
         self.values = self._by_feature.view(*features.shape, -1).mT
 
@@ -53,7 +54,7 @@ class Gatherer:
         if not counts.any():
             return
         in_ranges = np.arange(counts.sum()) + (stops - counts.cumsum()).repeat(counts)
-        places = torch.from_numpy(in_ranges).to(chunk.values.device)
+        places = upload(in_ranges, chunk.values.device)
         within = self._features[places, None] - chunk.first
         rows = self._rows[places // self.values.shape[2]]
         self._by_feature[places] = chunk.values[within // chunk.head_stride, rows, within % chunk.head_stride]

@@ -18,6 +18,7 @@ from relrecall.probing.fitting.ridge import solve_dual
 from relrecall.probing.fitting.selection import grouped
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import batches, with_smaller_pieces
+from relrecall.runs.transfers import upload
 
 MOST_SHARED_CHUNKS = 4  # the size of the shared products
 SHARING_ADVANTAGE = 8  # one large product runs this much faster than many small ones, and reads less
@@ -58,7 +59,7 @@ def _solve(source: FeatureSource, trials: Sequence[Trial], size: int) -> dict[Tr
         labels = batch[0].support.labels
         rows = torch.from_numpy(supports.searchsorted([trial.support.rows for trial in batch]))
         columns = torch.from_numpy(examples.searchsorted([trial.rows for trial in batch]))
-        products = shared[rows[:, :, None].to(shared.device), columns[:, None].to(shared.device)]
+        products = shared[upload(rows[:, :, None], shared.device), upload(columns[:, None], shared.device)]
         products = products.to(widest(shared.device))
         # Centring both sides on the support set's mean.
         products -= products.mean(1, keepdim=True)
@@ -79,7 +80,7 @@ def _inner_products(
     source: FeatureSource, supports: np.ndarray, examples: np.ndarray, only_layer: int | None, size: int
 ) -> Float[Tensor, "support example"]:
     projection, rows = source.projection, source.rows(examples)
-    places = torch.from_numpy(examples.searchsorted(supports)).to(projection.device)
+    places = upload(examples.searchsorted(supports), projection.device)
     composed = is_worth_composing(projection, len(rows))
     products = torch.zeros(len(supports), len(examples), device=projection.device)
     for layer in range(projection.shape[0]) if only_layer is None else [only_layer]:

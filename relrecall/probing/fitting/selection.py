@@ -19,6 +19,7 @@ from relrecall.probing.fitting.devices import chunk_size, to_host
 from relrecall.probing.fitting.ranking import BYTES_PER_PLACE, SelectionSpec, Ties, TopK
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import shrinking, with_smaller_pieces
+from relrecall.runs.transfers import upload
 
 MAX_COUNTED_EXAMPLES = 2048  # counting is quadratic in the examples
 Ranking = Int[Tensor, "class rank"]  # flat feature indices, best first, on the CPU
@@ -96,7 +97,7 @@ def _sweep(
     best = {}
     for spec, group in by_spec.items():
         places = torch.from_numpy(examples.searchsorted([support.rows for support in group]))
-        best[spec] = top_k(_within(source, spec), places.to(projection.device), size)
+        best[spec] = top_k(_within(source, spec), upload(places, projection.device), size)
 
     rows = source.rows(examples)
     for layer in progress(range(projection.shape[0]), "Selecting features, by layer"):

@@ -26,6 +26,7 @@ from relrecall.probing.fitting.ridge import Weights
 from relrecall.probing.fitting.selection import Ranking, SupportSet, grouped, select_features
 from relrecall.runs.progress import progress
 from relrecall.runs.resources import is_out_of_memory, shrinking, with_smaller_pieces
+from relrecall.runs.transfers import upload
 
 Rankings = Mapping[SupportSet, Ranking]
 Index = Int[np.ndarray, " selected"]  # ascending, with repeats if duplicates are kept
@@ -77,11 +78,11 @@ def fit_alone(
 
     def train(x: Float[Tensor, "example distinct"]) -> tuple[Classifier, Tensor | None]:
         if originals is not None:
-            x = x.index_select(1, originals.to(x.device))
+            x = x.index_select(1, upload(originals, x.device))
         heads = [index // projection.shape[2]]
         weights, (overshot,) = trial.method.train(x[None], trial.support.labels, heads, [trial.seed])
         classifier = _classifier(selected, originals, Weights(*(part[0] for part in weights)))
-        return classifier, None if overshot is None else overshot.to(projection.device)
+        return classifier, None if overshot is None else upload(overshot, projection.device)
 
     try:
         return train(selected.values(support))
@@ -142,9 +143,9 @@ def _distinct(
 def _classifier(
     selected: SelectedFeatures, originals: Int[Tensor, " selected"] | None, weights: Weights
 ) -> Classifier:
-    weight, bias, centre = (part.to(selected.projection.device) for part in weights)
+    weight, bias, centre = (upload(part, selected.projection.device) for part in weights)
     if originals is not None:  # the weights of a feature's copies add up
-        originals = originals.to(weight.device)
+        originals = upload(originals, weight.device)
         weight = weight.new_zeros(len(weight), len(selected.index)).index_add_(1, originals, weight)
         centre = centre.new_zeros(len(selected.index)).index_copy_(0, originals, centre)
     return Classifier(selected, weight, bias, centre)
