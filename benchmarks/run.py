@@ -18,6 +18,7 @@ BENCHMARKS = (
     "circuits",
     "interchange",
     "long_prompts",
+    "rewriting",
     "linear_maps",
     "release",
     "precision",

@@ -46,6 +46,8 @@ def _describe(edit: Mapping[str, Any]) -> str:
             head = "" if edit["head"] is None else f" of head {edit['head']}"
             how = "replaced by" if np.all(np.equal(edit["share"], 1)) else "mixed with"
             return f"{edit['site']!r}{head} in {_layers(edit['layer'])} is {how} a given value{at}"
+        case "AddLowRank":
+            return f"a change of low rank is added to the MLP's output matrix in {_layers(edit['layer'])}"
         case "Hook":
             return f"the function {edit['fn']} runs on {edit['name']}{at}"
     return f"a {edit['edit']} is in force"

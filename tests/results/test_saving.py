@@ -12,6 +12,7 @@ from every_result import LABEL, SENTENCE, SUBJECT
 
 import relrecall as rr
 from relrecall.blocks import Histograms
+from relrecall.results.archive import FORMAT
 from relrecall.views.charts import draw
 from relrecall.views.spreadsheets import csv_bytes
 
@@ -60,6 +61,15 @@ def test_files_of_every_format_still_open(path):
     result = rr.load(path)
     assert type(result).__name__ == path.stem and len(result.to_frame()) and result.summary()
     assert "Settings and versions" in result._repr_html_()
+
+
+def test_every_kind_of_result_has_a_fixture_of_the_present_format():
+    kinds = {
+        name
+        for name in rr.__all__
+        if isinstance(kind := getattr(rr, name), type) and issubclass(kind, rr.Result)
+    }
+    assert {path.stem for path in ROOT.glob(f"tests/formats/{FORMAT}/*.zip")} == kinds - {"Result"}
 
 
 def test_a_probe_of_format_1_still_gives_its_answer():

@@ -63,7 +63,9 @@ class Store:
             return self
         for layer in range(n_held):
             for name in names:
-                held[name][:, layer] = read_arrays(chosen.locations[name], self.shapes[name], layer)
+                held[name][:, layer] = upload(
+                    read_arrays(chosen.locations[name], self.shapes[name], layer), device
+                )
         places = np.full(len(self), len(rows))  # out of range, so that no other row is read as one of these
         places[rows] = np.arange(len(rows))
         return _HeldStore(self.locations, self.shapes, held, places)

@@ -26,6 +26,7 @@ from relrecall.probing.fitting.method import ProbeName
 from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.runs.jobs import Client
+from relrecall.runs.transfers import upload
 
 
 @analysis(AllWayOptions, ProbeOptions, RunningOptions)
@@ -102,6 +103,6 @@ def _head_scores(
     offsets = classifier.head_offsets(source.rows(episode.support))
     read = attribution.readout(classifier, offsets, queries, attribution.contrast_mix(logits))
     scores = attribution.head_scores(read, queries.whole(source.projection.source))
-    is_correct = logits.softmax(1).argmax(1) == torch.from_numpy(episode.gold).to(logits.device)
+    is_correct = logits.softmax(1).argmax(1) == upload(episode.gold, logits.device)
     of_correct = torch.where(is_correct[:, None, None], scores, 0)
     return [attribution.heads_for_share(scores), of_correct.unflatten(0, episode.query.shape).sum(1)]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from relrecall.probing.fitting.fused_adam import ADAM_BLOCK, TILE, fused_adam
+from relrecall.runs.transfers import upload
 
 EPOCHS = 200
 LEARNING_RATE = 1e-2
@@ -27,7 +28,7 @@ def fit_adam(x: Features, labels: Labels, widths: Sequence[int], seeds: Sequence
     """Return the weights and the biases."""
     weight, bias = _initial(x, int(labels.max()) + 1, widths, seeds)
     if not x.is_cpu or len(labels) > MAX_FUSED_EXAMPLES:
-        _train_together(x, one_hot(labels).to(x), weight, bias)
+        _train_together(x, upload(one_hot(labels), x.device).to(x), weight, bias)
         return weight, bias
     for probe in range(len(x)):
         _train_in_compiled_loop(x[probe], labels, weight[probe], bias[probe])
@@ -36,7 +37,7 @@ def fit_adam(x: Features, labels: Labels, widths: Sequence[int], seeds: Sequence
 
 def fit_scaled_adam(x: Features, labels: Labels, widths: Sequence[int], seeds: Sequence[int]) -> Trained:
     """Return the same after one number brings each probe's RMS to `SCALED_RMS`. The weights are for raw features."""
-    filled = torch.tensor(widths).to(x) / x.shape[2]
+    filled = upload(widths, x.device).to(x) / x.shape[2]
     rms = (x.square().mean((1, 2)) / filled).sqrt()
     scale = torch.where(rms > 0, SCALED_RMS / rms, 0)[:, None, None]
     weight, bias = fit_adam(x * scale, labels, widths, seeds)
@@ -48,7 +49,7 @@ def overshoots(x: Features, labels: Labels) -> Bool[Tensor, " probe"]:
 
     From zero weights that step is the rate times the gradient's sign, whatever the features' size.
     """
-    targets = one_hot(labels).to(x)
+    targets = upload(one_hot(labels), x.device).to(x)
     step = LEARNING_RATE * ((targets - 1 / targets.shape[1]).T @ x).sign()
     lowest, highest = torch.aminmax(x @ step.mT, dim=2)
     return (highest - lowest).mean(1) > SATURATED_LOGITS
@@ -63,7 +64,7 @@ def _initial(x: Features, n_classes: int, widths: Sequence[int], seeds: Sequence
         start = (2 * uniform - 1) / width**0.5
         weight[probe, :, :width] = start[:, :-1]
         bias[probe] = start[:, -1]
-    return weight.to(x), bias.to(x)
+    return upload(weight, x.device).to(x), upload(bias, x.device).to(x)
 
 
 def _train_together(

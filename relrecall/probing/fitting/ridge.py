@@ -7,6 +7,7 @@ in the same way. All stay linear, so their attributions stay exact.
 Probes that share their labels are solved together. Features that are zero, as padding is, change nothing.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch.nn.functional import one_hot
 from relrecall.network.running.kernels import linear
 from relrecall.probing.fitting.adam import Features, Labels
 from relrecall.probing.fitting.devices import widest
+from relrecall.runs.transfers import upload
 
 PENALTY = 0.1  # times the mean of the Gram matrix's diagonal
 FOCUS = 2  # chosen on FewRel's val_nyt, as were the next two
@@ -81,7 +83,7 @@ def solve_dual(
 ) -> tuple[Float[Tensor, "probe class example"], Float[Tensor, "probe class"]]:
     """Return each centred example's weight in each class's logit, and the bias."""
     gram = gram.to(widest(gram.device), copy=True)
-    targets = one_hot(labels).to(gram)
+    targets = upload(one_hot(labels), gram.device).to(gram)
     prior = targets.mean(0)
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal += (penalty * diagonal.mean(1, keepdim=True)).clamp_min(1e-12)
@@ -123,14 +125,15 @@ def head_emphasis(standard: Features, labels: Labels, heads: Heads) -> Float[Ten
     sizes = np.bincount(head_of_feature.ravel())
     alignments = standard.new_empty(len(sizes))
     size_classes = np.log2(sizes).astype(int)
+    beside = functools.partial(upload, device=standard.device)
     for size_class in np.unique(size_classes):
         (some,) = (size_classes == size_class).nonzero()
         steps = np.arange(sizes[some].max())
         places = np.minimum(firsts[some, None] + steps, heads.shape[1] - 1)
-        by_head = standard.mT[torch.from_numpy(probes[some, None]), torch.from_numpy(places)]
-        by_head *= torch.from_numpy(steps < sizes[some, None]).to(by_head)[..., None]
-        alignments[torch.from_numpy(some)] = _alignment(by_head.mT, targets)
-    return _emphasis(alignments[torch.from_numpy(head_of_feature)])
+        by_head = standard.mT[beside(probes[some, None]), beside(places)]
+        by_head *= beside(steps < sizes[some, None]).to(by_head)[..., None]
+        alignments[beside(some)] = _alignment(by_head.mT, targets)
+    return _emphasis(alignments[beside(head_of_feature)])
 
 
 def _gram(x: Features) -> Float[Tensor, "probe example example"]:
@@ -138,7 +141,7 @@ def _gram(x: Features) -> Float[Tensor, "probe example example"]:
 
 
 def _centred_targets(labels: Labels, like: Tensor) -> Float[Tensor, "example class"]:
-    targets = one_hot(labels).to(like)
+    targets = upload(one_hot(labels), like.device).to(like)
     return targets - targets.mean(0)
 
 
