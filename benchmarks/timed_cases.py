@@ -13,7 +13,7 @@ from workloads import MANY_WAY, THRESHOLD, examples, probing_model, sized, study
 import relrecall as rr
 
 warnings.simplefilter("ignore")
-smol, gpt2 = probing_model(), tracing_model()
+smol, gpt2 = probing_model(bos=None), tracing_model()
 recall = rr.extract(smol, examples(sized(12, None), "subject-first"), features=["att_h"])
 probe = rr.fit_probe(recall[::2], probe="ridge")
 facts = rr.load_facts(sized("pararel", "sample"), per_relation=sized(10, 1))

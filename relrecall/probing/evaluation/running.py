@@ -19,6 +19,7 @@ from relrecall.probing.evaluation.few_shot_result import SHUFFLED
 from relrecall.probing.fitting.classifier import Classifier
 from relrecall.probing.fitting.devices import spare_bytes, to_host
 from relrecall.probing.fitting.method import Method, Trial, warn_of_overshoots
+from relrecall.probing.fitting.products import products_memory
 from relrecall.probing.fitting.selection import selection_memory
 from relrecall.probing.fitting.training import fit_episodes
 from relrecall.questions.workers import run_on_model
@@ -94,7 +95,8 @@ def _job_size(
     """Return how many episodes like the one of these `trials` make a job. Refuses one that cannot fit here."""
     projection = source.projection
     selecting = [trial for trial in trials if trial.method.n_ranked]
-    least_bytes = episode_bytes = selection_memory(source, {trial.support for trial in trials})
+    products = max((products_memory(trial) for trial in trials if not trial.method.n_ranked), default=0)
+    least_bytes = episode_bytes = selection_memory(source, {trial.support for trial in trials}) + products
     most = EPISODES_PER_LONG_JOB if composed or not selecting else EPISODES_PER_JOB
     if selecting and projection.device.type != "cpu":
         episode_bytes += sum(trial.memory_in_a_batch(projection.size) for trial in selecting)

@@ -40,6 +40,12 @@ def dense_logits(source: FeatureSource, episodes: Sequence[Sequence[Trial]]) -> 
     return logits
 
 
+def products_memory(trial: Trial) -> int:
+    """Return the bytes of one trial's inner products, and of the float64 inverse of its support set's."""
+    n_support = len(trial.support.rows)
+    return 4 * n_support * len(trial.queries) + 28 * n_support**2
+
+
 def _examples(trials: Sequence[Trial]) -> tuple[np.ndarray, np.ndarray]:
     """Return the rows that are in a support set, and all rows."""
     supports = {row for trial in trials for row in trial.support.rows}
