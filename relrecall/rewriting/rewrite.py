@@ -88,7 +88,7 @@ def rewrite(
         settings=scores.settings | rewriter.settings | {"layer": solution.layer, "prefixes": prefixes},
         prompts=scores.prompts,
         texts=scores.texts,
-        rewritten=facts.keeping("context", "rival", "spans", "paraphrases", "neighbours"),
+        rewritten=facts.keeping(*["context"] * context, "rival", "spans", "paraphrases", "neighbours"),
         **solution._asdict(),
         losses=losses,
         continuations=_continuations(runner, edited, facts, requests[:SHOWN_FACTS]),

@@ -30,7 +30,7 @@ PRIVATE_NAMES = {  # the file that uses each, and the names among which it must 
 
 
 def users_of(name):
-    files = (ROOT / "relrecall/models").rglob("*.py")
+    files = (ROOT / "relrecall/network").rglob("*.py")
     return [file.name for file in files if re.search(rf"\b{name}\b", file.read_text("utf-8"))]
 
 

@@ -115,7 +115,7 @@ def test_a_hybrids_results_list_its_attention_layers_alone_and_say_so(tmp_path):
     repaired = rr.repair(model, [("Oslo is in", "Oslo lies in", "Norway")], bos=True)
     for table in (story.direct_effects.heads, story.traces["head"].heads, probe.to_frame(), repaired.heads):
         assert set(table["layer"]) == {1}
-    assert story.traces["head"].figures()[-1].layout.xaxis.ticktext == ("1",)
+    assert story.traces["head"].figure().layout.xaxis.ticktext == ("1",)
     assert not story.left_out and "covers only its attention layers (1)" in story._repr_html_()
     assert rr.check(model.with_framing(bos=True)).passed
 

@@ -15,7 +15,7 @@ from tiny import make_hf, make_tokenizer
 
 import relrecall as rr
 from relrecall.datasets.examples import make_example
-from relrecall.probing.activations import storing
+from relrecall.probing.activations import capture, storing
 
 SCRIPT = """
 import sys, time, torch, relrecall as rr
@@ -65,7 +65,15 @@ def test_the_key_covers_weights_dtype_configuration_and_prompts(cache, passes):
         rr.trace(model, "Oslo is", subject="Oslo")
 
 
-def test_damage_is_found_and_only_it_is_recomputed(model, cache, passes):
+@pytest.fixture
+def captured(monkeypatch):
+    """Every prompt that is run from here on. The opening that they share is none."""
+    seen, run = [], capture._capture_batch
+    monkeypatch.setattr(capture, "_capture_batch", lambda *given: seen.extend(given[-1]) or run(*given))
+    return seen
+
+
+def test_damage_is_found_and_only_it_is_recomputed(model, cache, passes, captured):
     expected = features(model)
     passes.clear()
     assert torch.equal(features(model), expected) and not passes
@@ -76,17 +84,17 @@ def test_damage_is_found_and_only_it_is_recomputed(model, cache, passes):
         held.features()
     flipped.write_bytes(flipped.read_bytes()[:-4] + b"\0\0\0\1")
     gone.unlink()
-    passes.clear()
+    captured.clear()
     torch.testing.assert_close(features(model), expected)
-    assert sum(len(tokens) for tokens in passes if torch.is_tensor(tokens)) <= 16 + 1 + 16
+    assert 0 < len(captured) <= 16 + 1 + 16
     assert times == [path.stat().st_mtime_ns for path in sound]
 
 
-def test_a_stored_prompt_is_never_run_again(model, cache, passes):
+def test_a_stored_prompt_is_never_run_again(model, cache, captured):
     def extract(examples, features=("att_h",)):
-        passes.clear()
+        captured.clear()
         recall = rr.extract(model, examples, features=features)
-        return recall, sum(len(tokens) for tokens in passes if torch.is_tensor(tokens))
+        return recall, len(captured)
 
     assert extract(rr.load_examples("sample", per_relation=4))[1] == 32
     assert extract(rr.load_examples("sample", per_relation=5))[1] == 8
