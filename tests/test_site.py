@@ -63,7 +63,7 @@ def test_the_reference_holds_all_that_help_does(site, page):
     for name, value in public.items():
         assert words(inspect.getdoc(value)) - {"args", "attributes"} <= words(entries[name]), name
     assert re.search(r"samples=10, .*\) → Dissection", entries["relrecall.dissect"])
-    assert "By group and layer: the mean change" in entries["relrecall.Knockout.layers"]
+    assert "By group and layer: that change" in entries["relrecall.Knockout.layers"]
 
     page.goto((site / "commands.html").as_uri())
     assert set(re.findall(r"usage: relrecall (\S+)", page.inner_text("article"))) == set(COMMANDS)
