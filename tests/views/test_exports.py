@@ -1,5 +1,6 @@
 """What `export` is asked for is what its file holds."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -111,7 +112,7 @@ def test_latex_shows_every_character_and_says_what_rare_ones_need():
 @pytest.mark.filterwarnings("ignore:LaTeX's default font")
 @pytest.mark.parametrize("engine", ["pdflatex", "xelatex"])
 def test_latex_compiles_and_drops_no_letter(engine, tmp_path):
-    if not shutil.which(engine):
+    if not shutil.which(engine) and not os.environ.get("CI"):
         pytest.skip(f"{engine} is not on PATH")
     letters = [*map(chr, range(0x250)), *map(chr, range(0x391, 0x3CA)), *map(chr, range(0x2010, 0x2030))]
     rows = ["".join(letters[start : start + 40]) for start in range(0, len(letters), 40)]
