@@ -9,14 +9,14 @@ import pandas as pd
 import relrecall as rr
 
 PARTS = ("gpt2", "llama", "medium", "trace")
-SIZES = {"gpt2": 100, "llama": 24, "medium": 20, "trace": 16}
+SIZES = {"gpt2": 100, "llama": 100, "medium": 100, "trace": 50}
 BOOTSTRAPS = 1000
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
 parser.add_argument("--counterfact", required=True, help="CounterFact, or another file of edits")
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to measure")
 parser.add_argument("--model", default="openai-community/gpt2", help="for the parts gpt2 and trace")
-parser.add_argument("--llama", default="HuggingFaceTB/SmolLM2-135M", help="a model of LLaMA's kind")
+parser.add_argument("--llama", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model of LLaMA's kind")
 parser.add_argument(
     "--medium", default="openai-community/gpt2-medium", help="rewritten at a third of its depth"
 )
@@ -74,11 +74,10 @@ def as_rome_does() -> None:
 def against_the_trace() -> None:
     """On the first facts that the model knows, as only those have a trace."""
     model, size = rr.load_model(flags.model), flags.facts or SIZES["trace"]
-    pool = every[: 20 * size]
-    likely = pool.take(np.flatnonzero(rr.ask(model, pool).log_probability().exp().cpu() >= flags.threshold))
+    likely = every.take(np.flatnonzero(rr.ask(model, every).log_probability().exp().cpu() >= flags.threshold))
     effects = rr.trace_facts(model, likely, kinds=[]).facts["total_effect"]
     known = likely.take(np.flatnonzero(effects >= flags.threshold)[:size])
-    tried = rr.rewrite_layers(model, known, layers=range(1, model.n_layers - 1, 2), **prose)
+    tried = rr.rewrite_layers(model, known, **prose)
     write("trace_layers", tried.scores)
     write("trace_facts", tried.facts.filter(["layer", "fact", "success", "indirect_effect", "total_effect"]))
     if not (explained := tried.explained):

@@ -17,7 +17,7 @@ CIRCUITS = {"near": {(1, 0), (1, 2)}, "also near": {(1, 0), (1, 2)}, "far": {(2,
 
 
 def stored_z(recall):
-    return recall._extraction.store.read(["z"], "cpu")["z"]
+    return recall._extraction.store.read(["z"], torch.device("cpu"))["z"]
 
 
 def plant(recall, z, stem):

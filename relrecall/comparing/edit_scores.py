@@ -110,24 +110,28 @@ class EditScores(Result):
         } | texts
 
     def page(self) -> Page:
-        settings, edits = self.settings, counted(self.prompts["fact"].nunique(), "edit")
+        settings, facts = self.settings, counted(self.prompts["fact"].nunique(), "fact")
         against = (
             "each in a model of its own" if self.alone else f"against {describe_model(settings['before'])}"
         )
         yield Lead(
-            f"{describe_model(settings)} was scored on {edits} ({describe_framing(settings)}), {against}. "
+            f"{describe_model(settings)} was scored on {facts} ({describe_framing(settings)}), {against}. "
             f"{self._finding}"
         )
         yield from self._scored()
 
-    def _scored(self) -> Page:
-        intervals = self.intervals
-        if missing := [measure for measure in MEASURES if measure not in set(intervals["measure"])]:
+    def missing_measures(self) -> Page:
+        """For the package's own use: a note, if the facts lack the prompts for a measure."""
+        if missing := [measure for measure in MEASURES if measure not in set(self.prompts["measure"])]:
             yield Note(
                 f"No fact has prompts for {' or '.join(missing)}, so there is no overall score. Add the columns "
                 "paraphrases and neighbours.",
                 warning=True,
             )
+
+    def _scored(self) -> Page:
+        intervals = self.intervals
+        yield from self.missing_measures()
         by_model = {model: intervals[intervals["model"] == model] for model in MODELS}
         yield Bars(
             list(by_model["after"]["measure"]),
@@ -142,7 +146,9 @@ class EditScores(Result):
         if len(failing := self.facts.query("after < 1").sort_values("after", kind="stable")):
             yield Heading("Where prompts fail after the edit")
             yield Table(
-                failing.drop(columns="fact"), rows=10, caption="Shares of prompts that succeed, lowest first."
+                failing.drop(columns=["fact", *["relation"] * (not failing["relation"].any())]),
+                rows=10,
+                caption="Shares of prompts that succeed, lowest first.",
             )
         else:
             yield Note("After the edit, every prompt succeeds.")

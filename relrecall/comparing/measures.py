@@ -180,7 +180,7 @@ def _of_conflict(result: Conflict) -> Measures:
         values,
         tuple(shares),
         curves,
-        "the object's logit less the rival's, if known",
+        "logit of memory's answer less context's, if known",
         conditions=(_same_rival(facts, list(values)),),
     )
 
@@ -213,11 +213,10 @@ def _of_scores(result: Scores) -> Measures:
         texts = [text.strip() for text in result.with_no_edit("text", answer)]
         conditions.append(Condition(f"answer {answer!r}", own, texts, is_wording=True))
         values |= own
-    is_by_layer = result.names == ("layer",) and list(result.variants) == list(range(len(result.variants)))
     return Measures(
         facts_in(result.questions),
         pd.DataFrame(values),
-        curves=result.changes if is_by_layer else {},
+        curves=result.changes if result.is_by_layer else {},
         curve_title="change in log-probability",
         conditions=tuple(conditions),
     )

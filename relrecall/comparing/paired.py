@@ -69,6 +69,11 @@ class Paired(Result):
         for name, own in self.own_settings.items():
             if own.get("edits"):
                 yield Note(f"In {name!r}, {setting_in_words('edits', own['edits'])}.")
+            if bool(own.get("exchanged")) != bool(self.own_settings[self._first].get("exchanged")):
+                yield Note(
+                    f"In {name!r}, each fact's object and rival have changed places. So it measures another answer "
+                    f"than {self._first!r} does, whose objects the tables name."
+                )
         if any(self.unpaired.values()):
             counts = ", ".join(f"{count:,} of {name}" for name, count in self.unpaired.items() if count)
             yield Note(f"Facts that another result lacks are left out: {counts}.", warning=True)
@@ -93,7 +98,7 @@ class Paired(Result):
                 }
                 for name, own in self.own_settings.items()
             }
-            yield Table(pd.DataFrame(texts, dtype=object).fillna("").rename_axis("setting"), index=True)
+            yield Table(pd.DataFrame(texts, dtype=object).rename_axis("setting"), index=True)
 
     def __repr__(self) -> str:
         return (

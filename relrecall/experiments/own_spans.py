@@ -8,6 +8,7 @@ import numpy as np
 
 from relrecall.datasets.mentions import whole_word_spans
 from relrecall.errors import RelrecallError
+from relrecall.excerpts import excerpt
 from relrecall.plurals import counted
 from relrecall.questions.question import Question
 
@@ -34,7 +35,7 @@ def _positions(question: Question, given: Any) -> tuple[int, ...]:
     if isinstance(given, str):
         if not (extents := whole_word_spans(text, given)):
             raise RelrecallError(
-                f"{given!r} is not in {text[-60:]!r} as whole words. Match its spelling and case."
+                f"{given!r} is not in {excerpt(text)!r} as whole words. Match its spelling and case."
             )
         return question.tokens_in(extents)
     length, positions = question.last + 1, np.atleast_1d(given).tolist()
@@ -42,6 +43,6 @@ def _positions(question: Question, given: Any) -> tuple[int, ...]:
         isinstance(place, int) and -length <= place < question.read_positions.stop for place in positions
     ):
         raise RelrecallError(
-            f"A span is words, or positions from 0 to {length - 1} in {text[-60:]!r}; not {given!r:.60}."
+            f"A span is words, or positions from 0 to {length - 1} in {excerpt(text)!r}; not {given!r:.60}."
         )
     return tuple(sorted({place + length if place < 0 else place for place in positions}))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from relrecall.datasets.facts import OWN_SPANS, Facts
 from relrecall.errors import RelrecallError, require_count
+from relrecall.excerpts import excerpt
 from relrecall.experiments.own_spans import GivenSpan, positions_in
 from relrecall.experiments.scores import NO_EDIT, RIVAL, TARGET, Key, Scores, as_key, key_names
 from relrecall.experiments.states import DIFFERENTIATING, READING, Sought, States, states_of
@@ -36,6 +37,7 @@ from relrecall.questions.preparing import require_effect
 from relrecall.questions.question import Question
 from relrecall.questions.resuming import Run, Task
 from relrecall.questions.targets import with_target
+from relrecall.results.edit_words import describe_edits
 
 OneToken = int | str | Span
 
@@ -95,7 +97,7 @@ class Questions:
 
     def __repr__(self) -> str:
         first, runner = self._asked.questions[0], self._first_run.runner
-        example = f"{first.text[-60:]!r} → {runner.tokenizer.decode(first.target)!r}"
+        example = f"{excerpt(first.text)!r} → {runner.tokenizer.decode(first.target)!r}"
         return f"Questions({len(self):,} for {runner.name}, such as {example})"
 
     @property
@@ -215,7 +217,9 @@ class Questions:
         return Scores.of(
             settings=self._asked.settings | runner.settings,
             questions=self._asked.table(runner),
-            variants={key: " + ".join(map(repr, edits)) for key, edits in by_key.items()},
+            variants={
+                key: describe_edits([edit.record() for edit in edits]) for key, edits in by_key.items()
+            },
             names=names,
             answers={name: [decode(each.target) for each in own] for name, own in asked.items()},
             found=found,
@@ -234,7 +238,7 @@ class Questions:
         """
         runner = self._run().runner
         questions = self._asked.questions if answer is None else self._with_answer(runner, "answer", answer)
-        return self._under(runner, as_edits(edits), [each.path() for each in questions]).sum(1)
+        return self._under(runner, edits, [each.path() for each in questions]).sum(1)
 
     @analysis()
     def distribution(self, *edits: Edits) -> Float[Tensor, "question vocab"]:
@@ -246,7 +250,7 @@ class Questions:
             edits: Any edits, which act in order.
         """
         paths = [path._replace(prompt=path.ids, target=path.target[-1:]) for path in self.prompt_paths()]
-        return self._under(self._run().runner, as_edits(edits), paths, of_vocabulary=True)[:, 0]
+        return self._under(self._run().runner, edits, paths, of_vocabulary=True)[:, 0]
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[Self]:
@@ -281,7 +285,7 @@ class Questions:
         """
         require_count(max_new_tokens=max_new_tokens)
         runner = self._run().runner
-        variant = Variant.of(runner, self._framing, as_edits(edits), len(self))
+        variant = Variant.of(runner, self._framing, edits, len(self))
         paths = [replace(each, target=(), read=range(1)).path() for each in self._asked.questions]
         places = Places(runner, paths)
         # A text or a position may be among the tokens that the model goes on to say.
@@ -359,11 +363,7 @@ class Questions:
         runner = run.runner
         site, layers = site_and_layers(runner, site, layer)
         if task is DIFFERENTIATING:
-            require_effect(
-                runner,
-                site,
-                [each for each in layers if each in runner.attention_layers or not has_heads(site)],
-            )
+            require_effect(runner, site, list(runner.invariants.slots(site, layers)))
         if head is not None:
             require_count(0, head=head)
             n_heads = runner.invariants.shape((site, layers[0]))[0] if has_heads(site) else 0

@@ -15,7 +15,7 @@ from torch import Tensor
 from relrecall.errors import RelrecallError
 from relrecall.plurals import counted
 from relrecall.results.intervals import clustered_mean, fact_clusters
-from relrecall.results.peaks import Peak, leaders
+from relrecall.results.peaks import Peak, in_layers, leaders
 from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Chart, Curves, HeatMaps, Lead, Map, Note, Table
@@ -91,6 +91,11 @@ class Scores(Result):
             for answer, values in self.log_probabilities.items()
         }
 
+    @property
+    def is_by_layer(self) -> bool:
+        """Whether the variants are the layers, from 0 and in order."""
+        return self.names == ("layer",) and list(self.variants) == list(range(len(self.variants)))
+
     def with_no_edit(self, column: str, answer: str = TARGET) -> np.ndarray:
         """A column of `unedited`, with one value for each question.
 
@@ -152,9 +157,8 @@ class Scores(Result):
             f"{counted(len(self.variants), 'variant')}, each a set of edits. {self._finding}"
         )
         key, edits = next(iter(self.variants.items()))
-        yield Note(
-            f"For example, {self._label(key)} is {textwrap.shorten(edits, SHOWN_CHARACTERS) or NO_EDIT}."
-        )
+        example = textwrap.shorten(edits, SHOWN_CHARACTERS, placeholder=" ...") or "nothing is edited"
+        yield Note(f"Under {self._label(key)}, for example, {example}.")
         if (fewest := means["count"].min()) < len(self.questions):
             yield Note(
                 "A question that lacks a token that a variant names is left out of that variant. So the means are not "
@@ -179,10 +183,12 @@ class Scores(Result):
                 "An answer is on top where greedy decoding gives all of it. With no edit, the target's share is "
                 f"{(self.with_no_edit('rank') == 1).mean():.2f}. Any bars are 95% intervals.",
             )
+        repeated = ["variant"] if self.names else []
         yield Table(
-            means.dropna(axis=1, how="all"), caption="The means that are drawn, and the mean probability."
+            means.drop(columns=repeated).dropna(axis=1, how="all"),
+            caption="The means that are drawn, and the mean probability.",
         )
-        yield Table(self.tables()["variants"], folded_under="Each variant's edits")
+        yield Table(self.tables()["variants"].drop(columns=repeated), folded_under="Each variant's edits")
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self.questions), 'question')}, {counted(len(self.variants), 'variant')}"
@@ -230,8 +236,13 @@ class Scores(Result):
                 peak = Peak.over(sign * changes, fact_clusters(self.questions))
                 size = f"{'rises' if sign > 0 else 'falls'} most"
                 if peak.is_clear:
-                    where = leaders(peak, labels)
-                    sentences.append(f"Its log-probability {size} under {where}, by {peak.written('.2f')}.")
+                    change = f"by {peak.written('.2f')}"
+                    where = (
+                        in_layers(peak, change)
+                        if self.is_by_layer
+                        else f"under {leaders(peak, labels)}, {change}"
+                    )
+                    sentences.append(f"Its log-probability {size} {where}.")
                 elif sign == first:
                     sentences.append(
                         f"Where its log-probability {size}, that is not clear of zero: {peak.written('.2f')}."

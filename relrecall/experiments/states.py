@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from relrecall.network.editing.writes import Write
 from relrecall.network.runner import Runner
-from relrecall.network.running.places import ATTENTION_SITES, has_heads
+from relrecall.network.running.places import ATTENTION_SITES
 from relrecall.questions.engine.batches import Batch, first_read, run_paths, to_read_at, widest_row
 from relrecall.questions.engine.budget import ROW_TOKENS, budget_of, group_rows, token_bytes
 from relrecall.questions.engine.marks import Act
@@ -108,9 +108,11 @@ def _read(
         ]
 
     paths = [each.question.up_to_read().path() for each in sought]
-    firsts, recorded = to_read_at(paths, positions, [(site, layer) for layer in layers])
-    if site in ATTENTION_SITES:
-        firsts, recorded = first_read(paths, positions), ()
+    firsts, recorded = (
+        (first_read(paths, positions), ())
+        if site in ATTENTION_SITES
+        else to_read_at(paths, positions, [(site, layer) for layer in layers])
+    )
     each_token = token_bytes(runner, keys=max(2 * ROW_TOKENS, widest_row(paths, firsts)), unembedded=0)
     parts = run_paths(
         runner,
@@ -136,11 +138,7 @@ def _differentiate(
 ) -> list[States]:
     """The gradient with respect to a state is that with respect to a zero that is added to it."""
     shape = runner.invariants.shape(*((site, layer) for layer in layers))
-    slots = {
-        layer: slot
-        for slot, layer in enumerate(layers)
-        if layer in runner.attention_layers or not has_heads(site)
-    }
+    slots = runner.invariants.slots(site, layers)
 
     def gradients(some: Sequence[Sought]) -> list[States]:
         zeros, marks = [], []

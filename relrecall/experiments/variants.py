@@ -25,7 +25,7 @@ from relrecall.questions.question import Question
 from relrecall.questions.resuming import Run, Task
 from relrecall.runs.transfers import download, upload
 
-Edits = Edit | Iterable[Edit] | None
+Edits = Edit | Iterable["Edits"] | None
 Answers = Sequence[Question]  # one prompt, with each answer as its target
 
 

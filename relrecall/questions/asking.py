@@ -13,6 +13,7 @@ from relrecall.datasets.named_facts import NAMED_FACTS
 from relrecall.datasets.readers.sources import DATA_SUFFIXES
 from relrecall.datasets.templates import warn_of_unfilled_slots
 from relrecall.errors import RelrecallError, warn
+from relrecall.excerpts import excerpt
 from relrecall.network.runner import Runner
 from relrecall.plurals import counted
 from relrecall.questions.chats import is_chat
@@ -236,7 +237,7 @@ def _at_answers(
 
 def _unanswered(reply: Reply, answer: str) -> str:
     return (
-        f"The model's reply to {reply.question.prompt[-80:]!r} is {reply.text!r:.120}, which has no place for "
+        f"The model's reply to {excerpt(reply.question.prompt)!r} is {reply.text!r:.120}, which has no place for "
         f"{answer!r}. {OPEN_THE_TURN}"
     )
 

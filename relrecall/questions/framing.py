@@ -13,6 +13,7 @@ from relrecall.datasets.facts import Fact, Facts, all_prompts, has_ambiguous_sub
 from relrecall.datasets.mentions import find_mentions, whole_word_spans
 from relrecall.datasets.messages import Messages, plain_text
 from relrecall.errors import RelrecallError, require_bos, require_count, require_text
+from relrecall.excerpts import excerpt
 from relrecall.extents import Extent
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Ids
@@ -224,7 +225,7 @@ class Framing:
         if self.occurrence is None or self.occurrence > len(mentions):
             prompt = " / ".join(framed.text[slice(*turn)] for turn in framed.turns) or framed.text
             raise RelrecallError(
-                f"{subject!r} occurs {counted(len(mentions), 'time')} in {prompt[-100:]!r}. Pass occurrence= "
+                f"{subject!r} occurs {counted(len(mentions), 'time')} in {excerpt(prompt)!r}. Pass occurrence= "
                 f"from 1 (the first) to {len(mentions)}, or 'all'."
             )
         return [mentions[self.occurrence - 1]]

@@ -10,6 +10,7 @@ import regex
 
 from relrecall.datasets.templates import spaced, spaced_in
 from relrecall.errors import RelrecallError
+from relrecall.excerpts import excerpt
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Ids
 from relrecall.network.running.tokenizer import Tokenizer
@@ -71,8 +72,8 @@ def letter_end(tokenizer: Tokenizer, target: Ids, place: int) -> int:
 def require_answer_next(question: Question) -> None:
     if question.awaits_reply:
         raise RelrecallError(
-            f"This reads the answer at the next token, and a chat model's reply to {question.prompt[-80:]!r} need not "
-            f"begin with it. {OPEN_THE_TURN}"
+            f"This reads the answer at the next token, and a chat model's reply to {excerpt(question.prompt)!r} need "
+            f"not begin with it. {OPEN_THE_TURN}"
         )
 
 

@@ -1,11 +1,11 @@
 """The edits that a result's settings record, in words."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from relrecall.plurals import counted
 from relrecall.results.phrases import describe_layers, listed
 
 NAMED = 8  # the most heads, neurons or edits that are listed
@@ -28,7 +28,7 @@ def _describe(edit: Mapping[str, Any]) -> str:
                 _units("neuron", neurons),
             ]
             verb = "is" if len(heads) + len(mlps) + len(neurons) == 1 else "are"
-            value = "zero" if edit.get("means") is None else "the mean"
+            value = "zero" if edit.get("means") is None and "mean_over" not in edit else "the mean"
             return f"{listed(list(filter(None, parts))) or 'no parts'} {verb} set to {value}{at}"
         case "Steer":
             scale, layers = _factor(edit["scale"]), _layers(edit["layer"])
@@ -44,7 +44,7 @@ def _describe(edit: Mapping[str, Any]) -> str:
             return f"attention to {_token(edit['to'], is_whole=True)} is blocked in {_layers(edit['layers'])}{at}"
         case "Replace":
             head = "" if edit["head"] is None else f" of head {edit['head']}"
-            how = "replaced by" if np.all(np.equal(edit["share"], 1)) else "mixed with"
+            how = "replaced by" if isinstance(edit["share"], Real) and edit["share"] == 1 else "mixed with"
             return f"{edit['site']!r}{head} in {_layers(edit['layer'])} is {how} a given value{at}"
         case "AddLowRank":
             return f"a change of low rank is added to the MLP's output matrix in {_layers(edit['layer'])}"
@@ -68,8 +68,7 @@ def _layers(layers: Any) -> str:
 
 
 def _factor(factor: Any) -> str:
-    values = np.ravel(factor)
-    return f"{values[0]:.3g}" if len(values) == 1 else counted(len(values), "given factor")
+    return f"{factor:.3g}" if isinstance(factor, Real) else "a given factor"
 
 
 def _token(token: Any, *, is_whole: bool = False) -> str:

@@ -19,6 +19,10 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    def within(self, least: float, most: float) -> "Interval":
+        """Cut to the values that the quantity can take."""
+        return Interval(*np.clip(self, least, most).tolist())
+
 
 NORMAL_QUANTILE = float(stats.norm.ppf(0.975))
 UNDEFINED = Interval(math.nan, math.nan)

@@ -84,7 +84,9 @@ def describe_layers(layers: Iterable[int]) -> str:
         [layer for _, layer in run]
         for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
     ]
-    ranges = listed([f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs])
+    ranges = listed(
+        [part for run in runs for part in ([f"{run[0]} to {run[-1]}"] if run[2:] else map(str, run))]
+    )
     return f"layer{'s' if len(numbers) > 1 else ''} {ranges}" if numbers else "no layer"
 
 

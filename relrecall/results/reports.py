@@ -96,7 +96,7 @@ def whole_page(result: Any) -> list[Any]:
 def setting_in_words(name: str, value: Any) -> str:
     """A setting may hold another model's settings."""
     if name == "edits" and not isinstance(value, str):
-        return describe_edits(value or ())
+        return describe_edits(value) if value else "none"
     if isinstance(value, Mapping) and "model" in value:
         return ", ".join(f"{key}: {setting_in_words(key, own)}" for key, own in value.items())
     return str(value)

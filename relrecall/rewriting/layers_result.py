@@ -9,7 +9,7 @@ import pandas as pd
 from relrecall.comparing.edit_scores import EFFICACY, MEASURES, MEASURES_IN_WORDS, NEIGHBOURHOOD, EditScores
 from relrecall.flow.phrases import over_facts
 from relrecall.plurals import counted
-from relrecall.results.phrases import describe_framing, describe_layers, describe_model
+from relrecall.results.phrases import describe_framing, describe_layers, describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.tracing.studies.averages import AT_SUBJECT
 from relrecall.tracing.studies.known_result import KnownFacts
@@ -54,12 +54,7 @@ class RewritingByLayer(Result):
     @property
     def best_layer(self) -> int:
         """Of the layers that wreck fewest models, that with the highest score; among equals, with the least drift."""
-        scores = self.scores
-        scores["score"] = (1 / (1 / scores[list(MEASURES)]).mean(axis=1)).round(
-            9
-        )  # of the measures that there are
-        order = {"wrecked": True, "score": False, "drift": True, "perplexity_ratio": True}
-        return int(scores.sort_values(list(order), ascending=list(order.values()))["layer"].iloc[0])
+        return int(self._leaders.sort_values(["drift", "perplexity_ratio"])["layer"].iloc[0])
 
     @property
     def curves(self) -> pd.DataFrame:
@@ -129,6 +124,7 @@ class RewritingByLayer(Result):
                 f"Some edits in {describe_layers(wrecking)} wreck the model: its perplexity rises by half or more.",
                 warning=True,
             )
+        yield from next(iter(self.by_layer.values())).missing_measures()
         yield Curves(
             self.curves,
             x="layer",
@@ -180,7 +176,22 @@ class RewritingByLayer(Result):
             )
 
     @property
+    def _leaders(self) -> pd.DataFrame:
+        """The rows of `scores` that tie for the best, by the measures that there are."""
+        scores = self.scores
+        scores = scores[scores["wrecked"] == scores["wrecked"].min()]
+        means = (1 / (1 / scores[list(MEASURES)]).mean(axis=1)).round(9)
+        return scores[means == means.max()]
+
+    @property
     def _finding(self) -> str:
-        best = self.scores.set_index("layer").loc[self.best_layer]
-        name = "score" if pd.notna(best["score"]) else EFFICACY
-        return f"Layer {self.best_layer} does best: its {name} is {best[name]:.1%}."
+        leaders = self._leaders.set_index("layer")
+        best = leaders.loc[self.best_layer, [*MEASURES, "score"]].dropna()
+        sizes = listed([f"{name} {value:.1%}" for name, value in best.items()])
+        among = " among those that wreck fewest models" if self.scores["wrecked"].nunique() > 1 else ""
+        if len(leaders) == 1:
+            return f"Layer {self.best_layer} does best{among}, with {sizes}."
+        return (
+            f"{describe_layers(leaders.index).capitalize()} tie for the best{among}. Of those, layer "
+            f"{self.best_layer} disturbs other text least, with {sizes}."
+        )

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from relrecall.errors import RelrecallError
+from relrecall.excerpts import excerpt
 from relrecall.plurals import counted
 from relrecall.results.intervals import if_defined
 from relrecall.results.phrases import describe_model, label_models, listed
@@ -91,7 +92,7 @@ class Comparison(Result):
     def __repr__(self) -> str:
         lines = [f"Comparison({len(self.traces)} traces. {self._finding})"]
         for name, trace in zip(self._names[:SHOWN_MAPS], self.traces, strict=False):
-            asked = f"{trace.prompt[-70:]!r} -> {trace.target!r}, {what_was_restored(trace)}"
+            asked = f"{excerpt(trace.prompt)!r} -> {trace.target!r}, {what_was_restored(trace)}"
             lines.append(f"{name}: {asked}; {gate_in_brief(trace)}")
         if len(self.traces) > SHOWN_MAPS:
             lines.append("...")

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from relrecall.excerpts import excerpt
 from relrecall.network.runner import Runner
 from relrecall.questions.question import Question
 from relrecall.results.archive import register
@@ -193,7 +194,7 @@ class Trace(Result):
     def __repr__(self) -> str:
         swap = "" if self.noise_agreement is None else f", agreement with noise {self.noise_agreement:.3f}"
         return (
-            f"Trace({self.prompt[-70:]!r} -> {self.target!r}, {what_was_restored(self)}{swap}. "
+            f"Trace({excerpt(self.prompt)!r} -> {self.target!r}, {what_was_restored(self)}{swap}. "
             f"{self.verdict} {describe_strongest(self)})"
         )
 
@@ -418,9 +419,7 @@ def _is_last_row_set_aside(result: Trace) -> bool:
 
 
 def _map(result: Trace, label: str, at_subject: bool) -> Map:
-    prompt = (
-        result.prompt if len(result.prompt) <= SHOWN_CHARACTERS else f"...{result.prompt[-SHOWN_CHARACTERS:]}"
-    )
+    prompt = excerpt(result.prompt, SHOWN_CHARACTERS)
     title = f"{prompt} \N{RIGHTWARDS ARROW} {result.target.strip()}; {what_was_restored(result)}"
     if result.kind == "head":
         title += f" at {result.tokens[result.rows[0]]!r}"

@@ -142,13 +142,14 @@ def _nmi(a: np.ndarray, b: np.ndarray) -> float:
 class Metric(NamedTuple):
     measure: Callable[[np.ndarray, np.ndarray], float]
     higher_is_alike: bool
+    bounds: tuple[float, float] = (0, np.inf)
 
 
 METRICS: dict[MetricName, Metric] = {
-    "cosine": Metric(_cosine, higher_is_alike=True),
+    "cosine": Metric(_cosine, higher_is_alike=True, bounds=(-1, 1)),
     "wasserstein": Metric(_wasserstein, higher_is_alike=False),
     "kl": Metric(_kl, higher_is_alike=False),
-    "ssim": Metric(_ssim, higher_is_alike=True),
+    "ssim": Metric(_ssim, higher_is_alike=True, bounds=(-1, 1)),
     "nrmse": Metric(_nrmse, higher_is_alike=False),
-    "nmi": Metric(_nmi, higher_is_alike=True),
+    "nmi": Metric(_nmi, higher_is_alike=True, bounds=(1, 2)),
 }

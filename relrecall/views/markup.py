@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -156,6 +157,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters.update(cell=cell_text, packed=_packed, layouts=_layouts)
 _TEMPLATES.tests["numeric"] = pd.api.types.is_numeric_dtype
+_TEMPLATES.tests["token"] = lambda value: re.fullmatch(r" \S{1,20}", str(value))  # no line ends at its space
 _TEMPLATES.globals.update(
     token_view_data=token_view_data,
     attention_view_data=attention_view_data,

@@ -78,7 +78,7 @@ def test_no_order_is_drawn_from_a_tie(relation, ending):
 def test_a_traces_strongest_cell_is_marked_and_its_ties_are_named():
     result = planted.trace(0.9, 0.1, [[0.5, 0.48, 0.0], [0.0, 0.0, -0.7], [0.0, 0.52, 0.1]], kind="mlp")
     assert (
-        "at 'Oslo' in layers 0 to 1; and at ' in' in layer 1, a near tie: +0.520 at ' in' in layer 1."
+        "at 'Oslo' in layers 0 and 1; and at ' in' in layer 1, a near tie: +0.520 at ' in' in layer 1."
         in words(result)
     )
     assert blocks(result, HeatMaps)[0].maps[0].marked == (2, 1)
@@ -113,7 +113,7 @@ def test_heads_that_tie_are_named_together():
         (
             [1, 1, 4],
             float("nan"),
-            "predicts ' the'. The answer leads in layers 0 to 1, and is then overtaken.",
+            "predicts ' the'. The answer leads in layers 0 and 1, and is then overtaken.",
         ),
         ([5, 1, 1], 1, "from layer 1 on. No sublayer"),
     ],

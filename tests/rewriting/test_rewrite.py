@@ -243,6 +243,8 @@ def test_the_best_layer_wrecks_no_model_and_a_trace_that_predicts_is_seen_to(rew
     by_layer = {0: layer(trace[0], rise=0.41), 1: layer(trace[1], margin=-1.0), 2: layer(trace[2], rise=0.4)}
     tried = rr.RewritingByLayer(by_layer=by_layer)
     assert tried.best_layer == 2 and list(tried.scores["wrecked"]) == [1, 0, 0]
+    tied = rr.RewritingByLayer(by_layer={3: by_layer[2], 5: layer(trace[2], rise=0.1), 7: by_layer[1]})
+    assert tied.best_layer == 5 and "3 and 5" in repr(tied) and "7" not in repr(tied)
     places = tried.facts[["fact", "layer"]].assign(total_effect=noise.ravel())
     telling, idle = (
         replace(tried, effects=places.assign(indirect_effect=(each * noise).ravel())).explained

@@ -56,6 +56,19 @@ def test_terms_are_explained_once_in_place(results, kind, terms):
         assert words(results[kind]).count(glossary()[term][1]) == 1
 
 
+def test_intervals_end_where_their_quantity_does(results):
+    cues = results["LexicalCues"]
+    halves = (cues.queries["episode"] == cues.queries["episode"].iloc[0]).astype(float)
+    intervals = replace(cues, queries=cues.queries.assign(rho=2 * halves - 1, mass=halves)).intervals
+    assert intervals["rho"] == (-1, 1) and intervals["mass"] == (0, 1)
+    study = results["Consistency"]
+    compared = study.fact_similarity.assign(same_fact=True, subject_tokens=1, similarity=1.0)
+    compared.loc[compared.index[0], "similarity"] = 0
+    study = replace(study, fact_similarity=compared)
+    (means,) = (block.frame for block in study.page() if getattr(block, "y", "") == "similarity")
+    assert means["high"].max() == 1
+
+
 def test_a_paper_is_named_wherever_a_term_leans_on_it():
     assert "Fact-Intensive Applications" in fragment([Lead("It is under the gate.")])
 
@@ -92,6 +105,16 @@ def test_no_page_shows_its_edits_as_a_dict_or_is_titled_by_its_class(results, tm
 def test_each_edit_is_told_in_words(edit, parts):
     text = describe_edits([edit.to_settings()])
     assert all(part in text for part in parts), text
+    assert describe_edits([edit.record()]) == text
+
+
+def test_scores_tell_each_variant_in_words_and_a_mean_from_zero(model):
+    zero, mean = rr.Ablate(mlps=[0]), rr.Ablate(mlps=[0], mean_over=["It rained all day."])
+    assert zero != mean
+    scores = rr.ask(model, "Oslo is in", target="Norway").score({"zero": zero, "mean": mean})
+    for name, edit in (("zero", zero), ("mean", mean)):
+        assert scores.variants[name] == describe_edits(model.with_edits(edit).settings["edits"])
+    assert scores.variants["zero"] != scores.variants["mean"]
 
 
 def test_a_comparison_leads_with_what_changed_and_counts_the_facts_that_did(model):
@@ -128,8 +151,8 @@ def test_the_lead_of_scores_names_a_clear_rise_beside_a_larger_fall(model):
     scores = questions.score({n: rr.Ablate(mlps=[n]) for n in (0, 1)}, names="layer")
     unedited = torch.tensor(scores.with_no_edit("log_probability"))[:, None]
     planted = replace(scores, log_probabilities={"target": unedited + torch.tensor([-2.0, 1.0])})
-    assert "falls most under layer 0, by 2.00" in repr(planted)
-    assert "rises most under layer 1, by 1.00" in repr(planted)
+    assert "falls most in layer 0: by 2.00" in repr(planted)
+    assert "rises most in layer 1: by 1.00" in repr(planted)
 
 
 def test_a_circuits_page_has_its_lead_over_random_heads(results):

@@ -21,6 +21,7 @@ from relrecall.datasets.facts import (
     with_one_object,
 )
 from relrecall.errors import RelrecallError, Unsupported, require_count, require_text, warn
+from relrecall.excerpts import excerpt
 from relrecall.flow.conflict.result import SIDES, Conflict
 from relrecall.flow.direct_effects.method import effects_of
 from relrecall.flow.lens.logit_lens import lens_of
@@ -162,7 +163,7 @@ def _contested(runner: Runner, reply: Reply) -> Reply:
     """The reply, read where the object and the rival differ."""
     if (question := _with_both(runner, reply.question)) is None:
         raise RelrecallError(
-            f"After {reply.question.text[-60:]!r}, the rival begins the object, or the other way round. Choose "
+            f"After {excerpt(reply.question.text)!r}, the rival begins the object, or the other way round. Choose "
             "another rival."
         )
     return reply._replace(question=question)

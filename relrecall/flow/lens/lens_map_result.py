@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from relrecall.excerpts import excerpt
 from relrecall.flow.phrases import over_facts
 from relrecall.plurals import counted
 from relrecall.results.intervals import fact_clusters, mean_intervals, with_interval
@@ -86,7 +87,7 @@ class LensMap(Result):
                 maps.append(Map(grid["rank"], title, name_tokens(list(grid["token"][0]), str)))
             yield HeatMaps(
                 maps,
-                title=f"Logit lens of {prompt[-60:]!r}, {framing}",
+                title=f"Logit lens of {excerpt(prompt)!r}, {framing}",
                 x_title="layer",
                 y_title="token",
                 unit="rank of the target",
@@ -109,8 +110,8 @@ class LensMap(Result):
         yield Heading("Where each target ranks best")
         yield Table(
             self.peaks,
-            caption="Only states that have read the subject count, or without one, those past the prompts' shared "
-            "opening. Of cells with the same rank, the earliest layer's is listed.",
+            caption="States before the subject's end are passed over. With no subject, so are those of an opening "
+            "that all prompts share. Of cells with the same rank, the earliest layer's is listed.",
         )
 
     def __repr__(self) -> str:
@@ -136,7 +137,7 @@ class LensMap(Result):
                 f"{with_interval(row.rank, (row.low, row.high), ',.0f')}."
                 for row in best.itertuples()
             )
-        sentences = [f"In {self.facts['prompt'][0][-70:]!r}:"]
+        sentences = [f"In {excerpt(self.facts['prompt'][0])!r}:"]
         by_target = list(self.cells.groupby(["target", "target_token"], sort=False))
         for (_, token), rows in by_target[:NAMED_TARGETS]:
             grid = rows.pivot(index="position", columns="layer")

@@ -88,7 +88,14 @@ class LogitLens(Result):
                 caption="The tokens that each layer's residual would predict, the likeliest first.",
             )
         else:
-            yield Table(self.facts, rows=8)
+            yield Table(
+                self.facts.filter(
+                    ["prompt", "token", "prediction", "probability", "rank", "first_layer"]
+                ).astype({"first_layer": "Int64"}),
+                rows=8,
+                caption="The token is the part of the target that is read. Its probability and rank are the model's "
+                "own, and from the first layer on it stays on top.",
+            )
 
     def __repr__(self) -> str:
         return f"LogitLens({counted(len(self.facts), 'prompt')}. {describe_emergence(self)})"

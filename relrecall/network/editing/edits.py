@@ -41,6 +41,13 @@ class _Declared:
 
     def to_settings(self) -> dict[str, Any]:
         """The edit as a result's settings record it."""
+        return {name: listed(value) for name, value in self.record().items()}
+
+    def record(self) -> dict[str, Any]:
+        """For the package's own use: `to_settings`, with its tensors left as they are."""
+        return {"edit": type(self).__name__} | self._fields()
+
+    def _fields(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
@@ -51,9 +58,6 @@ class _Declared:
 
     def _set(self, **fields: Any) -> None:
         vars(self).update(fields)
-
-    def _record(self, **fields: Any) -> dict[str, Any]:
-        return {"edit": type(self).__name__} | {name: listed(value) for name, value in fields.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,16 +110,15 @@ class Replace(_Declared):
         share = "" if share == "share=1" else f", {share}"
         return f"Replace({self.site!r}, layer={self.layer}{head}, token={self.token!r}{share})"
 
-    def to_settings(self) -> dict[str, Any]:
-        """The edit as a result's settings record it."""
-        return self._record(
-            site=self.site,
-            layer=self.layer,
-            token=saved_token(self.token),
-            head=self.head,
-            share=self.share,
-            value=self.value,
-        )
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "site": self.site,
+            "layer": self.layer,
+            "token": saved_token(self.token),
+            "head": self.head,
+            "share": self.share,
+            "value": self.value,
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,10 +170,13 @@ class Ablate(_Declared):
             parts.append(f"token={self.token!r}")
         return f"Ablate({', '.join(parts)}, to {'zero' if _is_zeroing(self) else 'the mean'})"
 
-    def to_settings(self) -> dict[str, Any]:
-        """The edit as a result's settings record it."""
+    def _fields(self) -> dict[str, Any]:
         neurons = {"neurons": self.neurons} if self.neurons else {}
-        return self._record(heads=self.heads, mlps=self.mlps, **neurons, means=self.means, **_at(self.token))
+        # Until a model has computed the means, this tells the edit from one that zeroes.
+        pending = {"mean_over": id(self.mean_over)} if self.means is None and not _is_zeroing(self) else {}
+        return dict(
+            heads=self.heads, mlps=self.mlps, **neurons, means=self.means, **pending, **_at(self.token)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,9 +209,8 @@ class Steer(_Declared):
             token=as_token(self.token),
         )
 
-    def to_settings(self) -> dict[str, Any]:
-        """The edit as a result's settings record it."""
-        return self._record(layer=self.layer, scale=self.scale, **_at(self.token), vector=self.vector)
+    def _fields(self) -> dict[str, Any]:
+        return dict(layer=self.layer, scale=self.scale, **_at(self.token), vector=self.vector)
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,9 +231,8 @@ class ScaleHeads(_Declared):
     def __post_init__(self) -> None:
         self._set(**_scaling(self))
 
-    def to_settings(self) -> dict[str, Any]:
-        """The edit as a result's settings record it."""
-        return self._record(heads=self.heads, factor=self.factor, token=saved_token(self.token))
+    def _fields(self) -> dict[str, Any]:
+        return {"heads": self.heads, "factor": self.factor, "token": saved_token(self.token)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,15 +258,14 @@ class ScaleAttention(_Declared):
     def __post_init__(self) -> None:
         self._set(**_scaling(self), to=_keys(self.to))
 
-    def to_settings(self) -> dict[str, Any]:
-        """The edit as a result's settings record it."""
-        return self._record(
-            heads=self.heads,
-            factor=self.factor,
-            token=saved_token(self.token),
-            to=saved_token(self.to),
-            before_softmax=bool(self.before_softmax),
-        )
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "heads": self.heads,
+            "factor": self.factor,
+            "token": saved_token(self.token),
+            "to": saved_token(self.to),
+            "before_softmax": bool(self.before_softmax),
+        }
 
 
 @dataclass(frozen=True, eq=False)
@@ -287,9 +290,8 @@ class BlockAttention(_Declared):
             if not self.layers:
                 raise RelrecallError("layers is empty. Name at least one, or leave it out for all.")
 
-    def to_settings(self) -> dict[str, Any]:
-        """The edit as a result's settings record it."""
-        return self._record(to=saved_token(self.to), layers=self.layers, token=saved_token(self.token))
+    def _fields(self) -> dict[str, Any]:
+        return {"to": saved_token(self.to), "layers": self.layers, "token": saved_token(self.token)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -324,9 +326,8 @@ class AddLowRank(_Declared):
     def __repr__(self) -> str:
         return f"AddLowRank(layer={self.layer}, rank {len(self.reads)})"
 
-    def to_settings(self) -> dict[str, Any]:
-        """The edit as a result's settings record it."""
-        return self._record(layer=self.layer, reads=Digest.of(self.reads), writes=Digest.of(self.writes))
+    def _fields(self) -> dict[str, Any]:
+        return {"layer": self.layer, "reads": Digest.of(self.reads), "writes": Digest.of(self.writes)}
 
 
 @dataclass(frozen=True)
@@ -363,6 +364,8 @@ class Hook:
         """The edit as a result's settings record it: by name alone."""
         function = getattr(self.fn, "__qualname__", type(self.fn).__name__)
         return {"edit": "Hook", "name": self.name, "fn": function} | _at(self.token)
+
+    record = to_settings
 
 
 Declared = Replace | Ablate | Steer | ScaleHeads | ScaleAttention | BlockAttention | AddLowRank

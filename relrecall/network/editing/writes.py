@@ -118,11 +118,7 @@ def _replacing(edit: Replace, invariants: Invariants, n_questions: int | None) -
     is_one_layer, site = isinstance(edit.layer, int), edit.site
     named = range(invariants.n_layers) if edit.layer is None else edit.layer
     layers = [named] if isinstance(named, int) else named
-    slots = {
-        layer: slot
-        for slot, layer in enumerate(layers)
-        if layer in invariants.attention_layers or not has_heads(site)
-    }
+    slots = invariants.slots(site, layers)
     state = invariants.shape(*((site, layer) for layer in slots))
     n_units, of_layers = state[0], () if is_one_layer else (len(layers),)
     if edit.head is not None and not (has_heads(site) and edit.head < n_units):

@@ -7,7 +7,7 @@ arithmetic whatever the weights' type, so that rounding cannot hide a fault.
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from einops import einsum
@@ -18,7 +18,7 @@ from relrecall.errors import RelrecallError
 from relrecall.network.running.layers import per_query_head
 from relrecall.network.running.network import Absent, Network
 from relrecall.network.running.passes import Output, Packing, Pass, Past, Patch, Resume, Shortcuts
-from relrecall.network.running.places import ATTENTION_SITES, Place, every_layer, hook_name
+from relrecall.network.running.places import ATTENTION_SITES, Place, every_layer, has_heads, hook_name
 from relrecall.network.running.weights import LayerWeights, block_scales, norm_names, scales_to_the_end
 from relrecall.runs.resources import batches, is_out_of_memory
 
@@ -180,6 +180,14 @@ class Invariants:
                 )
             self._effective[place] = not torch.equal(untouched, spoilt)
         return self._effective[place]
+
+    def slots(self, site: str, layers: Iterable[int]) -> dict[int, int]:
+        """Those of some layers in which a site holds anything, each with its place among them all."""
+        return {
+            layer: slot
+            for slot, layer in enumerate(layers)
+            if layer in self.attention_layers or not has_heads(site)
+        }
 
     def shape(self, *places: tuple[str, int]) -> tuple[int, ...]:
         """The shape of one token's state, which the places must share. Attention has a single key here."""

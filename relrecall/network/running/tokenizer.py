@@ -17,6 +17,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers.processors import TemplateProcessing
 
 from relrecall.errors import RelrecallError
+from relrecall.excerpts import excerpt
 from relrecall.extents import Extent, overlap
 
 # A text is refused unread if it has more characters than the model's tokens could hold.
@@ -195,7 +196,7 @@ class Tokenizer:
         after = self.encode(text + more, [(len(text), len(text + more))]).ids
         if after[: len(before)] != before or after == before:
             raise RelrecallError(
-                f"{more!r} does not begin a new token after {text[-30:]!r}. Move the text they share into "
+                f"{more!r} does not begin a new token after {excerpt(text)!r}. Move the text they share into "
                 "the prompt or into the target."
             )
         return after[len(before) :]

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from relrecall.plurals import counted
-from relrecall.results.intervals import if_defined
+from relrecall.results.intervals import if_defined, with_interval
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
@@ -40,9 +40,10 @@ class Ablation(Result):
         )
         most = self.curves[self.curves["heads"] == self.curves["heads"].max()].set_index("ablated")
         controls = "".join(
-            f", {most.loc[name, 'drop']:.2f} for {name} ones"
+            f" With {name} ones it falls by {most.loc[name, 'drop']:.2f}: a difference of "
+            f"{with_interval(gap.drop, (gap.low, gap.high), '.2f')}."
             for name in ("random", "matched")
-            if name in most.index
+            for gap in most[most.index == f"top - {name}"].itertuples()
         )
         matched = (
             "; matched ones are those, changed by as much as the top heads were"
@@ -53,7 +54,7 @@ class Ablation(Result):
             f"In {counted(self.settings['examples'], 'sentence')} given to {describe_model(self.settings)}, "
             f"{which} were "
             f"replaced by their means at the recall position. With {most['heads'].iloc[0]} of them, the object's "
-            f"log-probability falls by {most.loc['top', 'drop']:.2f}{controls}."
+            f"log-probability falls by {most.loc['top', 'drop']:.2f}.{controls}"
         )
         yield Curves(
             self.curves,

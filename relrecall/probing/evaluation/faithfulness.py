@@ -60,7 +60,7 @@ class Faithfulness(Result):
         yield Lead(
             f"In {counted(self.examples['example'].nunique(), 'sentence')} given to {describe_model(self.settings)}, "
             f"the probe's mean margin is {self.curves['margin'].iloc[0]:.2f}. The tokens that each attribution ranks "
-            f"highest were hidden, up to {self.curves['blocked'].max()} at a time. {self._finding}"
+            f"highest were blocked from attention, up to {self.curves['blocked'].max()} at a time. {self._finding}"
         )
         yield Curves(
             self.curves,
@@ -69,6 +69,7 @@ class Faithfulness(Result):
             by="method",
             title="Which attribution is faithful?",
             x_title="tokens blocked",
+            x_ticks=self.curves["blocked"].unique().tolist(),
             y_title="probe's margin" + (", 95% interval" if self.curves["high"].notna().any() else ""),
             caption="The faster a curve falls, the better that method finds the tokens that the probe needs.",
         )

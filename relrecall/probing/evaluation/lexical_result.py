@@ -41,8 +41,8 @@ class LexicalCues(Episodic):
         """The 95% intervals of `rho`, `mass` and `strong_align`, which cover the choice of examples too."""
         is_shortcut = self.queries.index.isin(self.shortcuts().index)
         return {
-            "rho": self._draws.mean_interval(self.queries["rho"]),
-            "mass": self._draws.mean_interval(self.queries["mass"]),
+            "rho": self._draws.mean_interval(self.queries["rho"]).within(-1, 1),
+            "mass": self._draws.mean_interval(self.queries["mass"]).within(0, 1),
             "strong_align": self._draws.share_interval(is_shortcut, self._is_scored_error),
         }
 

@@ -88,8 +88,9 @@ class Scan(Result):
         readings, found = self.readings, self.readings["reading"].notna()
         yield Lead(
             f"A probe on {describe_model(self.settings)} was read at {counted(len(readings), 'token')}. "
-            f"At {found.sum()} of them, {P_OBJECT}, its probability that an object comes next, reaches the "
-            f"threshold of {self.settings['threshold']:.3g}. Each such token gets a reading: the likeliest relation."
+            f"At {found.sum()} of them, {P_OBJECT}, its probability that an object comes next, reaches "
+            f"its threshold, which is {self.settings['threshold']:.3g} before the last token. Each such token "
+            "gets a reading: the likeliest relation."
         )
         yield Note(self._on_the_threshold())
         # The view adds up the tokens that share a letter, but an object can follow only the last of them.

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from relrecall.errors import RelrecallError, require_choice, require_count
+from relrecall.excerpts import excerpt
 from relrecall.network.editing.positions import Span
 from relrecall.network.runner import Runner
 from relrecall.network.running.passes import Ids, Path, Spans
@@ -110,11 +111,11 @@ class Restoration:
             if not spans.get(self.token.name):
                 present = ", ".join(name for name, tokens in spans.items() if tokens)
                 raise RelrecallError(
-                    f"{question.text[-60:]!r} has no span {self.token.name!r}. Choose one of {present}."
+                    f"{excerpt(question.text)!r} has no span {self.token.name!r}. Choose one of {present}."
                 )
             return spans[self.token.name][-1:]
         if not -length <= self.token < length:
-            raise RelrecallError(f"There is no token {self.token}: {question.text[-60:]!r} has {length}.")
+            raise RelrecallError(f"There is no token {self.token}: {excerpt(question.text)!r} has {length}.")
         return [self.token % length]
 
     def rows(self, question: Question, n_heads: int) -> list[tuple[int, int | None]]:

@@ -14,7 +14,7 @@ from relrecall.results.result import Page, Result
 from relrecall.tracing.comparison import Comparison, compare_traces
 from relrecall.tracing.phrases import shared_noise_notes
 from relrecall.tracing.result import Trace
-from relrecall.tracing.similarity import MetricName, Values, metric_title
+from relrecall.tracing.similarity import METRICS, MetricName, Values, metric_title
 from relrecall.tracing.studies import findings
 from relrecall.tracing.studies.controls import OTHER_FACT, PARAPHRASE, control_overview
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Histograms, Lead, Map, Note, Table
@@ -161,9 +161,7 @@ def _page(study: Consistency) -> Page:
         )
     if pairs["traced"].any():
         yield from shared_noise_notes(settings)
-        yield from _similarities(
-            tables, metric_title(study.metric), [trace.subject for trace in study.traces]
-        )
+        yield from _similarities(tables, study.metric, [trace.subject for trace in study.traces])
     else:
         yield Note("No pair passed the total-effect threshold, so nothing was traced.", warning=True)
     yield Table(tables["surviving_targets"], rows=12, folded_under="The commonest targets that were traced")
@@ -173,8 +171,8 @@ def _page(study: Consistency) -> Page:
     yield Table(tables["two_objects"], rows=8)
 
 
-def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Sequence[str]) -> Page:
-    pairs = tables["pairs"]
+def _similarities(tables: Mapping[str, pd.DataFrame], name: MetricName, subjects: Sequence[str]) -> Page:
+    pairs, metric = tables["pairs"], metric_title(name)
     yield Histograms(
         _panels(pairs[pairs["traced"]], "similarity", split_by="consistent"),
         title="Similarity of a pair's two maps, by consistency",
@@ -186,6 +184,7 @@ def _similarities(tables: Mapping[str, pd.DataFrame], metric: str, subjects: Seq
     )
     if len(tables["fact_similarity"]):
         means = findings.similarity_by_length(tables["fact_similarity"], subjects)
+        means[["low", "high"]] = means[["low", "high"]].clip(*METRICS[name].bounds)
         yield Curves(
             means.assign(facts=means["same_fact"].map({True: "same fact", False: "different facts"})),
             x="subject_tokens",

@@ -102,4 +102,6 @@ def control_overview(controls: pd.DataFrame, metric: MetricName) -> pd.DataFrame
         ],
         columns=["comparison", "auroc", "auroc_low", "auroc_high"],
     )
-    return mean_intervals(controls, ["comparison"], "similarity").merge(aurocs, how="left")
+    means = mean_intervals(controls, ["comparison"], "similarity")
+    means[["low", "high"]] = means[["low", "high"]].clip(*METRICS[metric].bounds)
+    return means.merge(aurocs, how="left")

@@ -69,8 +69,14 @@ class MetricChoice(Result):
             f"are of the same fact, or of different subjects.{finding}"
         )
         caption = "The higher a bar, the better that metric suits these maps."
-        yield Bars(list(self.metrics["metric"]), scores, title=title, y_title="score", caption=caption)
-        yield Table(self.metrics)
+        y_title = "AUROC or agreement" if "agreement" in self.metrics else "AUROC"
+        yield Bars(list(self.metrics["metric"]), scores, title=title, y_title=y_title, caption=caption)
+        yield Table(
+            self.metrics,
+            caption="Cosine compares the maps' directions. Wasserstein and kl (Kullback-Leibler) compare them as "
+            "distributions. The others compare them as images: ssim is structural similarity, nrmse the normalised "
+            "root mean square error, and nmi normalised mutual information.",
+        )
         yield from shared_noise_notes(self.settings) if "subject_auroc" in self.metrics else ()
 
     def __repr__(self) -> str:

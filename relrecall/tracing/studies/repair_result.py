@@ -61,7 +61,7 @@ class Repair(Result):
             y="gain",
             by="kind",
             title=title,
-            y_title="gain in p(target), 95% interval",
+            y_title="gain in p(target)" + (", 95% interval" if self.layers["high"].notna().any() else ""),
             caption="Where a curve rises, that state holds what the paraphrase lacks.",
         )
         heads = head_map(self.heads, "gain")
@@ -74,7 +74,12 @@ class Repair(Result):
             caption="The bluer a head, the more its output alone repairs the paraphrase.",
         )
         yield Heading("The first layer whose residual brings the answer back")
-        yield Table(self.pairs, rows=10)
+        yield Table(
+            self.pairs.astype(dict.fromkeys(self.pairs.filter(like="first_layer"), "Int64")),
+            rows=10,
+            caption="The columns that begin with p are the target's probability after each prompt. The other prompt "
+            "is the control, about another subject.",
+        )
 
     def __repr__(self) -> str:
         best, layers = self.heads.loc[self.heads["gain"].idxmax()], self.pairs["first_layer"].dropna()
