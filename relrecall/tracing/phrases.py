@@ -14,6 +14,10 @@ from relrecall.views.blocks import Map, Note
 
 STRONGEST = "The strongest cell"
 STRONGEST_AT_SUBJECT = "The strongest cell of the subject's last token"
+OWN_BASELINE = (
+    "A severed effect is taken against a baseline of its own: a run under further draws of noise, with that sublayer "
+    "held and nothing restored. So it can exceed the unsevered effect, and the total effect."
+)
 
 
 def the_gate(threshold: float) -> str:
@@ -51,7 +55,14 @@ def outlined_among(panel: Map, rows: Sequence[int]) -> Map:
     return replace(panel, marked=(rows[peak.place[0]], peak.place[1])) if peak.value > 0 else panel
 
 
-def map_caption(panels: Sequence[Map], outlined: str, windows: Collection[int], *, of_heads: bool) -> str:
+def map_caption(
+    panels: Sequence[Map],
+    outlined: str,
+    windows: Collection[int],
+    *,
+    of_heads: bool,
+    is_severed: bool = False,
+) -> str:
     """`outlined` says which cell is."""
     if max(windows) == 1:
         restored = "it alone is restored" if of_heads else "that state alone is restored"
@@ -59,6 +70,7 @@ def map_caption(panels: Sequence[Map], outlined: str, windows: Collection[int], 
         width = f"a window of {max(windows)} layers" if len(windows) == 1 else "its map's window"
         restored = f"that token's states are restored in {width} around that layer"
     outline = f" {outlined} is outlined." if any(panel.marked for panel in panels) else ""
+    outline += f" {OWN_BASELINE}" * is_severed
     return f"The bluer a {'head' if of_heads else 'cell'}, the more of the target comes back when {restored}.{outline}"
 
 

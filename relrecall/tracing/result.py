@@ -329,7 +329,13 @@ def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = (), *, at_subje
     maps = [_map(trace, label, at_subject) for trace, label in zip(traces, labels or [""], strict=True)]
     outlined_cell = STRONGEST_AT_SUBJECT if at_subject else _strongest_in_words(traces)
     windows = {trace.window for trace in traces}
-    caption = map_caption(maps, outlined_cell, windows, of_heads=traces[0].kind == "head")
+    caption = map_caption(
+        maps,
+        outlined_cell,
+        windows,
+        of_heads=traces[0].kind == "head",
+        is_severed=any(trace.sever for trace in traces),
+    )
     if traces[0].kind == "head":
         return HeatMaps(
             maps,

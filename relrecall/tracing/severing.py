@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relrecall.results.intervals import mean_over_first_axis
 from relrecall.results.phrases import framing_in_brackets
+from relrecall.tracing.phrases import OWN_BASELINE
 from relrecall.tracing.result import MEASURE_WORDS, Trace, effect_maps
 from relrecall.tracing.studies.averages import AT_SUBJECT, ROLES
 from relrecall.tracing.studies.known_result import KnownFacts, mean_maps, traced_clusters
@@ -43,9 +44,7 @@ def severed_curves(results: Mapping[str, Trace | KnownFacts]) -> list[Curves]:
         y_title=f"indirect effect ({MEASURE_WORDS[first.measure]})",
         caption=(
             "Where a severed curve lies below the unsevered one, the restored state needs that token's later MLPs, or "
-            "its attention, to act. Each severed curve is taken against a baseline of its own: a run under further "
-            "draws of noise, with that sublayer held and nothing restored. So it can rise above the unsevered curve, "
-            f"and above the total effect.{bars}"
+            f"its attention, to act. {OWN_BASELINE}{bars}"
         ),
     )
     return [curves]

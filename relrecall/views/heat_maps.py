@@ -16,7 +16,9 @@ from relrecall.views.layout import (
     RED,
     cell_texts,
     colour_scale,
+    has_upright_labels,
     is_signed,
+    level_room,
     longest,
     marked_corner,
     rank_ticks,
@@ -58,11 +60,7 @@ def draw_heat_maps(block: HeatMaps, width: int) -> go.Figure:
                 1100 if has_row_labels else 400,
             )
         ),
-        has_upright_labels=CHARACTER
-        * (column_labels + 1)
-        * max(values_of(panel).shape[1] for panel in block.maps)
-        > panel_width
-        and column_labels > 3,
+        has_upright_labels(block, panel_width / CHARACTER),
     )
     titles = [label(panel.title, (panel_width + row_labels / 2) / CHARACTER) for panel in block.maps]
     below = 55 + (CHARACTER * column_labels if size.has_upright_labels else 0)
@@ -137,7 +135,7 @@ def _add_panel(figure: go.Figure, block: HeatMaps, panel: Map, size: _Size, plac
         x, y = corner
         figure.add_shape(x0=x, x1=x + 1, y0=y, y1=y + 1, line={"color": OUTLINE, "width": 2.5}, **place)
     # Positions, not categories: plotly would merge a repeated token's rows.
-    pitch = LINE if size.has_upright_labels else CHARACTER * (longest(panel.columns) + 1.5)
+    pitch = LINE if size.has_upright_labels else CHARACTER * level_room(panel.columns)
     x_places, x_names = ticks(panel.columns, n_columns, size.width / pitch, LABEL_CHARACTERS)
     y_places, y_names = ticks(panel.rows, n_rows, size.height / LINE, LABEL_CHARACTERS)
     angle = -90 if size.has_upright_labels else 0

@@ -174,6 +174,20 @@ def ticks(
     return places, [str(place) if names is None else shortened(names[place], characters) for place in places]
 
 
+def level_room(names: Any) -> float:
+    """How many characters wide a column must be for its label to lie level."""
+    return longest(names) + 1.5
+
+
+def has_upright_labels(block: HeatMaps, panel_characters: float) -> bool:
+    """Only short labels, such as numbers, may be thinned out instead."""
+    return any(
+        longest(panel.columns) > 3
+        and level_room(panel.columns) * values_of(panel).shape[1] > panel_characters
+        for panel in block.maps
+    )
+
+
 def longest(names: Any) -> int:
     return max((len(str(name)) for name in ([] if names is None else names)), default=2)
 

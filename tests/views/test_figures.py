@@ -59,6 +59,15 @@ def test_a_marked_cell_is_outlined_in_its_own_panel():
         draw(maps((2, 0)))
 
 
+def test_no_named_column_of_a_map_loses_its_label():
+    names = ["capital", "language", "continent", "currency"]
+    block = HeatMaps(
+        [Map(np.eye(4), title, names, names) for title in "ab"], title="t", x_title="x", y_title="y", unit="u"
+    )
+    for width in range(500, 1200, 20):
+        assert list(draw(block, width).layout.xaxis.ticktext) == names, width
+
+
 def test_a_confusion_row_is_a_true_relations_percentages(results):
     scores = results["RelationScores"]
     queries, figure = scores.queries, scores.figure()

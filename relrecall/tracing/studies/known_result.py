@@ -80,7 +80,9 @@ class KnownFacts(Result):
                 yield from (Note(describe_heads(self)), HEAD_NAMES)
             elif not (at_subject := own[:, ROLES.index(AT_SUBJECT)]).isnan().all():
                 peak = Peak.over(at_subject, traced_clusters(self))
-                yield Note(describe_at_subject(peak, kind))
+                yield Note(
+                    describe_at_subject(peak, f"{kind} ({self.sever} severed)" if self.sever else kind)
+                )
         yield from mean_maps(self)
         if len(effects) > 1:
             yield Histograms(
@@ -176,7 +178,9 @@ def mean_maps(result: KnownFacts) -> Iterator[HeatMaps]:
             y_title="token",
             unit=unit,
             limit=but_last.max() if kind == "resid" and len(but_last) else None,
-            caption=map_caption(panels, outlined_cell, [window], of_heads=False),
+            caption=map_caption(
+                panels, outlined_cell, [window], of_heads=False, is_severed=bool(result.sever)
+            ),
         )
     if result.heads is not None:
         by_corruption = result.heads.groupby("corruption", sort=False)

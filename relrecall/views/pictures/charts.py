@@ -174,14 +174,14 @@ def _heat_maps(block: HeatMaps, width: float) -> Figure:
         )
     )
     panel_width = (width - 0.6) / n_columns - row_labels
-    n_rows, most_columns = np.max([layout.values_of(panel).shape for panel in block.maps], axis=0)
+    n_rows = max(len(panel.values) for panel in block.maps)
     height = float(
         np.clip(LINE * n_rows, 0.6, 6) if block.maps[0].rows is not None else np.clip(0.08 * n_rows, 0.7, 1.6)
     )
     column_labels = min(
         LABEL_CHARACTERS, max(0 if panel.columns is None else longest(panel.columns) for panel in block.maps)
     )
-    is_upright = column_labels > 3 and CHARACTER * (column_labels + 1) * most_columns > panel_width
+    is_upright = layout.has_upright_labels(block, panel_width / CHARACTER)
     titles = [text(panel.title, panel_width + 0.2) for panel in block.maps]
     around = (
         0.42
@@ -202,7 +202,7 @@ def _heat_maps(block: HeatMaps, width: float) -> Figure:
         mesh = axes.pcolormesh(*edges, values, edgecolors="face", linewidth=0.1, **colours)  # type: ignore[arg-type]
         if corner := layout.marked_corner(panel):
             axes.add_patch(Rectangle(corner, 1, 1, fill=False, color=layout.OUTLINE, clip_on=False, zorder=3))
-        pitch = LINE if is_upright else CHARACTER * (longest(panel.columns) + 1.5)
+        pitch = LINE if is_upright else CHARACTER * layout.level_room(panel.columns)
         axes.set_xticks(
             *layout.ticks(panel.columns, values.shape[1], panel_width / pitch + 0.5, LABEL_CHARACTERS),
             rotation=90 if is_upright else 0,
