@@ -20,7 +20,7 @@ from relrecall.rewriting.requests import facts_to_rewrite, requests_of
 from relrecall.rewriting.trial_facts import TRIAL_FACTS
 from relrecall.rewriting.values import find_values
 
-LAYER, N_FACTS, N_PLAIN = sized(5, 0), sized(20, 2), sized(2, 1)
+LAYER, N_FACTS = sized(5, 0), sized(20, 2)
 hf, tokenizer, runner = bare_gpt2(), gpt2_tokenizer(), load_runner(tracing_model())
 framing = Framing.of(runner, context=False)
 facts = facts_to_rewrite(framing, rr.load_facts(sized("conflict", list(TRIAL_FACTS)))[:N_FACTS])
@@ -83,13 +83,12 @@ def for_each_fact(work: object, some: rr.Facts) -> tuple[float, Tensor]:
 
 
 assert runner.holds("packing")  # the model's invariants are measured once
-step = N_FACTS // N_PLAIN
-slow, expected = for_each_fact(lambda some: torch.stack(list(map(loop, some))), facts[::step])
+slow, expected = for_each_fact(lambda some: torch.stack(list(map(loop, some))), facts)
 quick, found = for_each_fact(in_a_batch, facts)
 compare(
     f"an edit in a batch of {len(facts)}, ROME-style loop",
     slow,
     quick,
     None,
-    agree(found[::step], expected, 0.01),
+    agree(found, expected, 0.01),
 )

@@ -47,6 +47,12 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def without_pictures(monkeypatch):
+    """A report's SVG downloads are slow to draw, and test_saving.py draws them all."""
+    monkeypatch.setattr("relrecall.views.markup._pictures", lambda block: {})
+
+
 @pytest.fixture(scope="session")
 def model():
     return tiny_model()

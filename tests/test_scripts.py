@@ -11,7 +11,7 @@ from conftest import ROOT
 
 import relrecall as rr
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_pictures")]
 ANALYSES = sorted({path.stem for path in (ROOT / "analyses").glob("*.py")} - {"common", "rewriting"})
 OF_COUNTRIES = {  # these need relations that share subjects, as their default data has
     "transplant": ["--subjects=10", "--probe-subjects=8", "--episodes=2", "--search=1"],
@@ -59,9 +59,14 @@ def test_an_analysis_writes_its_report_and_tables(
         flags += ["--data", two_facts_each] if name == "subject_control" else []
     else:
         flags = ["--data", ten_relations, "--episodes", "2", "--seed", "1"]
-    run(script, ["--model", folder, "--out", str(tmp_path), *flags], monkeypatch)
+    run(
+        script,
+        ["--model", folder, "--out", str(tmp_path), "--tables", str(tmp_path / "kept"), *flags],
+        monkeypatch,
+    )
     printed, tables = capsys.readouterr().out, [path.read_text() for path in tmp_path.rglob("*.txt")]
     assert list(tmp_path.rglob("report.html")) and tables
+    assert len(list(tmp_path.glob("kept/*/*.csv"))) == len(tables)
     assert all(table in printed for table in tables) and re.search(r"\d\.\d", printed)
 
 

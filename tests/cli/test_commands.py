@@ -20,6 +20,7 @@ from relrecall.cli.command import COMMANDS
 from relrecall.cli.printing import jsonable
 from relrecall.cli.running import QUESTIONS, parse
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
 EXAMPLES, JUDGEMENTS, KNOWN, CONFLICTS = (
     str(ROOT / "data" / name)
     for name in ("examples/examples.csv", "facts/judgements.csv", "facts/known.json", "facts/conflicts.csv")

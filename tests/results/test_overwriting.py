@@ -9,6 +9,8 @@ import relrecall as rr
 from relrecall.cli import main
 from relrecall.results.reports import write_report
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tally(rr.Result):

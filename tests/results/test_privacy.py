@@ -15,6 +15,7 @@ from tiny import save_tiny
 
 import relrecall as rr
 
+pytestmark = pytest.mark.usefixtures("without_pictures")
 FOLDER, PASSAGE, SUBJECT, OBJECT, RELATION, BAD_ROW = (
     f"Zzz{name}" for name in ("folder", "passage", "subject", "object", "relation", "badrow")
 )

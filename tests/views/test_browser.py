@@ -65,19 +65,19 @@ def browser():
 
 
 @pytest.fixture
-def show(browser, results, tmp_path, monkeypatch):
+def show(browser, results, tmp_path, request):
     page, problems = browser.new_page(offline=True, viewport={"width": 1280, "height": 900}), []
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     for event in ("pageerror", "dialog"):
         page.on(event, lambda what: problems.append(what))
     page.on(
         "request",
-        lambda request: request.url.startswith(("file:", "data:", "blob:")) or problems.append(request.url),
+        lambda sent: sent.url.startswith(("file:", "data:", "blob:")) or problems.append(sent.url),
     )
 
     def opened(kind, with_pictures=False):
-        if not with_pictures:  # they are slow, and test_saving.py draws them all
-            monkeypatch.setattr("relrecall.views.markup._pictures", lambda block: {})
+        if not with_pictures:
+            request.getfixturevalue("without_pictures")
         page.goto(results[kind].report(tmp_path / kind).as_uri())
         return page
 
