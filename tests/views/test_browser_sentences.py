@@ -5,10 +5,7 @@ from planted_results import curve
 from test_browser import browser, pytestmark  # noqa: F401
 
 
-def test_reports_say_what_their_numbers_show(browser, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(
-        "relrecall.views.markup._pictures", lambda block: {}
-    )  # the downloads are slow to draw
+def test_reports_say_what_their_numbers_show(browser, tmp_path, without_pictures):  # noqa: F811
     knockout = planted.knockout(
         subject=curve(dict.fromkeys(range(20, 27), 0.45)), relation=curve({3: 0.59, 22: 0.6})
     )
