@@ -66,7 +66,7 @@ def test_an_analysis_writes_its_report_and_tables(
     )
     printed, tables = capsys.readouterr().out, [path.read_text() for path in tmp_path.rglob("*.txt")]
     assert list(tmp_path.rglob("report.html")) and tables
-    assert len(list(tmp_path.glob("kept/*/*.csv"))) == len(tables)
+    assert len(list(tmp_path.glob("kept/**/*.csv"))) == len(tables)
     assert all(table in printed for table in tables) and re.search(r"\d\.\d", printed)
 
 
