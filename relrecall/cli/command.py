@@ -13,7 +13,7 @@ import relrecall as rr
 from relrecall.cli.flags import flag_of
 from relrecall.cli.printing import as_json, as_text, tell
 from relrecall.errors import RelrecallError, gathering_warnings, warn, warnings_of, with_warnings
-from relrecall.options import option
+from relrecall.options import REQUIRED, option
 from relrecall.options.general import (
     ChoosingOptions,
     FactOptions,
@@ -222,6 +222,17 @@ class DataAnalysis(Analysis):
 
     def running_options(self) -> dict[str, Any]:
         return self.given(RunningOptions) | {"client": self.client}
+
+
+@dataclass(kw_only=True)
+class EditAnalysis(DataAnalysis):
+    """An analysis of facts with new objects, which the bundled sample lacks."""
+
+    default_model = TRACING_MODEL
+
+    data: str = option(
+        REQUIRED, "A file, a folder or a data set in which each fact has a rival.", heading="Choosing rows"
+    )
 
 
 def load_probe(path: str) -> rr.Probe:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import relrecall as rr
-from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Reporting, Results
+from relrecall.cli.command import TRACING_MODEL, DataAnalysis, EditAnalysis, Reporting, Results
 from relrecall.errors import RelrecallError
 from relrecall.options import REQUIRED, option
 from relrecall.options.general import LoadingOptions, MentionOptions
@@ -30,12 +30,11 @@ class Conflict(DataAnalysis, name="conflict"):
 
 
 @dataclass(kw_only=True)
-class ScoreEdit(DataAnalysis, name="score-edit"):
+class ScoreEdit(EditAnalysis, name="score-edit"):
     """Efficacy, paraphrase and neighbourhood scores of an edit to --model."""
 
     takes = (PerplexityOptions, ContextOptions, MentionOptions)
     prints = "intervals"
-    default_model = TRACING_MODEL
 
     after: str = option(REQUIRED, "The edited model: a hub name or a folder.", metavar="MODEL")
 

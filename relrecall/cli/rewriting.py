@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import relrecall as rr
-from relrecall.cli.command import TRACING_MODEL, DataAnalysis, Results
+from relrecall.cli.command import EditAnalysis, Results
 from relrecall.cli.printing import tell
 from relrecall.options import option
 from relrecall.options.general import MentionOptions, PathOptions
@@ -21,12 +21,11 @@ SHARED = (RewritingOptions, PerplexityOptions, ContextOptions, MentionOptions, P
 
 
 @dataclass(kw_only=True)
-class Rewrite(DataAnalysis, name="rewrite"):
+class Rewrite(EditAnalysis, name="rewrite"):
     """Write each fact's rival into the weights, and score the edit."""
 
     takes = (EditedLayerOptions, *SHARED)
     prints = "intervals"
-    default_model = TRACING_MODEL
 
     save_model: str | None = option(
         None, "Write the edited model to this new folder, for transformers.", metavar="DIR", heading="Output"
@@ -43,12 +42,11 @@ class Rewrite(DataAnalysis, name="rewrite"):
 
 
 @dataclass(kw_only=True)
-class RewriteLayers(DataAnalysis, name="rewrite-layers"):
+class RewriteLayers(EditAnalysis, name="rewrite-layers"):
     """Rewrite each fact in each layer, and show the scores beside the facts' trace."""
 
     takes = (TriedLayersOptions, *SHARED)
     prints = "scores"
-    default_model = TRACING_MODEL
 
     def run(self) -> Results:
         facts, options = self.load_facts(), self.given(*self.takes) | self.running_options()

@@ -278,6 +278,14 @@ def test_score_edit_takes_a_second_model(folder, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["intervals"] == jsonable(expected.intervals)
 
 
+@pytest.mark.parametrize("line", ["rewrite", "rewrite-layers", "score-edit --after edited", "transplant"])
+def test_a_command_that_the_sample_cannot_serve_asks_for_data(line, capsys):
+    with pytest.raises(SystemExit):
+        parse(line.split())
+    assert "--data" in capsys.readouterr().err
+    assert parse([*line.split(), "--data", CONFLICTS])
+
+
 def test_help_groups_every_command_and_its_flags(capsys):
     assert sorted(name for names in QUESTIONS.values() for name in names) == sorted(COMMANDS)
     with pytest.raises(SystemExit, match="0"):
