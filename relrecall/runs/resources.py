@@ -14,6 +14,7 @@ from relrecall.errors import RelrecallError
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 RETRIES = 4
+NOTABLE_BYTES = 10**7
 log = logging.getLogger("relrecall")
 _OUT_OF_MEMORY = (
     "out of memory",
@@ -31,7 +32,10 @@ def readable_size(size: float) -> str:
 
 def announce(work: str, *, memory: int, device: torch.device, disk: int = 0, folder: Path = Path()) -> None:
     """Log the bytes that `work` will need, and refuse it now if it cannot fit."""
-    log.info("%s: about %s of working memory, %s of disk", work, readable_size(memory), readable_size(disk))
+    level = logging.INFO if memory + disk >= NOTABLE_BYTES else logging.DEBUG
+    log.log(
+        level, "%s: about %s of working memory, %s of disk", work, readable_size(memory), readable_size(disk)
+    )
     nearest_existing = next(place for place in (folder, *folder.parents) if place.exists())
     free_disk = shutil.disk_usage(nearest_existing).free
     if disk > free_disk:
