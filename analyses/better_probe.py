@@ -1,18 +1,9 @@
 """Beyond the paper: every probe on the same episodes, against the paper's on rescaled features."""
 
 import pandas as pd
-from common import folder, in_percent, keep, probing_flags, recall_of, subject_first
+from common import PROBES, folder, in_percent, keep, probing_flags, recall_of, subject_first
 
 import relrecall as rr
-
-PROBES = {
-    "adam-scaled": "att_h",
-    "adam": "att_h",
-    "ridge": "att_h",
-    "focus": "att_h",
-    "dense": "z",
-    "dense-focus": "z",
-}
 
 flags = probing_flags(__doc__, episodes=100, seeds=[42])
 first, both = subject_first(flags), recall_of(flags)
@@ -41,6 +32,6 @@ for task, (recall, n_way, k_shot) in tasks.items():
         rows.append(("accuracy", probe, task, result.accuracy, *result.interval))
         rows.append(("lead", probe, task, *result.difference(results["adam-scaled"])))
 table = pd.DataFrame(rows, columns=["measure", "probe", "task", "value", "low", "high"])
-texts = in_percent(table.set_index(["measure", "probe", "task"]), "value").unstack("task", sort=False)
-keep(flags, "better_probe", "Accuracy: %", texts.loc["accuracy"])
-keep(flags, "better_probe", "Lead: over adam-scaled, in points, paired", texts.loc["lead"])
+shares = in_percent(table, ["measure", "task", "probe"], "value")
+keep(flags, "better_probe", "Accuracy: %", shares.xs("accuracy"))
+keep(flags, "better_probe", "Lead: over adam-scaled, in points, paired", shares.xs("lead"))

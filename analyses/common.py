@@ -14,6 +14,14 @@ import relrecall as rr
 PUBLISHED = Path(__file__).parent.parent / "data" / "published"
 COUNTRIES = str(Path(__file__).parent.parent / "data" / "facts" / "countries.csv")
 BOOTSTRAPS = 1000
+PROBES = {  # each with the feature that it reads
+    "adam-scaled": "att_h",
+    "adam": "att_h",
+    "ridge": "att_h",
+    "focus": "att_h",
+    "dense": "z",
+    "dense-focus": "z",
+}
 
 
 def _parser(purpose: str | None, model: str, per_relation: int | None) -> argparse.ArgumentParser:
@@ -93,11 +101,14 @@ def support_and_unseen(flags: argparse.Namespace, support: int, unseen: int) -> 
     return recall[rank < support], recall[rank.between(support, support + unseen - 1)]
 
 
-def in_percent(table: pd.DataFrame, value: str) -> pd.Series:
-    """Each row's value with its interval, as "81.0 (76.2 to 85.1)"."""
-    return (100 * table[[value, "low", "high"]]).apply(
-        lambda row: "{:.1f} ({:.1f} to {:.1f})".format(*row), axis=1
-    )
+def under_protocol(flags: argparse.Namespace, name: str) -> str:
+    """Each probe and tie rule has a folder of its own, as one model is run under several."""
+    return f"{name}/{flags.probe}_{flags.ties}"
+
+
+def in_percent(table: pd.DataFrame, keys: list[str], value: str) -> pd.DataFrame:
+    """Each row's value and interval, by its `keys`."""
+    return 100 * table.set_index(keys)[[value, "low", "high"]]
 
 
 def resampled(
@@ -155,6 +166,8 @@ def folder(flags: argparse.Namespace, name: str) -> Path:
 
 def keep(flags: argparse.Namespace, name: str, title: str, table: pd.DataFrame) -> None:
     """Print a table, keep it beside the report as it was printed, and write it under any `--tables` as CSV."""
+    if table.columns.nlevels > 1:  # a CSV file has one header row
+        table = table.set_axis([" ".join(map(str, levels)) for levels in table.columns], axis=1)
     text = f"{title}\n{table.to_string(float_format='{:.4g}'.format)}\n"
     print(text)
     stem = title.partition(":")[0].lower().replace(" ", "_")

@@ -11,7 +11,7 @@ for feature, probe in (("att_h", flags.probe), ("z", "dense")):
     result = rr.few_shot(recall, controls=True, held_out=True, **options)
     result.report(folder(flags, f"controls/{probe}"))
     print(result)
-    controls = in_percent(result.controls.set_index("control"), "accuracy").to_frame("accuracy")
-    keep(flags, "controls", f"{probe} controls: %", controls)
-layers = in_percent(result.layers.set_index("layer"), "accuracy").to_frame("accuracy")
-keep(flags, "controls", "Layers: each alone, with dense on z", layers)
+    keep(flags, "controls", f"{probe} controls: %", in_percent(result.controls, ["control"], "accuracy"))
+keep(
+    flags, "controls", "Layers: each alone, with dense on z", in_percent(result.layers, ["layer"], "accuracy")
+)

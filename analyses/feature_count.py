@@ -12,15 +12,10 @@ grid = rr.few_shot_grid(
     n_features=[200, 1000, 3000, 5000],
     **episodes_of(flags) | {"ties": ["effect", "index"]},
 )
-grid.report(folder(flags, "feature_count"))
-keys = ["n_way", "k_shot", "n_features"]
-ours = in_percent(grid.cells.set_index([*keys, "ties"]), "accuracy").unstack("ties")
+name, keys = f"feature_count/{flags.probe}", ["n_way", "k_shot", "n_features"]
+grid.report(folder(flags, name))
+ours = in_percent(grid.cells, [*keys, "ties"], "accuracy").sort_index()
 paper = published("probing_accuracy").query("feature == 'att_h'").pivot_table("accuracy", keys, "model")
-keep(flags, "feature_count", "Accuracy: % by number of features and tie rule", ours.join(paper))
-gains = grid.differences.set_index(["n_features", "ties", "against", "n_way", "k_shot"])
-keep(
-    flags,
-    "feature_count",
-    "Differences: points, paired",
-    in_percent(gains, "difference").unstack(["n_way", "k_shot"]),
-)
+keep(flags, name, "Accuracy: % by number of features and tie rule", ours.join(paper, on=keys))
+gains = in_percent(grid.differences, [*keys, "ties", "against"], "difference")
+keep(flags, name, "Differences: points, paired", gains.sort_index())

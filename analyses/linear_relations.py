@@ -1,9 +1,10 @@
 """Linear relational embeddings of the factual relations; and are the linear ones those that probes read well?"""
 
 import pandas as pd
-from common import folder, keep, model_of, resampled, tracing_flags
+from common import folder, keep, mean_of, model_of, resampled, tracing_flags
 
 import relrecall as rr
+from relrecall.linear_maps.scores import GUESSED
 
 flags = tracing_flags(
     __doc__, data="relations", draws=3, most_facts=100, layer_step=1, n_query=10, causality=1
@@ -20,15 +21,21 @@ scores = rr.evaluate_lre(
     causality=bool(flags.causality),
 )
 scores.report(folder(flags, name))
-texts = scores.intervals.set_index(["relation", "metric"]).apply(
-    lambda row: "{:.2f} ({:.2f} to {:.2f})".format(*row), axis=1
-)
 keep(
     flags,
     name,
     "Metrics: on GPT-2 XL, the authors have 0.55 for prefix_faithfulness and 0.65 for causality",
-    texts.unstack(sort=False) if len(texts) else scores.relations,
+    scores.intervals,
 )
+if len(scores.facts):
+    varied = scores.relations[scores.relations["most_common"] < GUESSED]
+    lead = mean_of(varied["faithfulness"] - varied["translation"])
+    keep(
+        flags,
+        name,
+        "Lead: of the map over a translation, on relations with varied objects",
+        pd.DataFrame([lead]),
+    )
 keep(flags, name, "Known: facts of each relation", scores.relations[["relation", "asked", "known", "status"]])
 
 # On templates that it has seen, a probe would only have to recognise the wording.

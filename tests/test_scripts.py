@@ -54,8 +54,11 @@ def test_an_analysis_writes_its_report_and_tables(
         flags = ["--threshold", "-1", *OF_COUNTRIES[name]]
     elif "tracing_flags" in script.read_text():
         flags = ["--data", "sample", "--per-relation", "2", "--threshold", "-1"]
-        flags += ["--per-relation", "8"] if name == "circuits" else []  # it needs so many subjects
+        flags += (
+            ["--per-relation", "8"] if name in ("circuits", "capital") else []
+        )  # these need so many subjects
         flags += ["--per-relation", "4"] if name == "mending" else []
+        flags += ["--seeds", "3", "--facts", "3"] if name == "draws" else []
         flags += ["--data", two_facts_each] if name == "subject_control" else []
     else:
         flags = ["--data", ten_relations, "--episodes", "2", "--seed", "1"]
