@@ -147,7 +147,7 @@ class Scores(Result):
             "means": self.means,
             "unedited": self.unedited,
             "questions": self.questions,
-            "variants": self._keys.assign(edits=list(self.variants.values())),
+            "variants": self._edits,
         }
 
     def page(self) -> Page:
@@ -188,11 +188,15 @@ class Scores(Result):
             means.drop(columns=repeated).dropna(axis=1, how="all"),
             caption="The means that are drawn, and the mean probability.",
         )
-        yield Table(self.tables()["variants"].drop(columns=repeated), folded_under="Each variant's edits")
+        yield Table(self._edits.drop(columns=repeated), folded_under="Each variant's edits")
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self.questions), 'question')}, {counted(len(self.variants), 'variant')}"
         return f"Scores({sizes}. {self._finding})"
+
+    @property
+    def _edits(self) -> pd.DataFrame:
+        return self._keys.assign(edits=list(self.variants.values()))
 
     @property
     def _keys(self) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
+from scipy import sparse, special, stats
 
 from relrecall.errors import RelrecallError
 
@@ -26,6 +26,8 @@ class Interval(NamedTuple):
 
 NORMAL_QUANTILE = float(stats.norm.ppf(0.975))
 UNDEFINED = Interval(math.nan, math.nan)
+Bounds = tuple[float, float]
+UNBOUNDED, OF_A_PROBABILITY, OF_A_GAIN = (-math.inf, math.inf), (0, 1), (-1, 1)
 
 
 def standard_error(values: Any) -> float:
@@ -113,7 +115,12 @@ def _labels(clusters: Any, values: Any) -> list[Any]:
 
 
 def clustered_mean(
-    values: Any, clusters: Sequence[Any] = (), weights: Any = None, *, is_share: bool = False
+    values: Any,
+    clusters: Sequence[Any] = (),
+    weights: Any = None,
+    *,
+    is_share: bool = False,
+    bounds: Bounds = UNBOUNDED,
 ) -> Mean:
     """The mean over the first axis, without NaNs, and its 95% interval.
 
@@ -126,6 +133,7 @@ def clustered_mean(
         clusters: For each way of clustering, each observation's label. The ways' squared reaches add up.
         weights: Each observation's weight.
         is_share: Whether values lie from 0 to 1. The interval is then Wilson's, which has width even if none vary.
+        bounds: The least and the most that the mean can be. The interval is cut there.
     """
     values = np.asarray(values, dtype=float)
     shape, values = values.shape[1:], values.reshape(len(values), math.prod(values.shape[1:]))
@@ -141,6 +149,7 @@ def clustered_mean(
             trials = np.fmin(ways[0][1], mean * (1 - mean) * (NORMAL_QUANTILE / reach) ** 2)
             trials = np.where(np.isnan(reach), np.nan, np.where(trials > 0, trials, ways[0][1]))
             low, high = _wilson(mean, trials, NORMAL_QUANTILE)
+    low, high = np.clip([low, high], *bounds)
     return Mean(*(part.reshape(shape) for part in (mean, low, high, (counted > 0).sum(0))))
 
 
@@ -155,20 +164,22 @@ def paired_mean(differences: Any, clusters: Sequence[Any], *, is_share: bool = F
         return mean
     sizes = np.array(list(Counter(clusters).values()))
     weights = [*np.ones(sizes.sum()), *[(sizes**2).sum() / sizes.sum()] * 2]  # the size of a fact's cluster
-    widened = clustered_mean([*differences, -1, 1], [[*clusters, object(), object()]], weights)
-    return mean._replace(
-        low=np.fmin(widened.low, mean.value).clip(-1), high=np.fmax(widened.high, mean.value).clip(max=1)
+    widened = clustered_mean(
+        [*differences, -1, 1], [[*clusters, object(), object()]], weights, bounds=OF_A_GAIN
     )
+    return mean._replace(low=np.fmin(widened.low, mean.value), high=np.fmax(widened.high, mean.value))
 
 
 def _squared_reach(shares: np.ndarray, deviations: np.ndarray, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """The interval's squared half-width under one clustering, and how many equal clusters those are worth."""
-    codes, _ = pd.factorize(pd.Series(list(labels), dtype=object), use_na_sentinel=False)
-    sizes, totals = (pd.DataFrame(part).groupby(codes).sum().to_numpy() for part in (shares, deviations))
+    codes, names = pd.factorize(pd.Series(list(labels), dtype=object), use_na_sentinel=False)
+    rows = np.arange(len(codes) + 1)
+    members = sparse.csc_array((np.ones(len(codes)), codes, rows), shape=(len(names), len(codes)))
+    sizes, totals = members @ np.nan_to_num(shares), members @ np.nan_to_num(deviations)
     variance = (totals**2 / (1 - sizes)).sum(0)  # a large cluster pulls the mean towards itself
     worth = 1 / (sizes**2).sum(0)
     freedom = np.where((sizes > 0).sum(0) > 1, np.maximum(worth - 1, 1), np.nan)
-    return variance * stats.t.ppf(0.975, freedom) ** 2, worth
+    return variance * special.stdtrit(freedom, 0.975) ** 2, worth
 
 
 def clustered_ratio(above: Any, below: Any, clusters: Sequence[Any] = ()) -> tuple[float, float, float]:
@@ -207,24 +218,33 @@ def mean_intervals(
     clusters: Sequence[Any] = (),
     *,
     is_share: bool = False,
+    bounds: Bounds = UNBOUNDED,
 ) -> pd.DataFrame:
     """Each group's mean of `value`, its `count`, and `clustered_mean`'s interval from `low` to `high`."""
     labels = [np.asarray(pd.Series(list(way), dtype=object)) for way in clusters]
     rows = []
     for key, group in table.reset_index(drop=True).groupby(list(by), sort=False):
-        mean = clustered_mean(group[value], [way[group.index] for way in labels], is_share=is_share)
+        mean = clustered_mean(
+            group[value], [way[group.index] for way in labels], is_share=is_share, bounds=bounds
+        )
         rows.append((*key, float(mean.value), int(mean.observations), float(mean.low), float(mean.high)))
     return pd.DataFrame(rows, columns=[*by, value, "count", "low", "high"])
 
 
 def mean_over_first_axis(
-    values: Any, name: str, weights: Any = None, *, clusters: Sequence[Any] = (), **axes: Sequence[Any] | None
+    values: Any,
+    name: str,
+    weights: Any = None,
+    *,
+    clusters: Sequence[Any] = (),
+    bounds: Bounds = UNBOUNDED,
+    **axes: Sequence[Any] | None,
 ) -> pd.DataFrame:
     """`clustered_mean` as a table with the columns `name`, `low` and `high`.
 
     It has a row for each cell of the other `axes`, which are given with their labels or None.
     """
-    mean = clustered_mean(values, clusters, weights)
+    mean = clustered_mean(values, clusters, weights, bounds=bounds)
     labels = [
         range(size) if given is None else given
         for size, given in zip(mean.value.shape, axes.values(), strict=True)
@@ -266,6 +286,11 @@ def with_interval(value: float, interval: tuple[float, float], style: str) -> st
     """Such as "81.0% (76.2% to 85.1%)"."""
     low, high = interval
     return if_defined(value, style) + ("" if math.isnan(low) else f" ({low:{style}} to {high:{style}})")
+
+
+def titled_with_interval(title: str, table: pd.DataFrame) -> str:
+    """An axis's title, which names the error bars if the table gives any."""
+    return f"{title}, 95% interval" if table["high"].notna().any() else title
 
 
 def with_error(value: float, error: float, style: str) -> str:

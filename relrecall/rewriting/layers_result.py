@@ -54,7 +54,7 @@ class RewritingByLayer(Result):
     @property
     def best_layer(self) -> int:
         """Of the layers that wreck fewest models, that with the highest score; among equals, with the least drift."""
-        return int(self._leaders.sort_values(["drift", "perplexity_ratio"])["layer"].iloc[0])
+        return int(_leaders(self.scores).index[0])
 
     @property
     def curves(self) -> pd.DataFrame:
@@ -176,22 +176,22 @@ class RewritingByLayer(Result):
             )
 
     @property
-    def _leaders(self) -> pd.DataFrame:
-        """The rows of `scores` that tie for the best, by the measures that there are."""
-        scores = self.scores
-        scores = scores[scores["wrecked"] == scores["wrecked"].min()]
-        means = (1 / (1 / scores[list(MEASURES)]).mean(axis=1)).round(9)
-        return scores[means == means.max()]
-
-    @property
     def _finding(self) -> str:
-        leaders = self._leaders.set_index("layer")
-        best = leaders.loc[self.best_layer, [*MEASURES, "score"]].dropna()
+        scores = self.scores
+        leaders = _leaders(scores)
+        best = leaders[[*MEASURES, "score"]].iloc[0].dropna()
         sizes = listed([f"{name} {value:.1%}" for name, value in best.items()])
-        among = " among those that wreck fewest models" if self.scores["wrecked"].nunique() > 1 else ""
+        among = " among those that wreck fewest models" if scores["wrecked"].nunique() > 1 else ""
         if len(leaders) == 1:
-            return f"Layer {self.best_layer} does best{among}, with {sizes}."
+            return f"Layer {best.name} does best{among}, with {sizes}."
         return (
             f"{describe_layers(leaders.index).capitalize()} tie for the best{among}. Of those, layer "
-            f"{self.best_layer} disturbs other text least, with {sizes}."
+            f"{best.name} disturbs other text least, with {sizes}."
         )
+
+
+def _leaders(scores: pd.DataFrame) -> pd.DataFrame:
+    """The layers that tie for the best, by the measures that there are. The least disturbing is first."""
+    scores = scores[scores["wrecked"] == scores["wrecked"].min()].set_index("layer")
+    means = (1 / (1 / scores[list(MEASURES)]).mean(axis=1)).round(9)
+    return scores[means == means.max()].sort_values(["drift", "perplexity_ratio"])

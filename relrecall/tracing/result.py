@@ -14,7 +14,7 @@ from relrecall.network.runner import Runner
 from relrecall.questions.question import Question
 from relrecall.results.archive import register
 from relrecall.results.hybrids import existing_heads
-from relrecall.results.intervals import standard_error, with_error
+from relrecall.results.intervals import OF_A_GAIN, UNBOUNDED, Bounds, standard_error, with_error
 from relrecall.results.peaks import HEAD_NAMES, Peak, in_cells, name_tokens, outlined
 from relrecall.results.phrases import decimals, describe_framing, describe_model, framing_in_brackets
 from relrecall.results.result import Page, Result
@@ -321,6 +321,11 @@ def effect_blocks(result: Trace) -> Page:
         " Noise also destroys an answer that every subject gets: swap= tests for that." if is_untested else ""
     )
     yield Note(result.verdict + advice, warning=not result.recalled)
+
+
+def effect_bounds(measure: str) -> Bounds:
+    """The values that an indirect effect can take."""
+    return OF_A_GAIN if measure == "probability" else UNBOUNDED
 
 
 def effect_maps(traces: Sequence[Trace], labels: Sequence[str] = (), *, at_subject: bool = False) -> HeatMaps:

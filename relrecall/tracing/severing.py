@@ -10,7 +10,7 @@ from torch import Tensor
 from relrecall.results.intervals import mean_over_first_axis
 from relrecall.results.phrases import framing_in_brackets
 from relrecall.tracing.phrases import OWN_BASELINE
-from relrecall.tracing.result import MEASURE_WORDS, Trace, effect_maps
+from relrecall.tracing.result import MEASURE_WORDS, Trace, effect_bounds, effect_maps
 from relrecall.tracing.studies.averages import AT_SUBJECT, ROLES
 from relrecall.tracing.studies.known_result import KnownFacts, mean_maps, traced_clusters
 from relrecall.views.blocks import Curves, HeatMaps
@@ -31,7 +31,9 @@ def severed_curves(results: Mapping[str, Trace | KnownFacts]) -> list[Curves]:
     for name, result in results.items():
         effects, clusters = _at_subject(result)
         tables.append(
-            mean_over_first_axis(effects, "effect", clusters=clusters, layer=None).assign(trace=name)
+            mean_over_first_axis(
+                effects, "effect", clusters=clusters, bounds=effect_bounds(result.measure), layer=None
+            ).assign(trace=name)
         )
     over = "draws of noise" if isinstance(first, Trace) else "facts"
     bars = f" Bars are 95% intervals over {len(effects):,} {over}." if len(effects) > 1 else ""

@@ -9,7 +9,9 @@ from tiny import assert_near
 
 import relrecall as rr
 from relrecall.tracing import trace as entry_points
+from relrecall.tracing.restoring.restoration import Restoration
 from relrecall.tracing.severing import severed_curves
+from relrecall.tracing.studies.averages import Averages
 from relrecall.views.blocks import HeatMaps
 
 ROWS = [
@@ -119,6 +121,14 @@ def test_a_prompts_severed_curves_have_intervals_over_its_draws(model):
     severed = curves.frame.query("trace == 'mlp'")
     reach = 12.7062 * traces["mlp"].indirect_effect_error[0]  # Student's t, for two draws
     assert_near(torch.tensor((severed["high"] - severed["effect"]).tolist()), reach, 1e-3)
+
+
+def test_an_interval_of_an_effect_on_a_probability_stays_within_what_it_can_be(model):
+    trace = rr.trace(model, **PROMPT, token="subject")
+    traces = [replace(trace, restored_samples=trace.restored_samples + effect) for effect in (0, 0.5)]
+    averages = Averages()
+    averages.add("noise", Restoration("resid", 1, "subject"), traces, clusters=())  # Student's t reaches 3.2
+    assert averages.maps[["low", "high"]].to_numpy().tolist() == [[-1, 1]] * model.n_layers
 
 
 def test_the_first_figure_of_facts_is_their_map(model):

@@ -10,7 +10,7 @@ from torch import Tensor
 from relrecall.datasets.facts import SPANS
 from relrecall.flow.phrases import describe_question, describe_setting, name_span, over_facts, what_is_read
 from relrecall.plurals import counted
-from relrecall.results.intervals import clustered_mean, fact_clusters
+from relrecall.results.intervals import OF_A_PROBABILITY, UNBOUNDED, clustered_mean, fact_clusters
 from relrecall.results.peaks import HEAD_NAMES, Peak, leaders
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import AttentionView, Bars, Lead, Map, Note, Table
@@ -50,11 +50,12 @@ class Head(Result):
     def spans(self) -> pd.DataFrame:
         """By `span`: the mean `attention` on it and `effect` from it, with 95% intervals such as `effect_low`."""
         table = pd.DataFrame({"span": [span for span in SPANS if f"attention_{span}" in self.facts]})
-        for name, prefix in (("attention", "attention"), ("effect", "from")):
+        for name, prefix, bounds in (
+            ("attention", "attention", OF_A_PROBABILITY),
+            ("effect", "from", UNBOUNDED),
+        ):
             values = self.facts.reindex(columns=[f"{prefix}_{span}" for span in table["span"]])
-            mean = clustered_mean(values, fact_clusters(self.facts))
-            if name == "attention":
-                mean = mean._replace(low=mean.low.clip(0), high=mean.high.clip(max=1))
+            mean = clustered_mean(values, fact_clusters(self.facts), bounds=bounds)
             if f"{prefix}_last" in self.facts:
                 table = table.assign(**{name: mean.value, f"{name}_low": mean.low, f"{name}_high": mean.high})
         return table

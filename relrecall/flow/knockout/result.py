@@ -109,9 +109,15 @@ class Knockout(Result):
     def _means(self, changes: dict[str, Tensor], probability: str) -> pd.DataFrame:
         values, weights = torch.stack(list(changes.values()), dim=1), self._weights(probability)
         table = mean_over_first_axis(
-            values, "change", weights, clusters=fact_clusters(self.facts), group=list(changes), layer=None
+            values,
+            "change",
+            weights,
+            clusters=fact_clusters(self.facts),
+            bounds=(-1, torch.inf),
+            group=list(changes),
+            layer=None,
         )
-        return table.assign(low=table["low"].clip(lower=-1), count=(~values.isnan()).sum(0).flatten().numpy())
+        return table.assign(count=(~values.isnan()).sum(0).flatten().numpy())
 
 
 def costs(result: Knockout) -> dict[str, Peak]:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from relrecall.plurals import counted
-from relrecall.results.intervals import if_defined, with_interval
+from relrecall.results.intervals import if_defined, titled_with_interval, with_interval
 from relrecall.results.phrases import describe_model
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
@@ -63,7 +63,7 @@ class Ablation(Result):
             by="ablated",
             title="Does the model use these heads?",
             x_title="heads ablated",
-            y_title="fall in log p(object)" + (", 95% interval" if self.curves["high"].notna().any() else ""),
+            y_title=titled_with_interval("fall in log p(object)", self.curves),
             x_ticks=self.settings["counts"],
             log_x=True,
             caption=f"Random heads come from the same layers{matched}. "

@@ -31,7 +31,7 @@ from relrecall.probing.explaining.probe import (
     warn_of_other_wording,
 )
 from relrecall.probing.fitting.classifier import Classifier
-from relrecall.results.intervals import mean_intervals
+from relrecall.results.intervals import mean_intervals, titled_with_interval
 from relrecall.results.phrases import describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.runs.progress import progress
@@ -70,7 +70,7 @@ class Faithfulness(Result):
             title="Which attribution is faithful?",
             x_title="tokens blocked",
             x_ticks=self.curves["blocked"].unique().tolist(),
-            y_title="probe's margin" + (", 95% interval" if self.curves["high"].notna().any() else ""),
+            y_title=titled_with_interval("probe's margin", self.curves),
             caption="The faster a curve falls, the better that method finds the tokens that the probe needs.",
         )
         yield Heading("How much further TokenScore lowers the margin")

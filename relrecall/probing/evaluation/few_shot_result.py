@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from relrecall.probing.evaluation.episodic import Episodic
-from relrecall.results.intervals import with_interval
+from relrecall.results.intervals import titled_with_interval, with_interval
 from relrecall.results.result import Page
 from relrecall.views.blocks import Curves, Histograms
 
@@ -70,7 +70,7 @@ class FewShot(Episodic):
                 x="layer",
                 y="accuracy",
                 title="A probe on each layer alone",
-                y_title="accuracy" + (", 95% interval" if self.layers["high"].notna().any() else ""),
+                y_title=titled_with_interval("accuracy", self.layers),
                 caption="The higher a point, the more that layer alone says about the relation.",
             )
         yield from self._error_blocks("The most confident errors", self.errors())

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from relrecall.probing.evaluation.episodic import describe_episodes
+from relrecall.results.intervals import titled_with_interval
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Table
 
@@ -58,7 +59,7 @@ class Grid(Result):
             errors={title: (cells["low"], cells["high"]) for title, cells in groups.items()},
             title="Few-shot accuracy",
             x_title=along,
-            y_title="accuracy" + (", 95% interval" if self.cells["high"].notna().any() else ""),
+            y_title=titled_with_interval("accuracy", self.cells),
             caption="All settings share their episodes, so two may differ reliably even where their bars overlap.",
         )
         yield Table(self.cells.dropna(axis=1, how="all"), rows=64)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from relrecall.results.intervals import clustered_mean, mean_over_first_axis
 from relrecall.tracing.restoring.restoration import SUBJECT, Restoration
-from relrecall.tracing.result import Trace
+from relrecall.tracing.result import Trace, effect_bounds
 
 AT_SUBJECT = "last subject token"
 ROLES = (
@@ -45,10 +45,13 @@ class Averages:
     ) -> None:
         if not traces:
             return
+        bounds = effect_bounds(traces[0].measure)
         if restoration.kind == "head":
             effects = torch.stack([trace.indirect_effect for trace in traces])
             self._heads.append(
-                mean_over_first_axis(effects, "indirect_effect", clusters=clusters, layer=None, head=None)
+                mean_over_first_axis(
+                    effects, "indirect_effect", clusters=clusters, bounds=bounds, layer=None, head=None
+                )
             )
             self._heads[-1].insert(0, "corruption", corruption)
         else:
@@ -58,7 +61,7 @@ class Averages:
             effects = sums / counts[..., None]
             for number, role in enumerate(ROLES):
                 if n_tokens := int(counts[:, number].sum()):
-                    mean = clustered_mean(effects[:, number], clusters, counts[:, number])
+                    mean = clustered_mean(effects[:, number], clusters, counts[:, number], bounds=bounds)
                     key = (corruption, restoration.kind, restoration.window, role)
                     self._cells += [
                         (*key, layer, value, n_tokens, low, high)

@@ -183,8 +183,7 @@ def _similarities(tables: Mapping[str, pd.DataFrame], name: MetricName, subjects
         "only if the two groups lie apart.",
     )
     if len(tables["fact_similarity"]):
-        means = findings.similarity_by_length(tables["fact_similarity"], subjects)
-        means[["low", "high"]] = means[["low", "high"]].clip(*METRICS[name].bounds)
+        means = findings.similarity_by_length(tables["fact_similarity"], subjects, METRICS[name].bounds)
         yield Curves(
             means.assign(facts=means["same_fact"].map({True: "same fact", False: "different facts"})),
             x="subject_tokens",

@@ -102,6 +102,5 @@ def control_overview(controls: pd.DataFrame, metric: MetricName) -> pd.DataFrame
         ],
         columns=["comparison", "auroc", "auroc_low", "auroc_high"],
     )
-    means = mean_intervals(controls, ["comparison"], "similarity")
-    means[["low", "high"]] = means[["low", "high"]].clip(*METRICS[metric].bounds)
+    means = mean_intervals(controls, ["comparison"], "similarity", bounds=METRICS[metric].bounds)
     return means.merge(aurocs, how="left")

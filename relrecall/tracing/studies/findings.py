@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from relrecall.results.intervals import mean_intervals
+from relrecall.results.intervals import UNBOUNDED, Bounds, mean_intervals
 from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import Similarities, subject_map
 
@@ -152,7 +152,9 @@ def draw_comparisons(traces: Mapping[TraceKey, Trace], seed: int, *, one_partner
     return table.assign(same_fact=table.index < len(same), subject_tokens=lengths[table["first"]])
 
 
-def similarity_by_length(compared: pd.DataFrame, subjects: Sequence[str]) -> pd.DataFrame:
+def similarity_by_length(
+    compared: pd.DataFrame, subjects: Sequence[str], bounds: Bounds = UNBOUNDED
+) -> pd.DataFrame:
     """The means of `fact_similarity`, with 95% intervals over the `subjects` of the traces.
 
     A comparison of different facts rests on two subjects, so it stands in the cluster of each. A subject moves the
@@ -163,7 +165,9 @@ def similarity_by_length(compared: pd.DataFrame, subjects: Sequence[str]) -> pd.
     )
     by, tables = ["same_fact", "subject_tokens"], []
     for (is_same, _), rows in both.groupby(by):
-        mean = mean_intervals(rows, by, "similarity", [rows["subject"]] * (1 if is_same else 4))
+        mean = mean_intervals(
+            rows, by, "similarity", [rows["subject"]] * (1 if is_same else 4), bounds=bounds
+        )
         if not is_same and rows["subject"].nunique() < FEWEST_COMPARED:
             mean[["low", "high"]] = np.nan
         tables.append(mean.drop(columns="count"))

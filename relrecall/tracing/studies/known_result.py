@@ -9,7 +9,7 @@ from torch import Tensor
 
 from relrecall.plurals import counted
 from relrecall.results.hybrids import head_map
-from relrecall.results.intervals import fact_clusters, mean_over_first_axis, with_interval
+from relrecall.results.intervals import OF_A_GAIN, fact_clusters, mean_over_first_axis, with_interval
 from relrecall.results.peaks import HEAD_NAMES, Peak, outlined
 from relrecall.results.phrases import (
     decimals,
@@ -133,7 +133,9 @@ def describe_gated(result: KnownFacts) -> str:
             f"{the_gate(threshold)}."
         )
         return text if n_traced else f"{text} It was not traced."
-    (mean,) = mean_over_first_axis(effects, "mean", clusters=fact_clusters(facts)).itertuples()
+    (mean,) = mean_over_first_axis(
+        effects, "mean", clusters=fact_clusters(facts), bounds=OF_A_GAIN
+    ).itertuples()
     text = (
         f"The mean total effect is {with_interval(mean.mean, (mean.low, mean.high), decimals(mean.mean))}, and "
         f"{share_of(n_passing, len(facts))} reach {the_gate(threshold)}."

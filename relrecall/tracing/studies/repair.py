@@ -28,7 +28,7 @@ from relrecall.questions.head_sets import all_heads
 from relrecall.questions.question import Question
 from relrecall.questions.resuming import Run
 from relrecall.questions.targets import Target, with_target
-from relrecall.results.intervals import clustered_mean
+from relrecall.results.intervals import OF_A_GAIN, clustered_mean
 from relrecall.results.phrases import describe_model
 from relrecall.runs.jobs import Client
 from relrecall.tracing.restoring.restoration import KINDS
@@ -130,7 +130,7 @@ class _Gains(NamedTuple):
 
     def means(self, facts: pd.Series) -> pd.DataFrame:
         """Each variant's mean gain over the pairs in the index of `facts`. The pairs of one fact are a cluster."""
-        gain = clustered_mean(self.gain.loc[facts.index], [facts])
+        gain = clustered_mean(self.gain.loc[facts.index], [facts], bounds=OF_A_GAIN)
         restored = self.is_top.loc[facts.index].mean()
         return self.variants.assign(
             gain=gain.value, count=gain.observations, low=gain.low, high=gain.high, restored=restored

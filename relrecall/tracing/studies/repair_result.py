@@ -7,6 +7,7 @@ import pandas as pd
 
 from relrecall.plurals import counted
 from relrecall.results.hybrids import head_map
+from relrecall.results.intervals import titled_with_interval
 from relrecall.results.phrases import describe_model, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Heading, HeatMaps, Lead, Table
@@ -61,7 +62,7 @@ class Repair(Result):
             y="gain",
             by="kind",
             title=title,
-            y_title="gain in p(target)" + (", 95% interval" if self.layers["high"].notna().any() else ""),
+            y_title=titled_with_interval("gain in p(target)", self.layers),
             caption="Where a curve rises, that state holds what the paraphrase lacks.",
         )
         heads = head_map(self.heads, "gain")
