@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from plotly.offline import get_plotlyjs
 
 import relrecall as rr
-from relrecall.views.blocks import Bars, Curves, HeatMaps, Histograms, Map
+from relrecall.views.blocks import Bars, Curves, HeatMaps, Histograms, Map, Table
 from relrecall.views.charts import draw
 from relrecall.views.layout import caption_of
 from relrecall.views.markup import CIRCUITSVIS_BUNDLE
@@ -109,6 +109,12 @@ def test_a_picture_sets_error_bars_apart_and_leaves_plain_lines_alone(places, lo
     true, (left, right) = drawn(frame.drop(columns="high")), drawn(frame)
     assert true.tolist() == 2 * [places if log_x else [0, 1, 2]]
     assert (left < true[0]).all() and (true[0] < right).all() and (right[:-1] < left[1:]).all()
+
+
+def test_a_grid_shows_no_count_of_features_for_a_probe_that_reads_them_all(recall):
+    grid = rr.few_shot_grid(recall, probe=["ridge", "dense"], episodes=2, n_features=5)
+    cells, differences = (block.frame for block in grid.page() if isinstance(block, Table))
+    assert list(cells["n_features"]) == [5, "all"] and list(differences["n_features"]) == ["all"]
 
 
 def test_a_grids_bars_are_its_cells(recall):

@@ -62,11 +62,17 @@ class Grid(Result):
             y_title=titled_with_interval("accuracy", self.cells),
             caption="All settings share their episodes, so two may differ reliably even where their bars overlap.",
         )
-        yield Table(self.cells.dropna(axis=1, how="all"), rows=64)
+        yield Table(self._shown(self.cells), rows=64)
         if len(self.differences):
             yield Heading("Differences in accuracy, with paired 95% intervals")
-            yield Table(self.differences, rows=64)
+            yield Table(self._shown(self.differences), rows=64)
 
     def __repr__(self) -> str:
-        cells = self.cells.dropna(axis=1, how="all").to_string(index=False, max_rows=40, float_format="%.3f")
+        cells = self._shown(self.cells).to_string(index=False, max_rows=40, float_format="%.3f")
         return f"Grid({self.settings['model']})\n{cells}"
+
+    @staticmethod
+    def _shown(table: pd.DataFrame) -> pd.DataFrame:
+        """A dense probe reads every feature, whatever count the other probes select."""
+        counts = table["n_features"].astype(object).mask(table["probe"].str.startswith("dense"), "all")
+        return table.assign(n_features=counts).dropna(axis=1, how="all")
