@@ -9,7 +9,7 @@ HOOKED_TESTS := $(addprefix tests/,$(addsuffix .py, \
 	flow/test_lens_and_direct_effects experiments/test_ask \
 	knowledge_scores/test_knowledge linear_maps/test_lre questions/test_asking))
 
-.PHONY: setup demo test test-slow test-hooked lint docs notebooks wheel benchmarks gpu-check
+.PHONY: setup demo test test-real test-slow test-hooked lint docs notebooks wheel benchmarks gpu-check
 
 setup: $(VENV)/.installed
 
@@ -28,7 +28,10 @@ demo: setup
 	$(VENV)/bin/relrecall demo
 
 test: setup
-	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(VENV)/bin/pytest -q -m "not slow" -n $(WORKERS) --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 NUMBA_NUM_THREADS=1 $(VENV)/bin/pytest -q -m "not slow and not real" -n $(WORKERS) --maxprocesses 4 --dist loadfile
+
+test-real: setup
+	$(VENV)/bin/pytest -q -m "real and not slow"
 
 test-slow: setup
 	$(VENV)/bin/pytest -q -m slow

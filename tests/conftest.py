@@ -26,8 +26,18 @@ HOOKED = version("transformer-lens").startswith("3.")
 needs_data = pytest.mark.skipif(not DATA, reason="RELRECALL_DATA_DIR is not set")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks through all that torch and transformers imported
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"gpt2", "smol"} & set(item.fixturenames) or needs_data.mark in item.iter_markers():
+            item.add_marker("real")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Loading a model collects garbage, which would walk through all that was imported and all earlier fixtures."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

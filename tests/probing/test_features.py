@@ -60,6 +60,7 @@ def test_features_equal_plain_hooks(architecture, style, bos):
             assert_close(mlp[row, layer], seen[hf_part(block, *DOWN)][0, -1], **CLOSE)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("name", ["gpt2", "smol"])
 def test_att_h_equals_plain_hooks_on_real_models(name, request):
     model = request.getfixturevalue(name)
