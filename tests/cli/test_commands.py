@@ -240,9 +240,6 @@ CASES = {
 )
 def test_each_command_prints_and_saves_what_the_library_gives(command, folder, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "relrecall.views.markup._pictures", lambda block: {}
-    )  # test_saving.py draws each kind's
     flags, in_python, further = CASES[command]
     expected = in_python(rr.load_model(folder))
     assert main([command, "--model", folder, "--json", "--out", "out", *flags]) == 0

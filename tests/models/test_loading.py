@@ -153,6 +153,7 @@ def test_the_fast_product_equals_float64(weight, monkeypatch):
     monkeypatch.setattr(
         "relrecall.network.running.kernels._is_onednn_faster", torch.backends.mkldnn.is_available
     )
+    monkeypatch.setattr("relrecall.network.running.kernels.FEWEST_WEIGHTS", 0)
     x, bias = torch.randn(3, 7, 24), torch.randn(40)
     assert_close(
         linear(x, weight, bias).double(), x.double() @ weight.double().T + bias, atol=1e-5, rtol=1e-5

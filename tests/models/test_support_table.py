@@ -279,8 +279,12 @@ bare_model = functools.lru_cache(maxsize=1)(Bare)
 
 
 @pytest.mark.parametrize("cell", COLUMNS.values())
-@pytest.mark.parametrize("architecture", ROWS)
-def test_a_cell(architecture, cell):
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in MORE_ARCHITECTURES)) for name in ROWS],
+)
+def test_a_cell(architecture, cell, monkeypatch):
+    monkeypatch.setattr("relrecall.network.running.kernels.FEWEST_WEIGHTS", 0)  # as at a real model's size
     model, bare, (_, refused) = tiny_model(architecture), bare_model(architecture), ROWS[architecture]
     if cell in refused:
         with pytest.raises(rr.RelrecallError, match=refused[cell]):

@@ -1,5 +1,7 @@
 """Selection and the probes, against scikit-learn and autograd."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -102,22 +104,19 @@ def test_counting_with_its_bound_equals_scoring_everything(counts, seed, grain, 
     )
 
 
-@pytest.mark.parametrize("ties", ["effect", "index"])
 @pytest.mark.parametrize("shots", [1, 3])
-def test_ranking_follows_ap_then_the_tie_rule_in_any_chunks(ties, shots):
+def test_ranking_follows_ap_then_the_tie_rule_in_any_chunks(shots):
     x, labels = planted([shots] * 4, 700)
     x[:, 5], x[:, 9] = 1.0, x[:, 600]
-    values, expected = x.double().numpy(), []
+    values, expected = x.double().numpy(), {"effect": [], "index": []}
     for label in range(4):
         own = labels.numpy() == label
-        effect = (
-            (values[own].mean(0) - values.mean(0)) / np.maximum(values.std(0), 1e-30) * (ties == "effect")
-        )
+        effect = (values[own].mean(0) - values.mean(0)) / np.maximum(values.std(0), 1e-30)
         ap = [round(average_precision_score(own, column), 9) for column in values.T]
-        expected.append(sorted(range(700), key=lambda f: (-ap[f], -effect[f], f))[:250])
-    for best in (HeapTopK, TopK):
-        for step in (37, 350):
-            assert ranked(best, x, [shots] * 4, 250, ties, step).tolist() == expected
+        expected["effect"].append(sorted(range(700), key=lambda f: (-ap[f], -effect[f], f))[:250])
+        expected["index"].append(sorted(range(700), key=lambda f: (-ap[f], f))[:250])
+    for best, step, ties in itertools.product((HeapTopK, TopK), (37, 350), expected):
+        assert ranked(best, x, [shots] * 4, 250, ties, step).tolist() == expected[ties]
 
 
 @pytest.mark.parametrize("counts", [[5] * 5, [2, 3], [1] * 16])

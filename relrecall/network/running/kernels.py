@@ -19,6 +19,7 @@ from torch.nn import functional
 from relrecall.runs.threads import Undo
 
 Forwards = dict[nn.Module, Callable[..., Any]]
+FEWEST_WEIGHTS = 2**16  # below which oneDNN gains nothing, though it compiles a kernel for each new shape
 
 
 @functools.cache
@@ -39,7 +40,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if not is_float32_on_cpu or weight.requires_grad:
             return functional.linear(x, weight, bias)
         return _Product.apply(x, weight) if bias is None else _Product.apply(x, weight) + bias
-    if is_float32_on_cpu and _is_onednn_faster() and torch.backends.mkldnn.enabled:
+    is_large = weight.numel() >= FEWEST_WEIGHTS
+    if is_float32_on_cpu and is_large and _is_onednn_faster() and torch.backends.mkldnn.enabled:
         # oneDNN reads either layout, and a copy that keeps the layout is several times faster.
         weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
