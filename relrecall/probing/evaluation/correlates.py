@@ -18,7 +18,7 @@ from relrecall.options.probing import WikidataOptions
 from relrecall.plurals import counted
 from relrecall.probing.evaluation.relations import RelationScores
 from relrecall.results.intervals import spearman_interval, with_interval
-from relrecall.results.phrases import describe_model
+from relrecall.results.phrases import describe_model, listed
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Cloud, Lead, Note, Scatters, Table
 
@@ -89,9 +89,12 @@ class Correlates(Result):
             names=names,
             title="What predicts a relation's precision",
             y_title="precision",
-            caption="Each point is a relation. A title's brackets hold the 95% interval of its rank correlation.",
+            caption="Each point is a relation. Its precision is how often the probe is right when it names that one. "
+            "Connections are Wikidata's statements between a subject and its object, and the similarity is between "
+            "the relation's own sentences. A title's brackets hold the 95% interval of its rank correlation.",
         )
-        yield Table(self.correlations, caption="A column that ends in _p holds p-values.")
+        meanings = listed([f"{name} is the {title}" for name, title in TITLES.items()])
+        yield Table(self.correlations, caption=f"Here {meanings}. A column that ends in _p holds p-values.")
         yield Table(self.relations, rows=len(self.relations), folded_under="Each relation")
 
     def __repr__(self) -> str:
