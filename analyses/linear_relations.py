@@ -4,7 +4,6 @@ import pandas as pd
 from common import folder, keep, mean_of, model_of, resampled, tracing_flags
 
 import relrecall as rr
-from relrecall.linear_maps.scores import GUESSED
 
 flags = tracing_flags(
     __doc__, data="relations", draws=3, most_facts=100, layer_step=1, n_query=10, causality=1
@@ -28,7 +27,7 @@ keep(
     scores.intervals,
 )
 if len(scores.facts):
-    varied = scores.relations[scores.relations["most_common"] < GUESSED]
+    varied = scores.relations[~scores.relations["relation"].isin(scores.guessed)]
     lead = mean_of(varied["faithfulness"] - varied["translation"])
     keep(
         flags,

@@ -61,8 +61,8 @@ class LREScores(Result):
         if table.empty:
             return table
         averaged = {ALL_RELATIONS: table}
-        if self._guessed:
-            averaged[VARIED_RELATIONS] = table[~table["relation"].isin(self._guessed)]
+        if self.guessed:
+            averaged[VARIED_RELATIONS] = table[~table["relation"].isin(self.guessed)]
         means = [
             _mean_over_relations(own).assign(relation=name) for name, own in averaged.items() if len(own)
         ]
@@ -95,7 +95,7 @@ class LREScores(Result):
                     for row in means.itertuples()
                 }
             )
-            if self._guessed:
+            if self.guessed:
                 varied = intervals[
                     (intervals["relation"] == VARIED_RELATIONS) & (intervals["metric"] == METRICS[0])
                 ]
@@ -105,7 +105,7 @@ class LREScores(Result):
                 )
                 yield Note(
                     f"Always giving one object is right for at least {GUESSED:.0%} of the tested facts of "
-                    f"{', '.join(self._guessed)}. A high faithfulness says little there.{without}",
+                    f"{', '.join(self.guessed)}. A high faithfulness says little there.{without}",
                     warning=True,
                 )
             names = list(self.relations[is_scored].sort_values("faithfulness", ascending=False)["relation"])
@@ -133,8 +133,8 @@ class LREScores(Result):
         return f"LREScores({self.settings['model']}. {self._finding})"
 
     @property
-    def _guessed(self) -> list[str]:
-        """The relations for which a constant guess is nearly always right."""
+    def guessed(self) -> list[str]:
+        """The relations for which a constant guess is right on 90% of the tested facts, or more."""
         if "most_common" not in self.facts:
             return []
         shares = self.facts.groupby("relation", sort=False)["most_common"].mean()
