@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from relrecall.probing.evaluation.episodic import describe_episodes
+from relrecall.probing.fitting.method import is_dense
 from relrecall.results.intervals import titled_with_interval
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Bars, Heading, Lead, Table
@@ -29,7 +30,8 @@ class Grid(Result):
 
     Attributes:
         cells: One row per setting: its `accuracy`, that one's `standard_error` over episodes, `seed_std`, and
-            the 95% interval from `low` to `high`, which also covers the choice of examples.
+            the 95% interval from `low` to `high`, which also covers the choice of examples. A dense probe reads
+            every feature, whatever its row's `n_features`.
         episodes: Each setting's accuracy in each episode.
         differences: One row for every two settings that differ in only the feature, probe, count or tie rule,
             which `varied` names: the `difference` in accuracy from the same setting with the value `against`,
@@ -73,6 +75,5 @@ class Grid(Result):
 
     @staticmethod
     def _shown(table: pd.DataFrame) -> pd.DataFrame:
-        """A dense probe reads every feature, whatever count the other probes select."""
-        counts = table["n_features"].astype(object).mask(table["probe"].str.startswith("dense"), "all")
+        counts = table["n_features"].astype(object).mask(table["probe"].map(is_dense), "all")
         return table.assign(n_features=counts).dropna(axis=1, how="all")

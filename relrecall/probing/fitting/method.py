@@ -19,6 +19,11 @@ from relrecall.probing.fitting.selection import SupportSet
 ProbeName = Literal["adam", "adam-scaled", "ridge", "focus", "dense", "dense-focus"]
 
 
+def is_dense(probe: str) -> bool:
+    """Whether it reads every feature, whatever count the other probes select."""
+    return probe.startswith("dense")
+
+
 @dataclass(frozen=True)
 class Method:
     probe: ProbeName
@@ -34,7 +39,7 @@ class Method:
     @property
     def n_ranked(self) -> int:
         """How many features each class ranks. A probe that takes them all ranks none."""
-        return 0 if self.probe.startswith("dense") else self.n_features
+        return 0 if is_dense(self.probe) else self.n_features
 
     def trial(
         self,
