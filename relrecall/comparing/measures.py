@@ -18,12 +18,13 @@ from relrecall.flow.knockout.result import Knockout
 from relrecall.flow.lens.logit_lens_result import POSITIONS, LogitLens
 from relrecall.knowledge_scores.result import Knowledge, knowledge_measures
 from relrecall.probing.evaluation.episodic import Episodic
+from relrecall.results.intervals import OF_A_LOG_RANK, OF_A_RELATIVE_CHANGE
 from relrecall.results.matching import rivals_of
 from relrecall.results.pairing import Condition, Measures, facts_in
 from relrecall.results.pooling import Pooled
 from relrecall.results.result import Result
 from relrecall.tracing.restoring.restoration import default_window
-from relrecall.tracing.result import MEASURE_WORDS, Trace
+from relrecall.tracing.result import MEASURE_WORDS, Trace, effect_bounds
 from relrecall.tracing.studies.averages import ROLES
 from relrecall.tracing.studies.known_result import KnownFacts
 
@@ -74,6 +75,7 @@ def _of_knockout(result: Knockout) -> Measures:
         _having(pooled).assign(probability=clean),
         curves=result.changes,
         curve_title="relative change in the target's mean probability",
+        curve_bounds=OF_A_RELATIVE_CHANGE,
         weights=clean,
         pooled=pooled,
         conditions=(_same_window(result.settings["window"], size.curves, pooled),),
@@ -98,6 +100,7 @@ def _of_lens(result: LogitLens) -> Measures:
         ("on top",),
         {"": ranks},
         "log10 of the target's rank",
+        OF_A_LOG_RANK,
         conditions=conditions,
     )
 
@@ -154,6 +157,7 @@ def _of_traces(result: KnownFacts) -> Measures:
         (passes,),
         curves,
         f"indirect effect at the subject's last token ({unit})",
+        effect_bounds(result.measure),
         pooled=pooled,
         conditions=tuple(conditions),
     )

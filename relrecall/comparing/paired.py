@@ -181,9 +181,7 @@ class Paired(Result):
         by_layer = curves.groupby("result")["layer"].max().nunique() == 1
         quantity = self.settings["curves"].removeprefix("log10 of ")
         if is_log := quantity != self.settings["curves"]:  # the axis shows the quantity itself
-            curves = curves.assign(
-                **{name: 10 ** curves[name].clip(lower=0) for name in ("value", "low", "high")}
-            )
+            curves = curves.assign(**{name: 10 ** curves[name] for name in ("value", "low", "high")})
         return Curves(
             curves,
             x="layer" if by_layer else "depth",

@@ -19,15 +19,12 @@ class Interval(NamedTuple):
     low: float
     high: float
 
-    def within(self, least: float, most: float) -> "Interval":
-        """Cut to the values that the quantity can take."""
-        return Interval(*np.clip(self, least, most).tolist())
-
 
 NORMAL_QUANTILE = float(stats.norm.ppf(0.975))
 UNDEFINED = Interval(math.nan, math.nan)
 Bounds = tuple[float, float]
 UNBOUNDED, OF_A_PROBABILITY, OF_A_GAIN = (-math.inf, math.inf), (0, 1), (-1, 1)
+OF_A_CORRELATION, OF_A_LOG_RANK, OF_A_RELATIVE_CHANGE = (-1, 1), (0, math.inf), (-1, math.inf)
 
 
 def standard_error(values: Any) -> float:
@@ -173,8 +170,8 @@ def paired_mean(differences: Any, clusters: Sequence[Any], *, is_share: bool = F
 def _squared_reach(shares: np.ndarray, deviations: np.ndarray, labels: Any) -> tuple[np.ndarray, np.ndarray]:
     """The interval's squared half-width under one clustering, and how many equal clusters those are worth."""
     codes, names = pd.factorize(pd.Series(list(labels), dtype=object), use_na_sentinel=False)
-    rows = np.arange(len(codes) + 1)
-    members = sparse.csc_array((np.ones(len(codes)), codes, rows), shape=(len(names), len(codes)))
+    places = np.arange(len(codes))
+    members = sparse.csc_array((np.ones(len(codes)), (codes, places)), shape=(len(names), len(codes)))
     sizes, totals = members @ np.nan_to_num(shares), members @ np.nan_to_num(deviations)
     variance = (totals**2 / (1 - sizes)).sum(0)  # a large cluster pulls the mean towards itself
     worth = 1 / (sizes**2).sum(0)

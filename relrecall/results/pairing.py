@@ -9,7 +9,7 @@ import pandas as pd
 
 from relrecall.errors import RelrecallError
 from relrecall.plurals import counted
-from relrecall.results.intervals import clustered_mean, fact_clusters, paired_mean
+from relrecall.results.intervals import UNBOUNDED, Bounds, clustered_mean, fact_clusters, paired_mean
 from relrecall.results.matching import FACT, matching_rows
 from relrecall.results.phrases import listed
 from relrecall.results.pooling import Pooled, pooled_difference
@@ -44,6 +44,7 @@ class Measures(NamedTuple):
         shares: The measures that lie from 0 to 1.
         curves: By name, [fact, layer] values.
         curve_title: What those are.
+        curve_bounds: The least and the most that they can be.
         weights: Each fact's weight in the mean of those. By default they are equal.
         pooled: The measures of a mean curve. Their columns of `values` only say which facts have them.
         conditions: What a paired fact must have alike.
@@ -54,6 +55,7 @@ class Measures(NamedTuple):
     shares: tuple[str, ...] = ()
     curves: Mapping[str, Any] = {}
     curve_title: str = ""
+    curve_bounds: Bounds = UNBOUNDED
     weights: np.ndarray | None = None
     pooled: Mapping[str, Pooled] = {}
     conditions: tuple[Condition, ...] = ()
@@ -206,7 +208,8 @@ def _mean_curves(paired: Mapping[str, Measures]) -> pd.DataFrame | None:
         has_it = np.all([~np.isnan(each.curves[curve]).all(1) for each in paired.values()], axis=0)
         for name, each in paired.items() if has_it.any() else ():
             weights = None if each.weights is None else each.weights[has_it]
-            mean = clustered_mean(each.curves[curve][has_it], fact_clusters(first.facts[has_it]), weights)
+            clusters = fact_clusters(first.facts[has_it])
+            mean = clustered_mean(each.curves[curve][has_it], clusters, weights, bounds=each.curve_bounds)
             layers = np.arange(len(mean.value))
             columns = {"result": name, "curve": curve, "layer": layers, "depth": layers / max(1, layers[-1])}
             tables.append(pd.DataFrame(columns | {"value": mean.value, "low": mean.low, "high": mean.high}))

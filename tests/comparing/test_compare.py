@@ -155,6 +155,20 @@ def test_a_knockouts_peak_is_that_of_the_change_in_the_mean_probability(model):
     assert result.most_changed(len(FACTS))["difference"].mean() == pytest.approx(0.14)
 
 
+def test_a_compared_curves_interval_holds_only_values_that_it_can_take(model):
+    def compared(result, **planted):
+        return rr.compare([replace(result, **planted), result]).curves
+
+    knockout, lens = (analysis(model, FACTS[:2]) for analysis in (rr.knockout, rr.logit_lens))
+    changes = {"subject": torch.tensor([[-1.0], [-0.5]]).repeat(1, model.n_layers)}
+    assert compared(knockout, changes=changes)["low"].min() == -1
+    assert compared(lens, cells=lens.cells.assign(rank=1 + 99 * lens.cells["fact"]))["low"].min() == 0
+    traces = rr.trace_facts(model, FACTS[:2], kinds=["mlp"], threshold=-1, samples=1)
+    effects = torch.zeros_like(traces.effects["noise", "mlp"]).index_fill(0, torch.tensor(0), 0.9)
+    curves = compared(traces, effects={("noise", "mlp"): effects})
+    assert (curves["low"].min(), curves["high"].max()) == (-1, 1)
+
+
 @pytest.mark.parametrize(("of", "truth"), [("size", 0.2), ("depth", -0.2), ("mean", 0.2 / 6 * 1.9)])
 def test_the_interval_of_a_difference_of_peaks_covers(of, truth):
     generator, subjects, covered = np.random.default_rng(0), np.repeat(range(12), 2), []

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import relrecall as rr
 from relrecall.probing.evaluation import ablation
 from relrecall.probing.evaluation.episodes import sampling_units
-from relrecall.results.intervals import clustered_mean, interval, mean_intervals, paired_auroc
+from relrecall.results.intervals import UNBOUNDED, clustered_mean, interval, mean_intervals, paired_auroc
 from relrecall.tracing.studies.findings import similarity_by_length
 
 TRIALS = 400
@@ -91,9 +91,9 @@ def test_a_similarity_between_subjects_is_covered_though_each_stands_on_either_s
         pd.DataFrame(dict(first=first, second=second, same_fact=False, subject_tokens=trial, similarity=own))
         for trial, own in enumerate(values)
     )
-    means = similarity_by_length(compared, range(n_subjects))
+    means = similarity_by_length(compared, range(n_subjects), UNBOUNDED)
     assert 0.995 > coverage(means[["low", "high"]].to_numpy(), 0) > ENOUGH
-    assert similarity_by_length(compared[:1], range(n_subjects))["low"].isna().all()
+    assert similarity_by_length(compared[:1], range(n_subjects), UNBOUNDED)["low"].isna().all()
 
 
 def test_sentences_of_one_fact_count_as_one_even_without_a_template():

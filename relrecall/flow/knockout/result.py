@@ -12,7 +12,7 @@ from torch import Tensor
 
 from relrecall.flow.phrases import describe_question, guesses, name_span, over_facts, what_is_followed
 from relrecall.plurals import counted
-from relrecall.results.intervals import fact_clusters, mean_over_first_axis
+from relrecall.results.intervals import OF_A_RELATIVE_CHANGE, fact_clusters, mean_over_first_axis
 from relrecall.results.peaks import Peak, in_layers
 from relrecall.results.phrases import describe_framing
 from relrecall.results.result import Page, Result
@@ -113,7 +113,7 @@ class Knockout(Result):
             "change",
             weights,
             clusters=fact_clusters(self.facts),
-            bounds=(-1, torch.inf),
+            bounds=OF_A_RELATIVE_CHANGE,
             group=list(changes),
             layer=None,
         )

@@ -9,7 +9,7 @@ import pandas as pd
 from relrecall.excerpts import excerpt
 from relrecall.flow.phrases import over_facts
 from relrecall.plurals import counted
-from relrecall.results.intervals import fact_clusters, mean_intervals, with_interval
+from relrecall.results.intervals import OF_A_LOG_RANK, fact_clusters, mean_intervals, with_interval
 from relrecall.results.peaks import Peak, in_cells, name_tokens
 from relrecall.results.phrases import describe_framing, describe_model
 from relrecall.results.result import Page, Result
@@ -61,8 +61,10 @@ class LensMap(Result):
         )
         logs = logs.reset_index().sort_values("role", key=lambda roles: roles.map(ROLES.index), kind="stable")
         (subjects,) = fact_clusters(self.facts)
-        means = mean_intervals(logs, by, "rank", [[subjects[fact] for fact in logs["fact"]]])
-        return means.assign(**{name: np.exp(means[name]).clip(lower=1) for name in ("rank", "low", "high")})
+        means = mean_intervals(
+            logs, by, "rank", [[subjects[fact] for fact in logs["fact"]]], bounds=OF_A_LOG_RANK
+        )
+        return means.assign(**{name: np.exp(means[name]) for name in ("rank", "low", "high")})
 
     def summary(self) -> dict[str, Any]:
         return {"peaks": self.peaks}

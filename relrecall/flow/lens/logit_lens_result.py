@@ -8,7 +8,7 @@ import pandas as pd
 
 from relrecall.flow.phrases import describe_question, over_facts, what_is_followed, what_is_read
 from relrecall.plurals import counted
-from relrecall.results.intervals import OF_A_PROBABILITY, fact_clusters, mean_intervals
+from relrecall.results.intervals import OF_A_LOG_RANK, OF_A_PROBABILITY, fact_clusters, mean_intervals
 from relrecall.results.phrases import describe_framing, describe_layers, share_of
 from relrecall.results.result import Page, Result
 from relrecall.views.blocks import Curves, Lead, Table
@@ -47,12 +47,9 @@ class LogitLens(Result):
         """
         by = ["position", "layer"]
         clusters = self._clusters(self.cells)
-        ranks = mean_intervals(self.cells.assign(rank=np.log(self.cells["rank"])), by, "rank", clusters)
-        ranks = (
-            np.exp(ranks[["rank", "low", "high"]])
-            .clip(lower=1)
-            .set_axis(["rank", "rank_low", "rank_high"], axis=1)
-        )
+        logs = self.cells.assign(rank=np.log(self.cells["rank"]))
+        means = mean_intervals(logs, by, "rank", clusters, bounds=OF_A_LOG_RANK)
+        ranks = np.exp(means[["rank", "low", "high"]]).set_axis(["rank", "rank_low", "rank_high"], axis=1)
         layers = mean_intervals(self.cells, by, "probability", clusters, bounds=OF_A_PROBABILITY).join(ranks)
         if "logit_diff" in self.cells:
             differences = mean_intervals(self.cells, by, "logit_diff", clusters)[

@@ -29,7 +29,7 @@ from relrecall.probing.activations.recall import (
 from relrecall.probing.explaining.probe import Probe, require_probe, true_head_scores
 from relrecall.questions.corruption import Noise, noise_level
 from relrecall.questions.resuming import Run
-from relrecall.results.intervals import mean_over_first_axis
+from relrecall.results.intervals import OF_A_CORRELATION, mean_over_first_axis
 from relrecall.runs.jobs import Client
 from relrecall.tracing.restoring.restoration import Case, Restoration
 from relrecall.tracing.studies.study import Study
@@ -103,7 +103,9 @@ def correlations(
             leads = mean_over_first_axis(rho[:, :1] - rho, "lead", clusters=clusters, pairing=PAIRINGS).iloc[
                 1:
             ]
-            table = mean_over_first_axis(rho, "spearman", clusters=clusters, pairing=PAIRINGS)
+            table = mean_over_first_axis(
+                rho, "spearman", clusters=clusters, bounds=OF_A_CORRELATION, pairing=PAIRINGS
+            )
             table = table.assign(lead=leads["lead"], lead_low=leads["low"], lead_high=leads["high"])
             tables.append(
                 pd.DataFrame({"values": values, "first": first, "second": second}, table.index).join(table)

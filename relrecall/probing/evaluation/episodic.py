@@ -25,7 +25,7 @@ from relrecall.probing.explaining.explanation import Explanation
 from relrecall.probing.explaining.probe import explanations, fit_classes, runner_for
 from relrecall.probing.explaining.probed import Probed, probed_fields
 from relrecall.probing.fitting.method import Method
-from relrecall.results.intervals import Interval, standard_error, with_interval
+from relrecall.results.intervals import OF_A_GAIN, Interval, standard_error, with_interval
 from relrecall.results.phrases import describe_model, share_of
 from relrecall.results.result import Page
 from relrecall.views.blocks import Heading, Headline, Lead, Note, Table
@@ -112,7 +112,7 @@ class Episodic(Probed):
                 "k_shot, n_query, episodes, seed and split_by."
             )
         gains = self._is_correct.astype(float) - other._is_correct
-        return Difference(float(gains.mean()), *self._draws.mean_interval(gains))
+        return Difference(float(gains.mean()), *self._draws.mean_interval(gains, OF_A_GAIN))
 
     @analysis()
     def explain(self, query: int) -> Explanation:

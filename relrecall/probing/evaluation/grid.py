@@ -23,6 +23,7 @@ from relrecall.probing.fitting.method import Method, ProbeName, Trial
 from relrecall.probing.fitting.protocol import Choices, ProtocolName
 from relrecall.probing.fitting.ranking import Ties
 from relrecall.probing.fitting.selection import SupportSet
+from relrecall.results.intervals import OF_A_GAIN
 from relrecall.runs.jobs import Client
 
 
@@ -126,7 +127,7 @@ def _differences(draws: Draws, correct: Mapping[Combination, list[np.ndarray]]) 
         differing = [axis for axis in AXES if getattr(first, axis) != getattr(second, axis)]
         if len(differing) == 1 and (axis := differing[0]) not in ("n_way", "k_shot"):
             gains = np.subtract(correct[second], correct[first], dtype=float)
-            interval = draws.corner(first.n_way, first.k_shot).mean_interval(gains)
+            interval = draws.corner(first.n_way, first.k_shot).mean_interval(gains, OF_A_GAIN)
             rows.append((*second, axis, str(getattr(first, axis)), gains.mean(), *interval))
     return pd.DataFrame(rows, columns=[*AXES, "varied", "against", "difference", "low", "high"])
 

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from relrecall.probing.evaluation.episodic import Episodic
-from relrecall.results.intervals import Interval, with_interval
+from relrecall.results.intervals import OF_A_CORRELATION, OF_A_PROBABILITY, Interval, with_interval
 from relrecall.results.phrases import share_of
 from relrecall.results.result import Page
 from relrecall.views.blocks import Histograms
@@ -41,8 +41,8 @@ class LexicalCues(Episodic):
         """The 95% intervals of `rho`, `mass` and `strong_align`, which cover the choice of examples too."""
         is_shortcut = self.queries.index.isin(self.shortcuts().index)
         return {
-            "rho": self._draws.mean_interval(self.queries["rho"]).within(-1, 1),
-            "mass": self._draws.mean_interval(self.queries["mass"]).within(0, 1),
+            "rho": self._draws.mean_interval(self.queries["rho"], OF_A_CORRELATION),
+            "mass": self._draws.mean_interval(self.queries["mass"], OF_A_PROBABILITY),
             "strong_align": self._draws.share_interval(is_shortcut, self._is_scored_error),
         }
 

@@ -14,7 +14,14 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import stats
 
-from relrecall.results.intervals import UNDEFINED, Interval, standard_error, wilson_interval
+from relrecall.results.intervals import (
+    UNBOUNDED,
+    UNDEFINED,
+    Bounds,
+    Interval,
+    standard_error,
+    wilson_interval,
+)
 
 Values = Float[np.ndarray, "episode relation query"]
 
@@ -33,7 +40,7 @@ class Draws:
         relations, support, query = self.relations[:, :n_way], self.support[:, :n_way], self.query[:, :n_way]
         return replace(self, relations=relations, support=support[..., :k_shot], query=query)
 
-    def mean_interval(self, values: Any) -> Interval:
+    def mean_interval(self, values: Any, bounds: Bounds = UNBOUNDED) -> Interval:
         """Return the interval of the mean of the `values` that are not NaN. Give differences for a paired one."""
         values = self._shaped(values)
         is_counted = ~np.isnan(values)
@@ -41,7 +48,7 @@ class Draws:
             return UNDEFINED
         mean, linear = linearised(np.nan_to_num(values), is_counted)
         reach = self._quantile * math.sqrt(self.variance(linear))
-        return Interval(mean - reach, mean + reach)
+        return Interval(*np.clip([mean - reach, mean + reach], *bounds).tolist())
 
     def share_interval(self, hits: Any, totals: Any = 1) -> Interval:
         """Return the interval of `sum(hits) / sum(totals)`, a share from 0 to 1."""

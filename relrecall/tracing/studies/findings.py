@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from relrecall.results.intervals import UNBOUNDED, Bounds, mean_intervals
+from relrecall.results.intervals import Bounds, mean_intervals
 from relrecall.tracing.result import Trace
 from relrecall.tracing.similarity import Similarities, subject_map
 
@@ -152,9 +152,7 @@ def draw_comparisons(traces: Mapping[TraceKey, Trace], seed: int, *, one_partner
     return table.assign(same_fact=table.index < len(same), subject_tokens=lengths[table["first"]])
 
 
-def similarity_by_length(
-    compared: pd.DataFrame, subjects: Sequence[str], bounds: Bounds = UNBOUNDED
-) -> pd.DataFrame:
+def similarity_by_length(compared: pd.DataFrame, subjects: Sequence[str], bounds: Bounds) -> pd.DataFrame:
     """The means of `fact_similarity`, with 95% intervals over the `subjects` of the traces.
 
     A comparison of different facts rests on two subjects, so it stands in the cluster of each. A subject moves the

@@ -171,7 +171,8 @@ def _against_own(other: _Gains, own: _Gains, facts: pd.Series) -> pd.DataFrame:
     """`Repair.other_subject`. Only some pairs have a control, so the subject's own residual is taken on those too."""
     is_residual = own.variants["kind"] == "resid"
     of_own = own.means(facts)[is_residual].reset_index(drop=True)
-    lead = clustered_mean(own.gain.loc[facts.index, is_residual].to_numpy() - other.gain.to_numpy(), [facts])
+    leads = own.gain.loc[facts.index, is_residual].to_numpy() - other.gain.to_numpy()
+    lead = clustered_mean(leads, [facts], bounds=OF_A_GAIN)
     return (
         other.means(facts)
         .drop(columns=["kind", "head"])
