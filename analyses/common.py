@@ -137,9 +137,9 @@ def all_facts(flags: argparse.Namespace, **options: Any) -> rr.Facts:
     return rr.load_facts(flags.data, per_relation=flags.per_relation, **wide | options)
 
 
-def drawn(facts: rr.Facts, count: int) -> rr.Facts:
+def drawn(facts: rr.Facts, count: int, seed: int = 0) -> rr.Facts:
     """A larger count draws a superset."""
-    return facts.take(sorted(np.random.default_rng(0).permutation(len(facts))[:count].tolist()))
+    return facts.take(sorted(np.random.default_rng(seed).permutation(len(facts))[:count].tolist()))
 
 
 def mean_of(values: Any) -> dict[str, float]:

@@ -1,12 +1,9 @@
 """Context against memory (Ortu et al. 2024), and how far two heads' effect on it holds."""
 
-from dataclasses import replace
-
 import pandas as pd
 from common import drawn, folder, keep, model_of, tracing_flags
 
 import relrecall as rr
-from relrecall.datasets.mentions import whole_word_spans
 
 AUTHORS_HEADS = {"openai-community/gpt2": [(10, 7), (11, 10)]}
 AUTHORS_FACTOR = 5
@@ -30,21 +27,12 @@ else:  # heads are tested on other subjects than those that chose them
     facts = facts.take(row for row, fact in enumerate(facts) if fact.subject not in subjects)
 scaled = model.with_edits(rr.ScaleAttention(heads, rr.Span("rival"), AUTHORS_FACTOR, before_softmax=True))
 
-
-def by_whole_words(result: rr.Conflict) -> rr.Conflict:
-    """The published rows count an object as in the subject only if it stands there as whole words."""
-    names = result.facts[["subject", "object"]].map(str.casefold).to_numpy()
-    return replace(
-        result, facts=result.facts.assign(in_subject=[bool(whole_word_spans(*own)) for own in names])
-    )
-
-
 for title, asked, options in (
     ("Natural passage", drawn(facts, flags.natural), {"passage": NATURAL}),
     ("Authors passage", facts, {}),
 ):
     results = {
-        name: by_whole_words(rr.conflict(own, asked, explain=False, **options))
+        name: rr.conflict(own, asked, explain=False, **options)
         for name, own in (("plain", model), ("scaled", scaled))
     }
     shares = pd.concat({name: result.shares for name, result in results.items()}, names=["model", None])

@@ -1,8 +1,7 @@
 """Beyond the paper: do intervals over facts also cover the draws of noise?"""
 
-import numpy as np
 import pandas as pd
-from common import folder, in_percent, keep, model_of, tracing_flags
+from common import drawn, folder, in_percent, keep, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -20,7 +19,7 @@ options = {
 
 means = []
 for seed in range(flags.seeds):
-    own = facts.take(np.random.default_rng(seed).permutation(len(facts))[: flags.facts].tolist())
+    own = drawn(facts, flags.facts, seed)
     for draws, shared_noise in (("each subject's own", False), ("shared", True)):
         result = rr.trace_facts(model, own, seed=seed, shared_noise=shared_noise, cache=False, **options)
         means.append(result.maps.query("role == 'last subject token'").assign(draws=draws))
