@@ -23,12 +23,13 @@ def glossary() -> dict[str, tuple[re.Pattern[str], str]]:
 
 
 def new_terms(block: Any, explained: set[str]) -> dict[str, str]:
-    """Those that the block uses, and that are not yet in `explained`, which gets them."""
-    words = " | ".join(map(str, _words(block)))
-    found = _used_in(words, explained)
-    in_meanings = _used_in(" | ".join(found.values()), explained)
-    found |= {term: meaning for term, meaning in in_meanings.items() if term.endswith(" paper")}
-    explained.update(found)
+    """Those that the block or their own meanings use, and that are not yet in `explained`, which gets them."""
+    found: dict[str, str] = {}
+    words = _words(block)
+    while used := _used_in(" | ".join(map(str, words)), explained):
+        found |= used
+        explained.update(used)
+        words = list(used.values())
     return found
 
 

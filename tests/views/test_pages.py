@@ -48,6 +48,7 @@ def test_every_page_opens_on_its_model_and_says_how_to_read_each_figure(results)
         ("Explanation", ["TokenScore", "GxA", "Contrast", "HeadScore"]),
         ("LexicalCues", ["rho", "Episode", "att_h"]),
         ("RelationScores", ["k95"]),
+        ("Correlates", ["HeadScore", "Contrast"]),  # the second is used only by the first's meaning
         ("Consistency", ["base_passes"]),
     ],
 )
