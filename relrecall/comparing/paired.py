@@ -17,7 +17,6 @@ from relrecall.results.result import Page, Result, shared_settings
 from relrecall.views.blocks import Bars, Curves, Heading, Lead, Note, Table
 
 SHOWN_CHARACTERS = 400  # of a setting
-NAMED_DIFFERENCES = 3
 SHOWN_FACTS = 10
 
 
@@ -135,11 +134,14 @@ class Paired(Result):
                 if has_intervals
                 else f"No measure differs from {self._first!r}."
             )
-        changes = "; ".join(map(self._change, notable.head(NAMED_DIFFERENCES).itertuples()))
-        how_many = f"Of {total}, {counted(len(notable), 'has', 'have')} a 95% interval that excludes zero."
-        return (
-            f"Against {self._first!r}, {changes}. {how_many if has_intervals else 'There are no intervals.'}"
+        how_many = (
+            f"Of {total}, {counted(len(notable), 'has', 'have')} a 95% interval that excludes zero."
+            if has_intervals
+            else f"Of {total}, {counted(len(notable), 'is', 'are')} not zero. There are no intervals."
         )
+        leading, *others = notable.itertuples()
+        follows = f" Next comes {others[0].measure!r}, in {others[0].result!r}." if others else ""
+        return f"Against {self._first!r}, {self._change(leading)}.{follows} {how_many}"
 
     def _change(self, row: Any) -> str:
         """A row of `differences` in words."""
@@ -151,7 +153,7 @@ class Paired(Result):
         )
 
     def _changed_facts(self) -> Page:
-        """By the first measure that the lead names, if facts have it."""
+        """By the measure that the lead names, or else by the next that facts have."""
         changed = self.facts.query("difference != 0")
         measures = [*self._notable["measure"], *changed["measure"]]
         if measure := next((name for name in measures if (changed["measure"] == name).any()), None):
