@@ -33,9 +33,8 @@ def readable_size(size: float) -> str:
 def announce(work: str, *, memory: int, device: torch.device, disk: int = 0, folder: Path = Path()) -> None:
     """Log the bytes that `work` will need, and refuse it now if it cannot fit."""
     level = logging.INFO if memory + disk >= NOTABLE_BYTES else logging.DEBUG
-    log.log(
-        level, "%s: about %s of working memory, %s of disk", work, readable_size(memory), readable_size(disk)
-    )
+    needs = f"{readable_size(memory)} of memory besides the model and its passes"
+    log.log(level, "%s: about %s, and %s of disk", work, needs, readable_size(disk))
     nearest_existing = next(place for place in (folder, *folder.parents) if place.exists())
     free_disk = shutil.disk_usage(nearest_existing).free
     if disk > free_disk:
