@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 import relrecall as rr
 
@@ -142,16 +141,10 @@ def drawn(facts: rr.Facts, count: int, seed: int = 0) -> rr.Facts:
     return facts.take(sorted(np.random.default_rng(seed).permutation(len(facts))[:count].tolist()))
 
 
-def mean_of(values: Any) -> dict[str, float]:
-    """With its 95% t interval."""
-    values = pd.Series(np.asarray(values, dtype=float)).dropna()
-    reach = values.sem() * stats.t.ppf(0.975, len(values) - 1)
-    return {
-        "value": values.mean(),
-        "low": values.mean() - reach,
-        "high": values.mean() + reach,
-        "count": len(values),
-    }
+def mean_of(values: Any, clusters: Any = None) -> dict[str, float]:
+    """`rr.interval` as a row of a table. It is empty without values."""
+    columns = ("value", "low", "high", "count")
+    return dict(zip(columns, rr.interval(values, clusters), strict=True)) if len(values) else {}
 
 
 def published(name: str) -> pd.DataFrame:

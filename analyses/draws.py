@@ -1,7 +1,7 @@
 """Beyond the paper: do intervals over facts also cover the draws of noise?"""
 
 import pandas as pd
-from common import drawn, folder, in_percent, keep, model_of, tracing_flags
+from common import drawn, folder, in_percent, keep, mean_of, model_of, tracing_flags
 
 import relrecall as rr
 
@@ -28,9 +28,7 @@ result.report(folder(flags, "draws"))
 means = pd.concat(means, ignore_index=True)
 truth = means.groupby(["draws", "layer"])["indirect_effect"].transform("mean")
 holds = truth.between(means["low"], means["high"]).groupby([means["draws"], means["layer"]])
-coverage = pd.DataFrame(
-    [{"draws": draws, "layer": layer} | rr.interval(own)._asdict() for (draws, layer), own in holds]
-)
+coverage = pd.DataFrame([{"draws": draws, "layer": layer} | mean_of(own) for (draws, layer), own in holds])
 keep(
     flags,
     "draws",

@@ -64,9 +64,6 @@ for bos in (True, False):
         "attention event": lens.facts["attn_event"],
         "MLP event": lens.facts["mlp_event"],
         "attention event less MLP event": lens.facts["attn_event"].astype(float) - lens.facts["mlp_event"],
-        "attention events in the upper half, by fact": (attention["layer"] >= model.n_layers / 2)
-        .groupby(attention["fact"])
-        .mean(),
     }
     for third, layers in (("first", early), ("last", late)):
         findings |= {
@@ -77,8 +74,10 @@ for bos in (True, False):
                 1
             ),
         }
-    table = pd.DataFrame({finding: mean_of(values) for finding, values in findings.items()}).T
-    keep(flags, name, f"Findings: bos={bos}, with 95% intervals over facts", table)
+    means = {finding: mean_of(values) for finding, values in findings.items()}
+    is_upper = attention["layer"] >= model.n_layers / 2
+    means["attention events in the upper half"] = mean_of(is_upper, attention["fact"])
+    keep(flags, name, f"Findings: bos={bos}, with 95% intervals over facts", pd.DataFrame(means).T)
 
     # An interval that holds zero shows no absence. As a share of the effect, it shows how large a loss it allows.
     shares = {}
