@@ -9,7 +9,7 @@ from scipy import stats
 
 import relrecall as rr
 from relrecall.probing.evaluation.uncertainty import Draws
-from relrecall.results.intervals import spearman_interval, wilson_interval
+from relrecall.results.intervals import UNBOUNDED, spearman_interval, wilson_interval
 
 REPEATS = 300
 
@@ -55,7 +55,7 @@ def test_intervals_cover_the_mean_over_new_examples(design):
         correct, named = predicted == gold, predicted == 0
         gains = correct.astype(float) - (weaker == gold)
         found["accuracy"].append((correct.mean(), *draws.share_interval(correct)))
-        found["paired"].append((gains.mean(), *draws.mean_interval(gains)))
+        found["paired"].append((gains.mean(), *draws.mean_interval(gains, UNBOUNDED)))
         found["precision"].append((correct[named].mean(), *draws.share_interval(correct & named, named)))
     for name, estimates in found.items():
         assert 0.91 <= coverage(estimates) <= 0.995, name

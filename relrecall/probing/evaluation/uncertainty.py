@@ -14,14 +14,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import stats
 
-from relrecall.results.intervals import (
-    UNBOUNDED,
-    UNDEFINED,
-    Bounds,
-    Interval,
-    standard_error,
-    wilson_interval,
-)
+from relrecall.results.intervals import UNDEFINED, Bounds, Interval, standard_error, wilson_interval
 
 Values = Float[np.ndarray, "episode relation query"]
 
@@ -40,7 +33,7 @@ class Draws:
         relations, support, query = self.relations[:, :n_way], self.support[:, :n_way], self.query[:, :n_way]
         return replace(self, relations=relations, support=support[..., :k_shot], query=query)
 
-    def mean_interval(self, values: Any, bounds: Bounds = UNBOUNDED) -> Interval:
+    def mean_interval(self, values: Any, bounds: Bounds) -> Interval:
         """Return the interval of the mean of the `values` that are not NaN. Give differences for a paired one."""
         values = self._shaped(values)
         is_counted = ~np.isnan(values)
